@@ -1,0 +1,107 @@
+#include "common/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+bool file_exists(const char *path)
+{
+    return access(path, F_OK) == 0;
+}
+
+static bool map_descriptor(struct mapping *mapping, int fd, const char *path, struct error *error)
+{
+    struct stat status;
+    if (fstat(fd, &status) != 0 || !S_ISREG(status.st_mode))
+        return error_input(error, "%s is not a regular file", path);
+    if (status.st_size == 0)
+        return error_input(error, "%s is empty", path);
+
+    void *bytes = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, fd, 0);
+    if (bytes == MAP_FAILED)
+        return error_system(error, "cannot map %s: %s", path, strerror(errno));
+    *mapping = (struct mapping){bytes, (size_t)status.st_size};
+    return true;
+}
+
+bool file_map(struct mapping *mapping, const char *path, struct error *error)
+{
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return error_input(error, "cannot open %s: %s", path, strerror(errno));
+    bool mapped = map_descriptor(mapping, fd, path, error);
+    close(fd);
+    return mapped;
+}
+
+void file_unmap(struct mapping *mapping)
+{
+    if (mapping->bytes)
+        munmap((void *)mapping->bytes, mapping->length);
+    *mapping = (struct mapping){0};
+}
+
+/* Tidies the bytes from `start` on, in place. */
+static void drop_editor_marks(struct buffer *text, size_t start)
+{
+    static const char byte_order_mark[] = "\xEF\xBB\xBF";
+    size_t from = start;
+    size_t to = start;
+    if (strncmp(text->bytes + start, byte_order_mark, strlen(byte_order_mark)) == 0)
+        from += strlen(byte_order_mark);
+    for (; from < text->length; from++) {
+        if (text->bytes[from] != '\r' || text->bytes[from + 1] != '\n')
+            text->bytes[to++] = text->bytes[from];
+    }
+    buffer_truncate(text, to);
+}
+
+bool file_read_text(struct buffer *text, const char *path, struct error *error)
+{
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return error_input(error, "cannot open %s: %s", path, strerror(errno));
+
+    size_t start = text->length;
+    char chunk[16 * KIB];
+    size_t length;
+    do {
+        length = fread(chunk, 1, sizeof chunk, file);
+        buffer_append(text, chunk, length);
+    } while (length == sizeof chunk && !text->failed);
+    int failure = ferror(file) ? errno : 0;
+    fclose(file);
+
+    if (failure)
+        return error_input(error, "cannot read %s: %s", path, strerror(failure));
+    if (text->failed)
+        return error_no_memory(error);
+    drop_editor_marks(text, start);
+    return true;
+}
+
+json_t *file_read_json(const char *path, struct error *error)
+{
+    struct buffer text = {0};
+    json_t *json = NULL;
+    if (file_read_text(&text, path, error)) {
+        json_error_t problem;
+        /* Tokenizer configs spell "no limit" as an integer that does not fit 64 bits. */
+        json = json_loadb(text.bytes, text.length, JSON_ALLOW_NUL, &problem);
+        if (!json && json_error_code(&problem) == json_error_numeric_overflow)
+            json = json_loadb(text.bytes, text.length, JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL,
+                              &problem);
+        if (!json) {
+            error_input(error, "%s, line %d: %s", path, problem.line, problem.text);
+        } else if (!json_is_object(json)) {
+            error_input(error, "%s does not hold a JSON object", path);
+            json_decref(json);
+            json = NULL;
+        }
+    }
+    buffer_free(&text);
+    return json;
+}

@@ -1,0 +1,21 @@
+/* One line a message on standard error, from any thread. Control characters become '?', so a name
+ * from a file or a client cannot forge a line. Conversation text is never logged. */
+#pragma once
+
+#include "common/base.h"
+
+enum log_level { LOG_LEVEL_DEBUG, LOG_LEVEL_INFO, LOG_LEVEL_WARNING, LOG_LEVEL_ERROR };
+
+/* Call before any thread starts. `source` opens each line, and is borrowed. */
+void log_start(const char *source, enum log_level lowest);
+void log_write(enum log_level level, const char *format, ...) PRINTF_LIKE(2);
+
+#define log_debug(...) log_write(LOG_LEVEL_DEBUG, __VA_ARGS__)
+#define log_info(...) log_write(LOG_LEVEL_INFO, __VA_ARGS__)
+#define log_warning(...) log_write(LOG_LEVEL_WARNING, __VA_ARGS__)
+#define log_error(...) log_write(LOG_LEVEL_ERROR, __VA_ARGS__)
+
+/* Ends the process over a broken invariant, in every build. No client's byte may decide it. */
+#define CHECK(condition) ((condition) ? (void)0 : log_broken(#condition, __FILE__, __LINE__))
+
+__attribute__((noreturn)) void log_broken(const char *condition, const char *file, int line);

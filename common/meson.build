@@ -1,0 +1,10 @@
+common_deps = [curl, jansson, libm, sodium, threads, utf8proc, xxhash]
+common = declare_dependency(
+  link_with: static_library('common',
+    'arena.c',
+    'buffer.c',
+    'error.c',
+    'file.c',
+    'log.c',
+    include_directories: root, dependencies: common_deps),
+  include_directories: root, dependencies: common_deps)

@@ -1,0 +1,17 @@
+/* All that a gateway must know of a model. Workers send it, so a gateway opens no model file. */
+#pragma once
+
+#include "common/sampling.h"
+#include "common/vocabulary.h"
+
+struct model_card {
+    struct vocabulary vocabulary;
+    struct text chat_template; /* absent if the model has none */
+    struct sampling defaults;  /* from the generation config */
+    uint32_t stop_token_count;
+    const uint32_t *stop_tokens; /* each ends a reply */
+};
+
+/* Everything that it points to lives in `arena`. */
+bool model_card_load(struct model_card *card, const struct model_files *files, struct arena *arena,
+                     struct error *error);

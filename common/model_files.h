@@ -1,0 +1,32 @@
+/* A model on disk, in either layout, seen as settings and named tensors. Opening maps the weights
+ * and checks that every tensor lies inside its file, but reads none of them. */
+#pragma once
+
+#include "common/arena.h"
+#include "common/file.h"
+#include "common/tensor.h"
+
+enum model_layout { LAYOUT_HUGGING_FACE, LAYOUT_GGUF };
+
+struct model_files {
+    enum model_layout layout;
+    const char *path;       /* the folder, or the first GGUF file */
+    json_t *config;         /* config.json; or GGUF's metadata, as one flat object */
+    struct tensor *tensors; /* sorted by name */
+    size_t tensor_count;
+    size_t tensor_capacity;
+    struct mapping *mappings;
+    size_t mapping_count;
+    size_t mapping_capacity;
+    struct arena arena;
+};
+
+/* `path` is a Hugging Face folder, a GGUF file, or any part of a split one. Close `files` whether
+ * or not this succeeds. */
+bool model_files_open(struct model_files *files, const char *path, struct error *error);
+void model_files_close(struct model_files *files);
+
+/* NULL if there is none. */
+const struct tensor *model_files_tensor(const struct model_files *files, const char *name);
+/* Says that a tensor has been copied, so that its pages stop counting as this process's memory. */
+void model_files_release(const struct tensor *tensor);

@@ -1,0 +1,23 @@
+/* How the next token is chosen. The fields act in the order in which they stand. */
+#pragma once
+
+#include "common/base.h"
+
+struct sampling {
+    float repetition_penalty; /* over the prompt and the reply; 1 is off */
+    float presence_penalty;   /* over the reply */
+    float frequency_penalty;  /* over the reply */
+    float temperature;        /* 0 takes the likeliest token */
+    uint32_t top_k;           /* 0 is off */
+    float top_p;              /* 1 is off */
+    float min_p;              /* 0 is off */
+};
+
+#define SAMPLING_NEUTRAL ((struct sampling){.repetition_penalty = 1, .temperature = 1, .top_p = 1})
+
+enum { MAX_TOP_LOGPROBS = 20 };
+
+struct token_score {
+    uint32_t token;
+    float score;
+};

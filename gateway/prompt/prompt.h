@@ -1,0 +1,35 @@
+/* From a conversation or raw text to the tokens that a worker reads. */
+#pragma once
+
+#include "gateway/prompt/chat.h"
+#include "proto/message.h"
+
+/* A model's tokenizer and chat template. It never changes, so threads may share it. */
+struct prompter;
+
+struct prompt {
+    uint32_t token_count;
+    const uint32_t *tokens;
+    uint32_t boundary_count;
+    const struct boundary *boundaries;
+    size_t message_count;
+    const uint32_t *message_starts; /* [message_count]: each one's first token, never descending */
+    bool in_reasoning;              /* the prompt ends inside an open reasoning block */
+};
+
+/* Borrows the card. `chat_template` overrides the card's unless it is absent. A card whose own
+ * template is missing or does not compile still serves raw text, and each chat says why not. */
+struct prompter *prompter_create(const struct model_card *card, struct text chat_template,
+                                 struct error *error);
+void prompter_destroy(struct prompter *prompter);
+
+/* Only the template's own text can yield control tokens. The result lives in `arena`. */
+bool prompt_from_chat(struct prompt *prompt, const struct prompter *prompter,
+                      const struct chat *chat, struct arena *arena, struct error *error);
+/* The caller is the template here, so control tokens in `text` are honoured. `add_special` adds
+ * what the model wants before a raw prompt. */
+bool prompt_from_text(struct prompt *prompt, const struct prompter *prompter, struct text text,
+                      bool add_special, struct arena *arena, struct error *error);
+
+/* Whether the source is a template that compiles; the error names the line. */
+bool prompt_check_template(struct text chat_template, struct error *error);

@@ -1,0 +1,34 @@
+project('dogear', 'c',
+  version: '0.1.0',
+  meson_version: '>=0.61',
+  default_options: ['c_std=gnu11', 'buildtype=debugoptimized', 'warning_level=2'])
+
+cc = meson.get_compiler('c')
+
+# Contraction would let the compiler round a loop's tail unlike its body.
+add_project_arguments(
+  '-D_GNU_SOURCE', '-DDOGEAR_VERSION="@0@"'.format(meson.project_version()), '-ffp-contract=off',
+  '-Wshadow', '-Wstrict-prototypes', '-Wmissing-prototypes', '-Wvla',
+  language: 'c')
+
+root = include_directories('.')
+
+curl = dependency('libcurl')
+jansson = dependency('jansson')
+libevent = [dependency('libevent'), dependency('libevent_pthreads')]
+libm = cc.find_library('m')
+msgpack = dependency('msgpack-c', 'msgpack')
+nng = cc.find_library('nng', has_headers: ['nng/nng.h'])
+pcre2 = dependency('libpcre2-8')
+sodium = dependency('libsodium')
+threads = dependency('threads')
+utf8proc = dependency('libutf8proc')
+xxhash = dependency('libxxhash')
+
+subdir('common')
+subdir('proto')
+subdir('gateway')
+subdir('worker')
+if get_option('tests')
+  subdir('tests')
+endif

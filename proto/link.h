@@ -1,0 +1,31 @@
+/* One end of the connection between a gateway and a worker: an nng pair1 socket. No call blocks,
+ * and sends keep their order. One thread may receive while others send. */
+#pragma once
+
+#include "proto/message.h"
+
+/* A worker named N listens on N.sock in the runtime directory. */
+#define LINK_SUFFIX ".sock"
+
+struct link;
+
+enum link_news {
+    LINK_QUIET,     /* nothing more until the descriptor is readable again */
+    LINK_CONNECTED, /* the gateway now picks an epoch and says hello */
+    LINK_LOST,      /* the peer is gone, with all that was on its way to it */
+    LINK_MESSAGE,
+};
+
+struct link *link_listen(const char *path, struct error *error);
+/* Succeeds whether or not anything listens yet, and dials again after every loss. */
+struct link *link_dial(const char *path, struct error *error);
+void link_close(struct link *link);
+
+/* Readable when link_next has news. Only poll it. */
+int link_descriptor(const struct link *link);
+/* Call until LINK_QUIET. A message lives in `arena`; a malformed one is logged and skipped. */
+enum link_news link_next(struct link *link, struct message *message, struct arena *arena);
+
+/* Queues the message. With no peer it is dropped, which is no error: a loss is reported once, by
+ * link_next. A peer that lets too much pile up is disconnected. */
+bool link_send(struct link *link, const struct message *message, struct error *error);

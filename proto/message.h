@@ -1,0 +1,139 @@
+/* What a gateway and a worker say to each other, and its encoding: docs/protocol.md.
+ *
+ * Unknown keys and kinds are skipped and missing keys read as zero, so that a new gateway can drive
+ * the workers that are already running. Numbers given to enumerators are part of the format. */
+#pragma once
+
+#include "common/model_card.h"
+
+enum { PROTOCOL_VERSION = 1, MESSAGE_MAX_BYTES = 256 * MIB };
+
+enum message_kind {
+    MESSAGE_UNKNOWN,
+    MESSAGE_HELLO,   /* to a worker: opens an epoch, and is repeated until welcomed */
+    MESSAGE_WELCOME, /* to the gateway: once an epoch */
+    MESSAGE_REQUEST, /* to a worker */
+    MESSAGE_CANCEL,  /* to a worker; harmless if the request has ended */
+    MESSAGE_EVENTS,  /* to the gateway: all that one step produced */
+};
+
+struct welcome {
+    struct text worker_name;
+    struct text worker_version;
+    struct text device;
+    struct text model_name;
+    uint32_t max_context_tokens; /* prompt and reply together */
+    uint32_t parallel;           /* requests that run at once; more wait in the worker */
+    struct model_card card;
+};
+
+enum checkpoint_kind {
+    CHECKPOINT_NONE = 0,
+    CHECKPOINT_ROOT = 1,
+    CHECKPOINT_TURN = 2,
+    CHECKPOINT_PROMPT = 3,
+    CHECKPOINT_REPLY = 4,
+    CHECKPOINT_REWIND = 5,
+    CHECKPOINT_ROLLING = 6,
+    CHECKPOINT_PERIODIC = 7,
+    CHECKPOINT_TAIL = 8,
+    CHECKPOINT_FORK = 9,
+    CHECKPOINT_CANCEL = 10,
+    CHECKPOINT_TOKEN = 11, /* none was needed: a model with no recurrent layer resumes anywhere */
+    CHECKPOINT_KIND_COUNT,
+};
+
+enum tier { TIER_NONE = 0, TIER_DEVICE = 1 };
+
+/* A place in a prompt where later prompts are likely to part from it. */
+struct boundary {
+    uint32_t position; /* tokens before it */
+    uint32_t kind;     /* CHECKPOINT_ROOT or CHECKPOINT_TURN */
+};
+
+/* Holds all that decides the reply, so failover is the same request sent again with `reply`. */
+struct request {
+    uint64_t id; /* unique in the epoch */
+    uint32_t prompt_count;
+    const uint32_t *prompt; /* at least one token */
+    uint32_t boundary_count;
+    const struct boundary *boundaries; /* ascending */
+    uint32_t reply_count;
+    const uint32_t *reply; /* generated so far, and not reported again */
+
+    uint32_t max_tokens; /* of the whole reply; 0 only reads the prompt */
+    uint32_t min_tokens; /* no stop token is drawn before these */
+    bool ignore_eos;
+    uint64_t seed;
+    struct sampling sampling;
+    uint32_t bias_count;
+    const struct token_score *biases; /* added to the logits */
+    bool logprobs;
+    uint32_t top_logprobs; /* at most MAX_TOP_LOGPROBS */
+
+    struct text salt; /* requests share nothing unless their salts are equal */
+    bool skip_cache;  /* reuses nothing and leaves nothing */
+};
+
+/* A request yields STARTED, any number of TOKENs, then FINISHED; or FAILED at any point. After a
+ * cancel, events that were already on their way may still arrive, but no last one is owed. */
+enum event_kind { EVENT_STARTED = 1, EVENT_TOKEN = 2, EVENT_FINISHED = 3, EVENT_FAILED = 4 };
+
+enum finish_reason {
+    FINISH_STOP = 1,   /* the last TOKEN event was a stop token */
+    FINISH_LENGTH = 2, /* max_tokens, or the end of the context */
+};
+
+struct cache_report {
+    uint32_t reused_tokens;
+    uint32_t read_tokens;
+    uint32_t shared_tokens; /* how far the prompt follows what the worker holds; >= reused */
+    bool diverged;          /* what the worker holds goes on differently from there */
+    uint32_t tier;          /* enum tier */
+    uint32_t checkpoint;    /* enum checkpoint_kind */
+    bool exact;
+};
+
+struct event {
+    uint64_t id;
+    uint32_t kind; /* enum event_kind */
+
+    struct cache_report cache; /* STARTED */
+
+    uint32_t token; /* TOKEN; the rest only if the request asked */
+    float logprob;
+    uint32_t top_count;
+    const struct token_score *top; /* likeliest first */
+
+    uint32_t reason; /* FINISHED: enum finish_reason */
+
+    struct text failure; /* FAILED */
+    bool request_at_fault;
+};
+
+struct events {
+    uint32_t count;
+    const struct event *items;
+};
+
+struct message {
+    enum message_kind kind;
+    uint32_t version; /* the sender's; message_encode fills it in */
+    uint64_t epoch;   /* chosen by the gateway for each connection; others' messages are dropped */
+    union {
+        struct welcome welcome;
+        struct request request;
+        uint64_t cancel_id;
+        struct events events;
+    };
+};
+
+/* Appends to `frame`. */
+bool message_encode(const struct message *message, struct buffer *frame, struct error *error);
+/* Checks the frame's form, not what its values mean. The message borrows only from `arena`. */
+bool message_decode(struct message *message, struct text frame, struct arena *arena,
+                    struct error *error);
+
+/* As replies and logs spell them; "unknown" for a number from a later release. */
+const char *checkpoint_kind_name(uint32_t kind);
+const char *tier_name(uint32_t tier);

@@ -1,0 +1,8 @@
+# Each test_NAME.c is one cmocka program, listed with what it links.
+unit_tests = {
+}
+
+foreach name, deps : unit_tests
+  test(name, executable('test_' + name, 'test_' + name + '.c', dependencies: [cmocka, deps]),
+    timeout: 300)
+endforeach

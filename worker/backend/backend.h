@@ -1,0 +1,90 @@
+/* A device and its table of operations. A backend knows no model family.
+ *
+ * One thread at a time. Calls take effect in order, but only `download` and `sample` wait for the
+ * device. Host memory that a call is given can be reused when it returns. What can fail for lack of
+ * memory fails while loading; after that, a device fault ends the process. */
+#pragma once
+
+#include "common/error.h"
+#include "worker/backend/batch.h"
+#include "worker/backend/operations.h"
+
+enum numerics { NUMERICS_DEFAULT, NUMERICS_EXACT, NUMERICS_FAST };
+
+struct backend_options {
+    const char *device; /* "cpu", "cpu:INSTRUCTIONS" or "cuda:N" */
+    uint32_t threads;   /* 0: one for each core that this process may use */
+    enum numerics numerics;
+};
+
+/* The most that any batch or operation will ask for. */
+struct backend_limits {
+    uint32_t rows;
+    uint32_t spans;
+    uint32_t outputs;
+    uint32_t snapshots;
+    uint32_t block_ids;
+    uint32_t steering_count;
+    uint32_t context_tokens;
+    uint32_t columns;     /* of any matrix */
+    uint32_t query_heads; /* of any attention */
+    uint32_t head_dim;
+    uint32_t logits; /* in a row */
+};
+
+struct backend {
+    const struct backend_table *table;
+    char arithmetic[96];   /* names all that decides the bits, such as "cpu avx2, kernels 1" */
+    bool exact;            /* false if a row's bits can depend on its batch */
+    bool host_memory;      /* the device's memory is the machine's, shared with everything else */
+    uint32_t chunk_tokens; /* a prefill chunk that keeps the device busy */
+    uint32_t parallel;     /* sequences worth running at once */
+};
+
+/* Issues operations over `batch`. Unless the batch may be abandoned, which ones and their arguments
+ * depend only on its row_count and output_count, so a backend may record a pass and replay it. */
+typedef void pass_function(void *context, const struct batch *batch);
+
+struct backend_table {
+    void (*close)(struct backend *backend);
+
+    size_t (*free_bytes)(struct backend *backend);
+    /* Aligned to SEGMENT_ALIGNMENT, with undefined contents. It lasts until `close`. */
+    void *(*allocate)(struct backend *backend, size_t bytes, struct error *error);
+    /* `tensor` has rank 2 and a supported type. The matrix lasts until `close`. */
+    bool (*load_matrix)(struct backend *backend, struct matrix *matrix, const struct tensor *tensor,
+                        struct error *error);
+    /* Once, after the last matrix and before the first pass: allocates all scratch memory. */
+    bool (*prepare)(struct backend *backend, const struct backend_limits *limits,
+                    struct error *error);
+
+    void (*upload)(struct backend *backend, void *to, const void *host, size_t bytes);
+    void (*download)(struct backend *backend, void *host, const void *from, size_t bytes);
+    void (*copy)(struct backend *backend, void *to, const void *from, size_t bytes);
+    void (*clear)(struct backend *backend, void *to, size_t bytes);
+
+    /* `batch` has host arrays. The one that `pass` gets, and hands to the operations below, may
+     * have them on the device: `pass` reads only its counts. */
+    void (*run)(struct backend *backend, const struct batch *batch, pass_function *pass,
+                void *context);
+
+    /* Inside a pass only, and never with no rows, except for `collect`. */
+    void (*embed)(struct backend *backend, const struct batch *batch, float *out,
+                  const struct matrix *table);
+    void (*norm)(struct backend *backend, const struct norm_op *op);
+    void (*matmul)(struct backend *backend, const struct matmul_op *op);
+    void (*swiglu)(struct backend *backend, const struct batch *batch, const struct swiglu_op *op);
+    void (*attention)(struct backend *backend, const struct batch *batch,
+                      const struct attention_op *op);
+    void (*convolution)(struct backend *backend, const struct batch *batch,
+                        const struct convolution_op *op);
+    void (*delta)(struct backend *backend, const struct batch *batch, const struct delta_op *op);
+    void (*steer)(struct backend *backend, const struct batch *batch, const struct steer_op *op);
+    void (*collect)(struct backend *backend, const struct batch *batch,
+                    const struct collect_op *op);
+
+    /* Outside a pass. */
+    void (*sample)(struct backend *backend, const struct sample_op *op);
+};
+
+struct backend *backend_open(const struct backend_options *options, struct error *error);

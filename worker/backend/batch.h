@@ -1,0 +1,51 @@
+/* The work of one forward pass, as flat arrays that refer to each other by index, so that a
+ * backend can copy them to its device as they are. A row is one token. */
+#pragma once
+
+#include "worker/backend/layout.h"
+
+/* One sequence's consecutive rows. With no rows it serves only an output, and changes nothing. */
+struct span {
+    uint32_t first_row;
+    uint32_t row_count;
+    uint32_t start_token; /* the first row's place in the sequence's pages */
+    uint32_t first_page;  /* in block_ids: its pages, from its first token through these rows */
+    uint32_t slot_in;     /* holds the state before the rows */
+    uint32_t slot_out;    /* gets the state after them; the same slot, or one that no span reads */
+    uint32_t first_snapshot;
+    uint32_t snapshot_count; /* in ascending order of rows */
+};
+
+/* Asks for the state as it is just after `row`. Byte i of the slot goes to block
+ * block_ids[first_block + i / block_bytes], at i % block_bytes. */
+struct snapshot {
+    uint32_t row;
+    uint32_t first_block;
+};
+
+#define ROW_STORED UINT32_MAX
+
+/* Asks for the logits after `row`. ROW_STORED means after the last token that slot_in has seen. */
+struct output {
+    uint32_t span;
+    uint32_t row;
+};
+
+struct batch {
+    struct storage storage;
+    uint32_t row_count;
+    const uint32_t *tokens;    /* [row_count] */
+    const uint32_t *positions; /* [row_count], for RoPE; need not be places in the pages */
+    const uint32_t *row_spans; /* [row_count] */
+    uint32_t span_count;
+    const struct span *spans; /* in the order of their rows */
+    uint32_t snapshot_count;
+    const struct snapshot *snapshots;
+    uint32_t output_count;
+    const struct output *outputs;
+    uint32_t block_id_count;
+    const uint32_t *block_ids;
+    uint32_t steering_count; /* control vectors; the same in every batch */
+    const float *steering;   /* [row_count, steering_count]: each one's scale */
+    bool may_abandon;        /* the pass may stop between layers, so it must not be recorded */
+};

@@ -1,0 +1,180 @@
+/* The arguments of a backend's operations, and what each computes. Pointers are to device memory
+ * unless they say otherwise, activations are dense f32 rows, and `rows` means the batch's.
+ *
+ * Every operation gives a row the same bits whatever else is in the batch and wherever its sequence
+ * was cut into spans: docs/numerics.md. */
+#pragma once
+
+#include "common/sampling.h"
+#include "common/tensor.h"
+
+/* Weights in the backend's own arrangement. */
+struct matrix {
+    enum tensor_type type;
+    uint32_t rows; /* outputs */
+    uint32_t columns;
+    void *data;
+    size_t bytes;
+};
+
+/* out = in / sqrt(mean(in^2) + epsilon) * weight. `out` may be `in`. */
+struct norm_op {
+    float *out;          /* [row_count, width] */
+    const float *in;     /* [row_count, width] */
+    const float *weight; /* [width] */
+    uint32_t row_count;
+    uint32_t width;
+    float epsilon;
+};
+
+enum { MATMUL_MAX_PRODUCTS = 4 };
+
+struct product {
+    float *out;                  /* [row_count, matrix->rows] */
+    const struct matrix *matrix; /* host */
+};
+
+/* Several matrices, of any types, times one input. */
+struct matmul_op {
+    const float *in; /* [row_count, columns] */
+    uint32_t row_count;
+    uint32_t product_count;
+    struct product products[MATMUL_MAX_PRODUCTS];
+    bool accumulate; /* each finished sum is added to `out` */
+};
+
+/* gate = silu(gate) * up */
+struct swiglu_op {
+    float *gate;     /* [rows, width] */
+    const float *up; /* [rows, width] */
+    uint32_t width;
+};
+
+/* Pair i of a head turns by the f32 product position * frequencies[i]. */
+struct rope {
+    const float *frequencies; /* [pair_count] */
+    uint32_t pair_count;      /* values past 2 * pair_count do not turn */
+    bool adjacent;            /* pair i is (2i, 2i + 1), and otherwise (i, i + pair_count) */
+    float magnitude;          /* multiplies the sine and the cosine */
+};
+
+enum { MAX_HEAD_DIM = 256 };
+
+/* Norms and turns queries and keys, appends keys and values to the pages as f16, and attends
+ * causally over the pages. Query head h uses KV head h / (query_heads / kv_heads). */
+struct attention_op {
+    float *out;          /* [rows, query_heads, head_dim] */
+    float *queries;      /* [rows, query_heads, gated ? 2 : 1, head_dim]; clobbered */
+    float *keys;         /* [rows, kv_heads, head_dim]; clobbered */
+    const float *values; /* [rows, kv_heads, head_dim] */
+    uint32_t query_heads;
+    uint32_t kv_heads;
+    uint32_t head_dim;       /* even, and at most MAX_HEAD_DIM */
+    bool gated;              /* out is multiplied by the sigmoid of each head's second half */
+    const float *query_norm; /* [head_dim], or NULL */
+    const float *key_norm;   /* [head_dim], or NULL */
+    float epsilon;
+    struct rope rope;
+    float scale;          /* of the scores */
+    size_t keys_offset;   /* paged: f16 [kv_heads, head_dim] a token */
+    size_t values_offset; /* likewise */
+};
+
+enum { MAX_CONVOLUTION_TAPS = 8 };
+
+/* A causal convolution of each channel over the sequence, then SiLU. */
+struct convolution_op {
+    float *out;          /* [rows, channels] */
+    const float *in;     /* [rows, channels] */
+    const float *weight; /* [taps, channels]; the last tap meets the current row */
+    uint32_t channels;
+    uint32_t taps;        /* 2 to MAX_CONVOLUTION_TAPS */
+    size_t window_offset; /* state: f32 [taps - 1, channels], the latest inputs, oldest first */
+};
+
+/* The gated delta rule. For each value head h, token by token, with its state S:
+ *
+ *     q = q / sqrt(sum(q^2) + 1e-6) / sqrt(key_dim);   k = k / sqrt(sum(k^2) + 1e-6)
+ *     S = S * exp(decay_rate[h] * softplus(decay[h] + decay_bias[h]))
+ *     S = S + k (sigmoid(strength[h]) * (v - S^T k))^T
+ *     out = rms_norm(S^T q) * norm * silu(gate)
+ */
+struct delta_op {
+    float *out;              /* [rows, value_heads, value_dim] */
+    float *qkv;              /* [rows, all q heads, all k heads, all v heads]; clobbered */
+    const float *gate;       /* [rows, value_heads, value_dim] */
+    const float *decay;      /* [rows, value_heads] */
+    const float *strength;   /* [rows, value_heads] */
+    const float *decay_rate; /* [value_heads], negative */
+    const float *decay_bias; /* [value_heads] */
+    const float *norm;       /* [value_dim] */
+    float epsilon;           /* of the output's norm */
+    uint32_t key_heads;
+    uint32_t value_heads;
+    uint32_t key_dim;    /* at most MAX_HEAD_DIM */
+    uint32_t value_dim;  /* likewise */
+    bool heads_cycle;    /* h uses key head h % key_heads; else h / (value_heads / key_heads) */
+    size_t state_offset; /* state: f32 [value_heads, key_dim, value_dim] */
+};
+
+/* For each direction d in turn whose scale s in the row is not 0:
+ * row += s * d, or with `project`, row -= s * dot(row, d) * d. */
+struct steer_op {
+    float *residual;         /* [rows, width] */
+    const float *directions; /* [steering_count, width] */
+    uint32_t width;
+    bool project;
+};
+
+/* Ends the layers: gathers the rows that the batch's outputs name, and keeps each span's last row
+ * as state, so that a prompt which ends at a checkpoint needs no token read. */
+struct collect_op {
+    float *out;      /* [output_count, width] */
+    const float *in; /* [rows, width] */
+    uint32_t width;
+    size_t last_row_offset; /* state: f32 [width] */
+};
+
+/* logit = (logit > 0 ? logit / penalty : logit * penalty) + bias. The bias may be -infinity. */
+struct adjustment {
+    uint32_t token;
+    float penalty;
+    float bias;
+};
+
+/* One token to choose. After the adjustments, tokens rank by logit, and equal ones by lowest id.
+ * Temperature 0 takes the first. Otherwise each token gets the integer weight
+ *
+ *     floor(exp((logit - highest) / temperature) * DRAW_UNIT)
+ *
+ * so that sums are exact in any order. Kept are: the first top_k; of those, the fewest first ones
+ * that reach top_p of their total; and of those, the ones that weigh at least min_p * DRAW_UNIT.
+ * The choice is the kept token at which the running sum, in order of ids, first exceeds
+ * floor(total * random / 2^64). */
+struct draw {
+    struct sampling sampling; /* its penalties are already in the adjustments */
+    uint64_t random;
+    uint32_t adjustment_count;
+    const struct adjustment *adjustments; /* host; at most one a token */
+    bool logprobs;
+    uint32_t top_count;
+};
+
+#define DRAW_UNIT 0x1p31F
+
+struct drawn {
+    bool finite; /* every logit was; nothing else is set otherwise */
+    uint32_t token;
+    float
+        logprob; /* this and `top` are of the logits before any adjustment, over their full width */
+    struct token_score top[MAX_TOP_LOGPROBS];
+};
+
+struct sample_op {
+    const float *logits; /* [row_count, width] */
+    uint32_t row_count;
+    uint32_t width;
+    uint32_t token_count;     /* ids from here on are padding: never drawn, and never in `top` */
+    const struct draw *draws; /* host, [row_count] */
+    struct drawn *results;    /* host, [row_count] */
+};
