@@ -6,5 +6,10 @@ common = declare_dependency(
     'error.c',
     'file.c',
     'log.c',
+    'model_card.c',
+    'token_index.c',
+    'vocabulary.c',
+    'vocabulary_folder.c',
+    'vocabulary_gguf.c',
     include_directories: root, dependencies: common_deps),
   include_directories: root, dependencies: common_deps)

@@ -40,6 +40,13 @@ bool vocabulary_load(struct vocabulary *vocabulary, const struct model_files *fi
                      struct arena *arena, struct error *error);
 /* Checks every offset and id, as for one that came from another process. */
 bool vocabulary_check(const struct vocabulary *vocabulary, struct error *error);
+/* The added or control token with this text, or TOKEN_NONE. Reads the whole vocabulary. */
+uint32_t vocabulary_find_added(const struct vocabulary *vocabulary, struct text text);
+
+static inline bool vocabulary_is_added(const struct vocabulary *vocabulary, uint32_t token)
+{
+    return vocabulary->kinds[token] == TOKEN_ADDED || vocabulary->kinds[token] == TOKEN_CONTROL;
+}
 
 static inline struct text vocabulary_text(const struct vocabulary *vocabulary, uint32_t token)
 {

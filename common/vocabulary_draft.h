@@ -1,0 +1,54 @@
+/* What the readers of the two layouts share: a vocabulary as files spell it, before it is packed.
+ */
+#pragma once
+
+#include "common/vocabulary.h"
+
+#define GPT2_SPLIT                                                                                 \
+    "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
+
+enum { MAX_TOKENS = 1 << 22, MAX_SPLITS = 8 };
+
+struct draft_token {
+    struct text spelling; /* borrowed; in GPT-2's alphabet if the token is ordinary */
+    enum token_kind kind;
+};
+
+/* Starts zeroed. The caller frees `tokens`. */
+struct vocabulary_draft {
+    struct draft_token *tokens; /* by id */
+    size_t token_count;
+    size_t token_capacity;
+    const json_t *merges; /* an array of "left right" or ["left", "right"] */
+    struct text splits[MAX_SPLITS];
+    uint32_t split_count;
+};
+
+/* Replaces any token that has this id. */
+bool vocabulary_draft_token(struct vocabulary_draft *draft, uint32_t id, struct text spelling,
+                            enum token_kind kind, struct error *error);
+/* Fills the vocabulary's arrays with copies, and leaves its other fields alone. */
+bool vocabulary_pack(struct vocabulary *vocabulary, const struct vocabulary_draft *draft,
+                     struct arena *arena, struct error *error);
+
+bool vocabulary_read_folder(struct vocabulary *vocabulary, const struct model_files *files,
+                            struct arena *arena, struct error *error);
+bool vocabulary_read_gguf(struct vocabulary *vocabulary, const json_t *metadata,
+                          struct arena *arena, struct error *error);
+
+/* Reads a JSON file beside the weights. `*json` is NULL if there is no such file. */
+bool vocabulary_read_json(json_t **json, const struct model_files *files, const char *name,
+                          struct arena *arena, struct error *error);
+
+/* TOKEN_NONE unless the value is a number that could be an id. */
+static inline uint32_t token_from_json(const json_t *value)
+{
+    double id = json_number_value(value);
+    return json_is_number(value) && id >= 0 && id < MAX_TOKENS ? (uint32_t)id : TOKEN_NONE;
+}
+
+/* Absent unless the value is a string. */
+static inline struct text text_from_json(const json_t *value)
+{
+    return (struct text){json_string_value(value), json_string_length(value)};
+}
