@@ -1,0 +1,15 @@
+/* Between model_files.c and the readers of each layout. */
+#pragma once
+
+#include "common/model_files.h"
+
+/* Each fills the config and the tensors from `files->path`. */
+bool gguf_read(struct model_files *files, struct error *error);
+bool safetensors_read(struct model_files *files, struct error *error);
+
+/* The mapping lasts until the files are closed. */
+bool model_files_map(struct model_files *files, struct mapping *mapping, const char *path,
+                     struct error *error);
+/* Adds a tensor that starts `offset` bytes into `data`, and works out its `data` and `bytes`. */
+bool model_files_add(struct model_files *files, struct tensor *tensor, struct mapping data,
+                     uint64_t offset, struct error *error);
