@@ -9,12 +9,18 @@
 enum { PROTOCOL_VERSION = 1, MESSAGE_MAX_BYTES = 256 * MIB };
 
 enum message_kind {
-    MESSAGE_UNKNOWN,
-    MESSAGE_HELLO,   /* to a worker: opens an epoch, and is repeated until welcomed */
-    MESSAGE_WELCOME, /* to the gateway: once an epoch */
-    MESSAGE_REQUEST, /* to a worker */
-    MESSAGE_CANCEL,  /* to a worker; harmless if the request has ended */
-    MESSAGE_EVENTS,  /* to the gateway: all that one step produced */
+    MESSAGE_UNKNOWN = 0,
+    MESSAGE_HELLO = 1,   /* to a worker: opens an epoch, and is repeated until welcomed */
+    MESSAGE_WELCOME = 2, /* to the gateway: once an epoch */
+    MESSAGE_REQUEST = 3, /* to a worker */
+    MESSAGE_CANCEL = 4,  /* to a worker; harmless if the request has ended */
+    MESSAGE_EVENTS = 5,  /* to the gateway: all that one step produced */
+};
+
+/* A control vector's name and its scale. */
+struct steering_scale {
+    struct text name;
+    float scale;
 };
 
 struct welcome {
@@ -25,6 +31,8 @@ struct welcome {
     uint32_t max_context_tokens; /* prompt and reply together */
     uint32_t parallel;           /* requests that run at once; more wait in the worker */
     struct model_card card;
+    uint32_t steering_count;
+    const struct steering_scale *steering; /* every control vector, with its default scale */
 };
 
 enum checkpoint_kind {
@@ -51,9 +59,28 @@ struct boundary {
     uint32_t kind;     /* CHECKPOINT_ROOT or CHECKPOINT_TURN */
 };
 
+/* Any purpose but the first makes a background request. It is read only while the worker is idle,
+ * leaves a checkpoint at its end, yields no events, and may be dropped. */
+enum purpose {
+    PURPOSE_REPLY = 0,
+    PURPOSE_DELIVERED = 1,  /* a prompt and the part of its reply that the client received */
+    PURPOSE_READ_AHEAD = 2, /* a conversation as its next request will show it */
+};
+
+/* Lets a worker recognise the next turn of a conversation, whatever the template rewrites. A digest
+ * covers messages' roles and content, but not the assistant's, which clients respell. */
+struct lineage {
+    uint64_t digest;            /* of all the messages; 0 for a raw prompt */
+    uint64_t previous_digest;   /* of those before the last assistant message; 0 if there is none */
+    uint32_t first_new_message; /* the one after that assistant message */
+    uint32_t message_count;
+    const uint32_t *message_starts; /* each one's first token */
+};
+
 /* Holds all that decides the reply, so failover is the same request sent again with `reply`. */
 struct request {
-    uint64_t id; /* unique in the epoch */
+    uint64_t id;      /* unique in the epoch */
+    uint32_t purpose; /* enum purpose */
     uint32_t prompt_count;
     const uint32_t *prompt; /* at least one token */
     uint32_t boundary_count;
@@ -70,6 +97,10 @@ struct request {
     const struct token_score *biases; /* added to the logits */
     bool logprobs;
     uint32_t top_logprobs; /* at most MAX_TOP_LOGPROBS */
+
+    uint32_t steering_count;
+    const struct steering_scale *steering; /* overrides the defaults */
+    struct lineage lineage;
 
     struct text salt; /* requests share nothing unless their salts are equal */
     bool skip_cache;  /* reuses nothing and leaves nothing */
@@ -111,9 +142,30 @@ struct event {
     bool request_at_fault;
 };
 
+struct statistics {
+    /* Now. */
+    uint64_t running_requests;
+    uint64_t waiting_requests;
+    uint64_t background_requests;
+    uint64_t checkpoints;
+    uint64_t cache_used_bytes;
+    uint64_t cache_budget_bytes;
+    /* Since the worker started. */
+    uint64_t reused_tokens;
+    uint64_t read_tokens; /* that a client waited for */
+    uint64_t generated_tokens;
+    uint64_t read_ahead_tokens;
+    uint64_t read_ahead_used_tokens;   /* a later request resumed after them */
+    uint64_t read_ahead_wasted_tokens; /* evicted unused */
+    uint64_t evictions;
+    uint64_t preemptions;
+};
+
+/* Also sent with no items, when only the statistics have changed. */
 struct events {
     uint32_t count;
     const struct event *items;
+    struct statistics statistics;
 };
 
 struct message {

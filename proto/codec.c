@@ -1,0 +1,325 @@
+#include "proto/codec.h"
+
+#include <msgpack.h>
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "packed arrays are copied as they are");
+
+struct sequence {
+    const char *items;
+    uint32_t count;
+};
+
+static struct sequence sequence_get(const struct field *field, const char *record)
+{
+    struct sequence sequence;
+    memcpy(&sequence.items, record + field->offset, sizeof sequence.items);
+    memcpy(&sequence.count, record + field->count_offset, sizeof sequence.count);
+    return sequence;
+}
+
+static void sequence_set(const struct field *field, char *record, struct sequence sequence)
+{
+    memcpy(record + field->offset, &sequence.items, sizeof sequence.items);
+    memcpy(record + field->count_offset, &sequence.count, sizeof sequence.count);
+}
+
+static uint32_t count_fields_set(const struct field *table, const char *record);
+
+static bool is_set(const struct field *field, const char *record)
+{
+    const void *value = record + field->offset;
+    switch (field->type) {
+    case FIELD_BOOL:
+        return *(const bool *)value;
+    case FIELD_U32:
+        return *(const uint32_t *)value != 0;
+    case FIELD_U64:
+        return *(const uint64_t *)value != 0;
+    case FIELD_FLOAT:
+        return *(const float *)value != 0;
+    case FIELD_TEXT:
+        return ((const struct text *)value)->bytes != NULL;
+    case FIELD_RECORD:
+        return count_fields_set(field->table, value) > 0;
+    case FIELD_PACKED:
+    case FIELD_LIST:
+        return sequence_get(field, record).count > 0;
+    }
+    return false;
+}
+
+static uint32_t count_fields_set(const struct field *table, const char *record)
+{
+    uint32_t count = 0;
+    for (const struct field *field = table; field->key; field++)
+        count += is_set(field, record);
+    return count;
+}
+
+static void write_bytes(msgpack_packer *packer, struct text text)
+{
+    msgpack_pack_bin(packer, text.length);
+    msgpack_pack_bin_body(packer, text.bytes, text.length);
+}
+
+static void write_record(msgpack_packer *packer, const struct field *table, const char *record);
+
+static void write_sequence(msgpack_packer *packer, const struct field *field, const char *record)
+{
+    struct sequence sequence = sequence_get(field, record);
+    if (field->type == FIELD_PACKED) {
+        write_bytes(packer, (struct text){sequence.items, sequence.count * field->item_bytes});
+        return;
+    }
+    msgpack_pack_array(packer, sequence.count);
+    for (uint32_t i = 0; i < sequence.count; i++) {
+        const void *item = sequence.items + i * field->item_bytes;
+        if (field->table)
+            write_record(packer, field->table, item);
+        else
+            write_bytes(packer, *(const struct text *)item);
+    }
+}
+
+static void write_value(msgpack_packer *packer, const struct field *field, const char *record)
+{
+    const void *value = record + field->offset;
+    switch (field->type) {
+    case FIELD_BOOL:
+        msgpack_pack_true(packer);
+        break;
+    case FIELD_U32:
+        msgpack_pack_uint32(packer, *(const uint32_t *)value);
+        break;
+    case FIELD_U64:
+        msgpack_pack_uint64(packer, *(const uint64_t *)value);
+        break;
+    case FIELD_FLOAT:
+        msgpack_pack_float(packer, *(const float *)value);
+        break;
+    case FIELD_TEXT:
+        write_bytes(packer, *(const struct text *)value);
+        break;
+    case FIELD_RECORD:
+        write_record(packer, field->table, value);
+        break;
+    case FIELD_PACKED:
+    case FIELD_LIST:
+        write_sequence(packer, field, record);
+        break;
+    }
+}
+
+static void write_record(msgpack_packer *packer, const struct field *table, const char *record)
+{
+    msgpack_pack_map(packer, count_fields_set(table, record));
+    for (const struct field *field = table; field->key; field++) {
+        if (!is_set(field, record))
+            continue;
+        msgpack_pack_str(packer, strlen(field->key));
+        msgpack_pack_str_body(packer, field->key, strlen(field->key));
+        write_value(packer, field, record);
+    }
+}
+
+static int append_to_frame(void *frame, const char *bytes, size_t length)
+{
+    buffer_append(frame, bytes, length);
+    return 0;
+}
+
+void codec_write(struct buffer *frame, const struct field *table, const void *record)
+{
+    msgpack_packer packer;
+    msgpack_packer_init(&packer, frame, append_to_frame);
+    write_record(&packer, table, record);
+}
+
+struct reader {
+    struct arena *arena;
+    struct error *error;
+};
+
+static bool wrong_type(struct reader *reader, const struct field *field)
+{
+    return error_input(reader->error, "`%s` has the wrong type or size", field->key);
+}
+
+static bool read_text(struct reader *reader, struct text *text, const struct field *field,
+                      const msgpack_object *object)
+{
+    if (object->type == MSGPACK_OBJECT_BIN)
+        *text = (struct text){object->via.bin.ptr, object->via.bin.size};
+    else if (object->type == MSGPACK_OBJECT_STR)
+        *text = (struct text){object->via.str.ptr, object->via.str.size};
+    else
+        return wrong_type(reader, field);
+    text->bytes = arena_copy(reader->arena, text->bytes, text->length);
+    return text->bytes || error_no_memory(reader->error);
+}
+
+static bool read_packed(struct reader *reader, char *record, const struct field *field,
+                        const msgpack_object *object)
+{
+    struct text text;
+    if (!read_text(reader, &text, field, object))
+        return false;
+    if (text.length % field->item_bytes != 0)
+        return wrong_type(reader, field);
+    sequence_set(field, record, (struct sequence){text.bytes, text.length / field->item_bytes});
+    return true;
+}
+
+static bool read_record(struct reader *reader, char *record, const struct field *field,
+                        const msgpack_object *object);
+
+static bool read_list(struct reader *reader, char *record, const struct field *field,
+                      const msgpack_object *object)
+{
+    if (object->type != MSGPACK_OBJECT_ARRAY)
+        return wrong_type(reader, field);
+    const msgpack_object_array *array = &object->via.array;
+    char *items = arena_alloc(reader->arena, array->size, field->item_bytes);
+    if (!items)
+        return error_no_memory(reader->error);
+
+    for (uint32_t i = 0; i < array->size; i++) {
+        void *item = items + i * field->item_bytes;
+        if (field->table ? !read_record(reader, item, field, &array->ptr[i])
+                         : !read_text(reader, item, field, &array->ptr[i]))
+            return false;
+    }
+    sequence_set(field, record, (struct sequence){items, array->size});
+    return true;
+}
+
+static bool read_scalar(void *value, enum field_type type, const msgpack_object *object)
+{
+    bool integer = object->type == MSGPACK_OBJECT_POSITIVE_INTEGER;
+    bool real = object->type == MSGPACK_OBJECT_FLOAT32 || object->type == MSGPACK_OBJECT_FLOAT64;
+    if (type == FIELD_BOOL && object->type == MSGPACK_OBJECT_BOOLEAN)
+        *(bool *)value = object->via.boolean;
+    else if (type == FIELD_U32 && integer && object->via.u64 <= UINT32_MAX)
+        *(uint32_t *)value = (uint32_t)object->via.u64;
+    else if (type == FIELD_U64 && integer)
+        *(uint64_t *)value = object->via.u64;
+    else if (type == FIELD_FLOAT && real)
+        *(float *)value = (float)object->via.f64;
+    else
+        return false;
+    return true;
+}
+
+static bool read_value(struct reader *reader, char *record, const struct field *field,
+                       const msgpack_object *object)
+{
+    void *value = record + field->offset;
+    switch (field->type) {
+    case FIELD_TEXT:
+        return read_text(reader, value, field, object);
+    case FIELD_RECORD:
+        return read_record(reader, value, field, object);
+    case FIELD_PACKED:
+        return read_packed(reader, record, field, object);
+    case FIELD_LIST:
+        return read_list(reader, record, field, object);
+    default:
+        return read_scalar(value, field->type, object) || wrong_type(reader, field);
+    }
+}
+
+static const struct field *find_field(const struct field *table, const msgpack_object *key)
+{
+    if (key->type != MSGPACK_OBJECT_STR)
+        return NULL;
+    for (const struct field *field = table; field->key; field++) {
+        if (text_is((struct text){key->via.str.ptr, key->via.str.size}, field->key))
+            return field;
+    }
+    return NULL;
+}
+
+static bool read_record(struct reader *reader, char *record, const struct field *field,
+                        const msgpack_object *object)
+{
+    if (object->type != MSGPACK_OBJECT_MAP)
+        return wrong_type(reader, field);
+    for (uint32_t i = 0; i < object->via.map.size; i++) {
+        const msgpack_object_kv *entry = &object->via.map.ptr[i];
+        const struct field *known = find_field(field->table, &entry->key);
+        if (known && entry->val.type != MSGPACK_OBJECT_NIL &&
+            !read_value(reader, record, known, &entry->val))
+            return false;
+    }
+    return true;
+}
+
+/* What a first byte says follows it: a big-endian count of `count_bytes`, or else `count` itself;
+ * and for each one counted, either a byte or `values` values. */
+struct header {
+    uint8_t count_bytes;
+    uint8_t count;
+    uint8_t values;
+};
+
+static struct header header_of(uint8_t first)
+{
+    /* From 0xc0 to 0xdf. An extension's type is one byte more than its count says. */
+    static const struct header headers[32] = {
+        {0, 0, 0},  {0, 0, 0}, {0, 0, 0}, {0, 0, 0}, {1, 0, 0}, {2, 0, 0}, {4, 0, 0}, {1, 1, 0},
+        {2, 1, 0},  {4, 1, 0}, {0, 4, 0}, {0, 8, 0}, {0, 1, 0}, {0, 2, 0}, {0, 4, 0}, {0, 8, 0},
+        {0, 1, 0},  {0, 2, 0}, {0, 4, 0}, {0, 8, 0}, {0, 2, 0}, {0, 3, 0}, {0, 5, 0}, {0, 9, 0},
+        {0, 17, 0}, {1, 0, 0}, {2, 0, 0}, {4, 0, 0}, {2, 0, 1}, {4, 0, 1}, {2, 0, 2}, {4, 0, 2},
+    };
+    if (first < 0x80 || first >= 0xe0)
+        return (struct header){0};
+    if (first < 0xa0)
+        return (struct header){.count = first & 0x0f, .values = first < 0x90 ? 2 : 1};
+    if (first < 0xc0)
+        return (struct header){.count = first & 0x1f};
+    return headers[first - 0xc0];
+}
+
+/* msgpack-c allocates for whatever count a header claims, so walk the frame first. */
+static bool is_one_bounded_value(struct text frame)
+{
+    enum { MAX_VALUES = 1 << 20 };
+    const uint8_t *bytes = (const uint8_t *)frame.bytes;
+    size_t at = 0;
+    size_t total = 1;
+    for (size_t seen = 0; seen < total; seen++) {
+        if (at >= frame.length || total > MAX_VALUES)
+            return false;
+        struct header header = header_of(bytes[at++]);
+        if (header.count_bytes > frame.length - at)
+            return false;
+        size_t count = 0;
+        for (unsigned i = 0; i < header.count_bytes; i++)
+            count = count << 8 | bytes[at++];
+        count += header.count;
+        if (header.values > 0)
+            total += count * header.values;
+        else
+            at += count;
+    }
+    return at == frame.length;
+}
+
+bool codec_read(void *record, const struct field *table, struct text frame, struct arena *arena,
+                struct error *error)
+{
+    if (!is_one_bounded_value(frame))
+        return error_input(error, "the frame is not one whole msgpack value");
+
+    struct reader reader = {arena, error};
+    const struct field whole = {.key = "message", .type = FIELD_RECORD, .table = table};
+    msgpack_unpacked unpacked;
+    msgpack_unpacked_init(&unpacked);
+    size_t offset = 0;
+    bool read =
+        msgpack_unpack_next(&unpacked, frame.bytes, frame.length, &offset) == MSGPACK_UNPACK_SUCCESS
+            ? read_record(&reader, record, &whole, &unpacked.data)
+            : error_input(error, "the frame is malformed or nested too deeply");
+    msgpack_unpacked_destroy(&unpacked);
+    return read;
+}
