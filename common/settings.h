@@ -1,8 +1,8 @@
-/* Every option of every program, in one table that yields parsing, --help and the config file. */
+/* Every option of every program, in one table that yields parsing, --help and the config file.
+ * This is also the only place that reads the environment. */
 #pragma once
 
-#include "common/arena.h"
-#include "common/error.h"
+#include "common/string_list.h"
 
 enum program {
     PROGRAM_SERVE = 1 << 0,
@@ -13,17 +13,28 @@ enum program {
 /* A size that was not given, and that the worker derives from the machine. */
 #define SIZE_AUTOMATIC SIZE_MAX
 
-struct string_list {
-    const char **items;
-    size_t count;
+/* Opens a model's name when it is a repository on the Hugging Face hub. */
+#define HUB_PREFIX "hf:"
+
+/* From the variables that Hugging Face's own tools read. */
+struct hub_settings {
+    const char *endpoint; /* with no final slash */
+    const char *cache_dir;
+    const char *token;      /* or NULL */
+    const char *token_file; /* or NULL; holds the token when `token` is NULL, and may not exist */
+    const char *ca_file;    /* NULL for the system's certificates */
+    uint32_t timeout_s;     /* for a connection, and for a transfer that has stalled */
+    bool offline;
+    bool no_progress_bar;
 };
 
 /* A count of 0 or a NULL string was not given. */
 struct settings {
     const char *runtime_dir; /* always set: follows XDG by default */
+    bool runtime_dir_given;
     bool verbose;
 
-    const char *devices;
+    const char *devices; /* "auto", or devices with commas between them */
 
     const char *host;
     uint32_t port; /* 0 lets the system pick one, which is logged */
@@ -33,15 +44,23 @@ struct settings {
 
     const char *model;
     const char *model_name; /* what clients see; derived from `model` by default */
-    const char *device;
-    const char *name;
+    const char *device;     /* "cpu", "cpu:portable", "cpu:avx2", "cpu:avx512" or "cuda:N" */
+    const char *name;       /* safe as a file name; derived from `device` by default */
+    bool list_devices;      /* `model` may then be NULL */
     uint32_t threads;
     uint32_t max_context;
     uint32_t parallel;
     uint32_t chunk;
+    uint32_t checkpoint_every; /* always set */
     size_t device_cache;
     const char *numerics; /* "exact" or "fast" */
 
+    struct string_list control_vectors; /* each NAME=FILE[:SCALE], unparsed */
+    const char *control_vector_layers;  /* A-B, unparsed */
+    const char *control_vector_mode;    /* "add" or "project" */
+    bool steering_keep_cache;
+
+    struct hub_settings hub;
     struct arena arena;
 };
 
@@ -50,3 +69,12 @@ struct settings {
 bool settings_parse(struct settings *settings, enum program program, int count, char **arguments,
                     struct error *error);
 void settings_free(struct settings *settings);
+
+/* Appends the arguments from which `program` would parse these settings. */
+bool settings_write_arguments(const struct settings *settings, enum program program,
+                              struct string_list *arguments, struct arena *arena,
+                              struct error *error);
+
+bool settings_check_device(const char *device, struct error *error);
+/* The default name of a worker on that device. NULL when memory ran out. */
+const char *settings_device_name(const char *device, struct arena *arena);

@@ -1,0 +1,364 @@
+#include "common/options.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <strings.h>
+
+#include "common/file.h"
+
+#define BLANKS " \t"
+#define DIGITS "0123456789"
+
+/* Values */
+
+static bool is_one_of(const char *word, const char *choices)
+{
+    size_t length = strlen(word);
+    while (*choices) {
+        size_t choice_length = strcspn(choices, "|");
+        if (choice_length == length && strncasecmp(choices, word, length) == 0)
+            return true;
+        choices += choice_length + (choices[choice_length] == '|');
+    }
+    return false;
+}
+
+static bool parse_flag(bool *flag, const char *value, struct error *error)
+{
+    *flag = is_one_of(value, "true|yes|on|1");
+    if (!*flag && !is_one_of(value, "false|no|off|0"))
+        return error_input(error, "'%s' is neither true nor false", value);
+    return true;
+}
+
+static bool parse_count(uint32_t *count, const struct option *option, const char *value,
+                        struct error *error)
+{
+    unsigned long long number = strtoull(value, NULL, 10);
+    if (value[strspn(value, DIGITS)] || number < option->least || number > option->most)
+        return error_input(error, "'%s' is not a whole number from %u to %u", value, option->least,
+                           option->most);
+    *count = (uint32_t)number;
+    return true;
+}
+
+static bool parse_size(size_t *bytes, const char *value, struct error *error)
+{
+    static const char units[] = "KMGT";
+    char *end;
+    double number = strtod(value, &end);
+    bool is_plain = end > value && end == value + strspn(value, DIGITS ".");
+    end += strspn(end, BLANKS);
+
+    const char *unit = *end ? strchr(units, toupper((unsigned char)*end)) : NULL;
+    bool has_unit = unit ? !end[1] || is_one_of(end + 1, "B|iB") : is_one_of(end, "B");
+    if (unit)
+        number *= (double)(KIB << (10 * (unit - units)));
+    /* A bare 512 could as well mean megabytes as bytes. */
+    if (!is_plain || !(has_unit || (number == 0 && !*end)) || number >= (double)PTRDIFF_MAX)
+        return error_input(error, "'%s' is not a size, such as 512M or 8G", value);
+    *bytes = (size_t)number;
+    return true;
+}
+
+static bool parse_string(const char **string, struct option_reader *reader,
+                         const struct option *option, const char *value, struct error *error)
+{
+    if (option->kind == OPTION_CHOICE && !is_one_of(value, option->placeholder))
+        return error_input(error, "'%s' is not one of %s", value, option->placeholder);
+
+    /* No shell has seen a config file's ~, nor one that follows an equals sign. */
+    bool at_home = option->kind == OPTION_PATH && strncmp(value, "~/", 2) == 0;
+    char *copy = arena_format(reader->arena, "%s%s", at_home ? reader->home : "", value + at_home);
+    if (!copy)
+        return error_no_memory(error);
+    for (char *at = copy; option->kind == OPTION_CHOICE && *at; at++)
+        *at = (char)tolower((unsigned char)*at);
+    *string = copy;
+    return true;
+}
+
+/* `value` is NULL where the name stood alone. */
+static bool set_value(struct option_reader *reader, const struct option *option, const char *value,
+                      struct error *error)
+{
+    void *field = (char *)reader->values + option->offset;
+    if (option->kind == OPTION_FLAG)
+        return parse_flag(field, value ? value : "true", error);
+    if (!value || !*value)
+        return error_input(error, "needs a value (%s)", option->placeholder);
+
+    switch (option->kind) {
+    case OPTION_COUNT:
+        return parse_count(field, option, value, error);
+    case OPTION_SIZE:
+        return parse_size(field, value, error);
+    case OPTION_LIST:
+        return string_list_append(field, arena_format(reader->arena, "%s", value), reader->arena,
+                                  error);
+    default:
+        return parse_string(field, reader, option, value, error);
+    }
+}
+
+static bool set_presets(struct option_reader *reader, struct error *error)
+{
+    for (size_t i = 0; i < reader->options.count; i++) {
+        const struct option *option = &reader->options.table[i];
+        if (option->kind == OPTION_SIZE)
+            *(size_t *)((char *)reader->values + option->offset) = SIZE_MAX;
+        if (option->preset && !set_value(reader, option, option->preset, error))
+            return false;
+    }
+    return true;
+}
+
+/* Names */
+
+/* max_context and Max-Context are max-context. */
+static bool name_is(struct text written, const char *name)
+{
+    if (written.length != strlen(name))
+        return false;
+    for (size_t i = 0; i < written.length; i++) {
+        if ((written.bytes[i] == '_' ? '-' : tolower((unsigned char)written.bytes[i])) != name[i])
+            return false;
+    }
+    return true;
+}
+
+/* Finds an option of one of `programs`. */
+static const struct option *find_option(const struct options *options, unsigned programs,
+                                        struct text name, struct error *error)
+{
+    const char *similar = NULL;
+    for (size_t i = 0; i < options->count; i++) {
+        const struct option *option = &options->table[i];
+        if ((option->programs & programs) && name_is(name, option->name))
+            return option;
+        if ((option->programs & options->program) && !similar && name.length >= 3 &&
+            strncmp(option->name, name.bytes, MIN(name.length, strlen(option->name))) == 0)
+            similar = option->name;
+    }
+    if (similar)
+        error_input(error, "%s has no option '%.*s'; did you mean '%s'?", options->command,
+                    (int)name.length, name.bytes, similar);
+    else
+        error_input(error, "%s has no option '%.*s'; see %s --help", options->command,
+                    (int)name.length, name.bytes, options->command);
+    return NULL;
+}
+
+/* Arguments */
+
+/* Reads arguments[*index], and moves on to its value if that is an argument of its own. */
+static bool read_argument(struct option_reader *reader, int count, char **arguments, int *index,
+                          struct error *error)
+{
+    const struct options *options = &reader->options;
+    const char *argument = arguments[*index];
+    if (strncmp(argument, "--", 2) != 0)
+        return error_input(error, "unexpected argument '%s'; see %s --help", argument,
+                           options->command);
+
+    struct text name = {argument + 2, strcspn(argument + 2, "=")};
+    const char *value = name.bytes[name.length] ? name.bytes + name.length + 1 : NULL;
+    const struct option *option = NULL;
+    if (!text_is(name, "config") && !(option = find_option(options, options->program, name, error)))
+        return false;
+    if (!value && !(option && option->kind == OPTION_FLAG) && *index + 1 < count &&
+        strncmp(arguments[*index + 1], "--", 2) != 0)
+        value = arguments[++*index];
+
+    if (!option) {
+        if (!value || reader->config)
+            return error_input(error, "--config: needs one file");
+        reader->config = value;
+        return true;
+    }
+    reader->given[option - options->table] = true;
+    return set_value(reader, option, value, error) || error_context(error, "--%s", option->name);
+}
+
+/* Config files */
+
+static bool is_comment(const char *text)
+{
+    return *text == '#' || *text == ';';
+}
+
+/* Cuts the quotes, or else the comment and the blanks, from around a value. */
+static char *trim_value(char *value, struct error *error)
+{
+    if (*value == '"' || *value == '\'') {
+        char *close = strchr(value + 1, *value);
+        const char *rest = close ? close + 1 + strspn(close + 1, BLANKS) : NULL;
+        if (!rest || (*rest && !is_comment(rest))) {
+            error_input(error, "the quotes in %s do not enclose the value", value);
+            return NULL;
+        }
+        *close = '\0';
+        return value + 1;
+    }
+
+    /* At least a blank or an equals sign stands before the value. */
+    char *end = value;
+    while (*end && !(is_comment(end) && isblank((unsigned char)end[-1])))
+        end++;
+    while (end > value && isblank((unsigned char)end[-1]))
+        end--;
+    *end = '\0';
+    return value;
+}
+
+/* `seen` marks the options that earlier lines set. */
+static bool read_line(struct option_reader *reader, char *line, bool *seen, struct error *error)
+{
+    line += strspn(line, BLANKS);
+    if (!*line || is_comment(line))
+        return true;
+    line += strspn(line, "-");
+
+    const struct options *options = &reader->options;
+    struct text name = {line, strcspn(line, BLANKS "=:")};
+    const struct option *option =
+        find_option(options, options->program | reader->bystanders, name, error);
+    if (!option)
+        return false;
+
+    char *value = line + name.length + strspn(line + name.length, BLANKS);
+    bool has_sign = *value == '=' || *value == ':';
+    value = trim_value(value + has_sign + strspn(value + has_sign, BLANKS), error);
+    if (!value)
+        return false;
+
+    size_t index = (size_t)(option - options->table);
+    if (seen[index] && option->kind != OPTION_LIST)
+        return error_input(error, "%s is set twice", option->name);
+    seen[index] = true;
+    if (reader->given[index] || !(option->programs & options->program))
+        return true;
+    return set_value(reader, option, has_sign || *value ? value : NULL, error) ||
+           error_context(error, "%s", option->name);
+}
+
+static bool read_lines(struct option_reader *reader, struct buffer *text, struct error *error)
+{
+    if (strlen(text->bytes) < text->length)
+        return error_input(error, "%s is not UTF-8 text; save it as UTF-8", reader->config);
+
+    bool seen[OPTIONS_MAX] = {0};
+    char *rest = text->bytes;
+    for (unsigned number = 1; rest; number++) {
+        if (!read_line(reader, strsep(&rest, "\r\n"), seen, error))
+            return error_context(error, "%s, line %u", reader->config, number);
+    }
+    return true;
+}
+
+static bool read_config(struct option_reader *reader, struct error *error)
+{
+    struct buffer text = {0};
+    bool read = file_read_text(&text, reader->config, error) && read_lines(reader, &text, error);
+    buffer_free(&text);
+    return read;
+}
+
+bool options_read(struct option_reader *reader, int count, char **arguments, struct error *error)
+{
+    if (!set_presets(reader, error))
+        return false;
+    for (int i = 0; i < count; i++) {
+        reader->wants_help = strcmp(arguments[i], "--help") == 0 || strcmp(arguments[i], "-h") == 0;
+        reader->wants_version = strcmp(arguments[i], "--version") == 0;
+        if (reader->wants_help || reader->wants_version)
+            return true;
+        if (!read_argument(reader, count, arguments, &i, error))
+            return false;
+    }
+    return !reader->config || read_config(reader, error);
+}
+
+/* Output */
+
+static void print_option(const struct option *option)
+{
+    enum { HELP_COLUMN = 26 };
+    int width = printf("  --%s", option->name);
+    if (option->placeholder)
+        width += printf(" %s", option->placeholder);
+    if (width + 2 > HELP_COLUMN) {
+        putchar('\n');
+        width = 0;
+    }
+    printf("%*s%s", HELP_COLUMN - width, "", option->help);
+    if (option->preset)
+        printf(" (default: %s)", option->preset);
+    putchar('\n');
+}
+
+void options_print_help(const struct options *options)
+{
+    static const struct option built_in[] = {
+        {.name = "config", .placeholder = "FILE", .help = "read 'name = value' lines from FILE"},
+        {.name = "help", .help = "print this text"},
+        {.name = "version", .help = "print the version"},
+    };
+    for (size_t i = 0; i < options->count; i++) {
+        if (options->table[i].programs & options->program)
+            print_option(&options->table[i]);
+    }
+    for (size_t i = 0; i < COUNT_OF(built_in); i++)
+        print_option(&built_in[i]);
+}
+
+static bool write_string(const struct option *option, const char *value,
+                         struct string_list *arguments, struct arena *arena, struct error *error)
+{
+    return !value ||
+           string_list_append(arguments, arena_format(arena, "--%s=%s", option->name, value), arena,
+                              error);
+}
+
+static bool write_option(const struct option *option, const void *field,
+                         struct string_list *arguments, struct arena *arena, struct error *error)
+{
+    char number[32];
+    const char *value = NULL;
+    switch (option->kind) {
+    case OPTION_FLAG:
+        value = *(const bool *)field ? "true" : NULL;
+        break;
+    case OPTION_COUNT:
+        snprintf(number, sizeof number, "%u", *(const uint32_t *)field);
+        value = *(const uint32_t *)field >= option->least ? number : NULL;
+        break;
+    case OPTION_SIZE:
+        snprintf(number, sizeof number, "%zuB", *(const size_t *)field);
+        value = *(const size_t *)field != SIZE_MAX ? number : NULL;
+        break;
+    case OPTION_LIST:
+        for (size_t i = 0; i < ((const struct string_list *)field)->count; i++) {
+            const char *item = ((const struct string_list *)field)->items[i];
+            if (!write_string(option, item, arguments, arena, error))
+                return false;
+        }
+        break;
+    default:
+        value = *(const char *const *)field;
+    }
+    return write_string(option, value, arguments, arena, error);
+}
+
+bool options_write(const struct options *options, const void *values, struct string_list *arguments,
+                   struct arena *arena, struct error *error)
+{
+    for (size_t i = 0; i < options->count; i++) {
+        const struct option *option = &options->table[i];
+        if ((option->programs & options->program) &&
+            !write_option(option, (const char *)values + option->offset, arguments, arena, error))
+            return false;
+    }
+    return true;
+}

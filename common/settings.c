@@ -1,0 +1,305 @@
+#include "common/settings.h"
+
+#include <fnmatch.h>
+#include <limits.h>
+#include <pwd.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/options.h"
+
+enum {
+    FOR_GATEWAY = PROGRAM_SERVE | PROGRAM_GATEWAY,
+    FOR_WORKER = PROGRAM_SERVE | PROGRAM_WORKER,
+    FOR_ALL = FOR_GATEWAY | FOR_WORKER,
+};
+
+#define OPTION(name_, kind_, field, programs_, placeholder_, help_, ...)                           \
+    {                                                                                              \
+        .name = (name_), .kind = OPTION_##kind_, .offset = offsetof(struct settings, field),       \
+        .programs = (programs_), .placeholder = (placeholder_), .help = (help_), __VA_ARGS__       \
+    }
+
+static const struct option table[] = {
+    OPTION("model", PATH, model, FOR_WORKER, "M",
+           "a GGUF file, a Hugging Face folder, or hf:ORG/NAME[:QUANT]"),
+    OPTION("model-name", STRING, model_name, FOR_WORKER, "NAME",
+           "the name that clients see (default: from --model)"),
+    OPTION("devices", STRING, devices, PROGRAM_SERVE, "LIST",
+           "one worker each: auto, cpu, cpu,cpu or cuda:0,cuda:1", .preset = "auto"),
+    OPTION("device", STRING, device, PROGRAM_WORKER, "DEVICE",
+           "cpu, cpu:portable, cpu:avx2, cpu:avx512 or cuda:N", .preset = "cpu"),
+    OPTION("name", STRING, name, PROGRAM_WORKER, "NAME",
+           "names the worker's socket and log lines (default: from --device)"),
+    OPTION("list-devices", FLAG, list_devices, PROGRAM_WORKER, NULL,
+           "print the devices that --devices auto would use"),
+
+    OPTION("host", STRING, host, FOR_GATEWAY, "ADDRESS", "where to listen", .preset = "127.0.0.1"),
+    OPTION("port", COUNT, port, FOR_GATEWAY, "N", "0 picks a free one", .preset = "8080",
+           .most = UINT16_MAX),
+    OPTION("api-key-file", PATH, api_key_file, FOR_GATEWAY, "FILE",
+           "accept only requests with a key from FILE"),
+    OPTION("chat-template", PATH, chat_template, FOR_GATEWAY, "FILE",
+           "a Jinja template to use instead of the model's"),
+    OPTION("no-read-ahead", FLAG, no_read_ahead, FOR_GATEWAY, NULL,
+           "do not prepare a conversation's next turn while idle"),
+
+    OPTION("threads", COUNT, threads, FOR_WORKER, "N",
+           "compute threads of a CPU worker (default: one a core)", .least = 1, .most = 1024),
+    OPTION("max-context", COUNT, max_context, FOR_WORKER, "N",
+           "tokens in a prompt and its reply (default: the model's, or what fits)", .least = 1,
+           .most = 1 << 30),
+    OPTION("parallel", COUNT, parallel, FOR_WORKER, "N", "requests that a worker runs at once",
+           .least = 1, .most = 1024),
+    OPTION("chunk", COUNT, chunk, FOR_WORKER, "N", "tokens that a worker reads in one step",
+           .least = 1, .most = 1 << 16),
+    OPTION("device-cache", SIZE, device_cache, FOR_WORKER, "SIZE",
+           "a worker's cache, such as 512M or 8G (default: from free memory)"),
+    OPTION("checkpoint-every", COUNT, checkpoint_every, FOR_WORKER, "N",
+           "tokens between checkpoints in a long prompt", .preset = "8192", .least = 1,
+           .most = 1 << 30),
+    OPTION("numerics", CHOICE, numerics, FOR_WORKER, "exact|fast",
+           "fast lets a GPU's results depend on the batch"),
+
+    OPTION("control-vector", LIST, control_vectors, FOR_WORKER, "NAME=FILE[:SCALE]",
+           "load a steering vector; may be repeated"),
+    OPTION("control-vector-layers", STRING, control_vector_layers, FOR_WORKER, "A-B",
+           "steer only these layers"),
+    OPTION("control-vector-mode", CHOICE, control_vector_mode, FOR_WORKER, "add|project",
+           "add the vectors, or project them out"),
+    OPTION("steering-keep-cache", FLAG, steering_keep_cache, FOR_WORKER, NULL,
+           "reuse state that was read under other steering"),
+
+    OPTION("runtime-dir", PATH, runtime_dir, FOR_ALL, "DIR",
+           "holds the workers' sockets (default: under $XDG_RUNTIME_DIR)"),
+    OPTION("verbose", FLAG, verbose, FOR_ALL, NULL, "log more"),
+};
+
+_Static_assert(COUNT_OF(table) <= OPTIONS_MAX, "the reader tracks each option");
+
+struct usage {
+    const char *command;
+    const char *synopsis;
+    unsigned bystanders; /* so that a gateway and its workers can share one config file */
+};
+
+static const struct usage usages[] = {
+    [PROGRAM_SERVE] = {"dogear serve",
+                       "--model M [OPTION...]\n\n"
+                       "Runs a gateway and one worker a device, and restarts whichever dies.",
+                       0},
+    [PROGRAM_GATEWAY] = {"dogear gateway",
+                         "[OPTION...]\n\n"
+                         "Serves HTTP through the workers that it finds in the runtime directory.",
+                         FOR_ALL},
+    [PROGRAM_WORKER] = {"dogear-worker",
+                        "--model M [OPTION...]\n\n"
+                        "Runs a model on one device, for any gateway with the same runtime "
+                        "directory.",
+                        PROGRAM_GATEWAY},
+};
+
+static struct options options_of(enum program program)
+{
+    return (struct options){table, COUNT_OF(table), program, usages[program].command};
+}
+
+/* The environment */
+
+/* An empty variable is as good as none. */
+static const char *variable(const char *name, const char *otherwise)
+{
+    const char *value = getenv(name);
+    return value && *value ? value : otherwise;
+}
+
+static bool variable_is_true(const char *name)
+{
+    return fnmatch("@(1|on|yes|true)", variable(name, ""), FNM_EXTMATCH | FNM_CASEFOLD) == 0;
+}
+
+static const char *home_directory(void)
+{
+    const char *home = variable("HOME", NULL);
+    const struct passwd *account = home ? NULL : getpwuid(geteuid());
+    return account ? account->pw_dir : home ? home : "";
+}
+
+/* The variable's path, or else `parent`/`child`. NULL when memory ran out, here or for `parent`. */
+static const char *path_variable(const char *name, const char *parent, const char *child,
+                                 struct arena *arena)
+{
+    const char *path = variable(name, NULL);
+    if (path && strncmp(path, "~/", 2) == 0)
+        return arena_format(arena, "%s%s", home_directory(), path + 1);
+    return path || !parent ? path : arena_format(arena, "%s/%s", parent, child);
+}
+
+static bool read_hub_variables(struct hub_settings *hub, struct arena *arena, struct error *error)
+{
+    enum { DEFAULT_TIMEOUT_S = 10, LONGEST_TIMEOUT_S = 3600 };
+    const char *caches = path_variable("XDG_CACHE_HOME", home_directory(), ".cache", arena);
+    const char *home = path_variable("HF_HOME", caches, "huggingface", arena);
+    const char *cache_name =
+        variable("HF_HUB_CACHE", NULL) ? "HF_HUB_CACHE" : "HUGGINGFACE_HUB_CACHE";
+    const char *token_file = path_variable("HF_TOKEN_PATH", home, "token", arena);
+    const char *endpoint = variable("HF_ENDPOINT", "https://huggingface.co");
+    size_t endpoint_length = strlen(endpoint);
+    while (endpoint_length > 0 && endpoint[endpoint_length - 1] == '/')
+        endpoint_length--;
+    long timeout_s = strtol(variable("HF_HUB_DOWNLOAD_TIMEOUT", ""), NULL, 10);
+
+    *hub = (struct hub_settings){
+        .endpoint = arena_copy(arena, endpoint, endpoint_length),
+        .cache_dir = path_variable(cache_name, home, "hub", arena),
+        .ca_file = variable("SSL_CERT_FILE", variable("CURL_CA_BUNDLE", NULL)),
+        .timeout_s =
+            timeout_s > 0 ? (uint32_t)MIN(timeout_s, LONGEST_TIMEOUT_S) : DEFAULT_TIMEOUT_S,
+        .offline = variable_is_true("HF_HUB_OFFLINE") || variable_is_true("TRANSFORMERS_OFFLINE"),
+        .no_progress_bar = variable_is_true("HF_HUB_DISABLE_PROGRESS_BARS"),
+    };
+    if (!variable_is_true("HF_HUB_DISABLE_IMPLICIT_TOKEN")) {
+        hub->token = variable("HF_TOKEN", variable("HUGGING_FACE_HUB_TOKEN", NULL));
+        hub->token_file = token_file;
+    }
+    return (hub->endpoint && hub->cache_dir && token_file) || error_no_memory(error);
+}
+
+static const char *default_runtime_dir(struct arena *arena)
+{
+    /* A socket's whole path must fit 107 bytes. */
+    enum { LONGEST_PARENT_BYTES = 60 };
+    const char *parent = variable("XDG_RUNTIME_DIR", "");
+    struct stat status;
+    /* After su, the variable still names the other user's directory. */
+    if (*parent == '/' && strlen(parent) <= LONGEST_PARENT_BYTES && stat(parent, &status) == 0 &&
+        status.st_uid == geteuid())
+        return arena_format(arena, "%s/dogear", parent);
+    return arena_format(arena, "/tmp/dogear-%u", (unsigned)geteuid());
+}
+
+/* Defaults that follow from other options */
+
+static const char *default_model_name(const char *model, struct arena *arena)
+{
+    if (strncmp(model, HUB_PREFIX, strlen(HUB_PREFIX)) == 0)
+        return model + strlen(HUB_PREFIX);
+
+    char *path = arena_format(arena, "%s", model);
+    if (!path)
+        return NULL;
+    for (size_t length = strlen(path); length > 1 && path[length - 1] == '/'; length--)
+        path[length - 1] = '\0';
+    char *name = basename(path);
+
+    char resolved[PATH_MAX];
+    if (name[strspn(name, ".")] == '\0' && realpath(path, resolved))
+        return arena_format(arena, "%s", basename(resolved));
+    for (const char *at = name; *at; at++) {
+        if (at > name &&
+            fnmatch("?(-+([0-9])-of-+([0-9])).gguf", at, FNM_EXTMATCH | FNM_CASEFOLD) == 0)
+            return arena_copy(arena, name, (size_t)(at - name));
+    }
+    return name;
+}
+
+bool settings_check_device(const char *device, struct error *error)
+{
+    if (fnmatch("@(cpu|cpu:portable|cpu:avx2|cpu:avx512|cuda:[0-9]|cuda:[1-9][0-9])", device,
+                FNM_EXTMATCH) != 0)
+        return error_input(
+            error, "'%s' is not a device: use cpu, cpu:portable, cpu:avx2, cpu:avx512 or cuda:N",
+            device);
+    return true;
+}
+
+const char *settings_device_name(const char *device, struct arena *arena)
+{
+    char *name = arena_format(arena, "%s", device);
+    char *colon = name ? strchr(name, ':') : NULL;
+    if (colon)
+        *colon = '-';
+    return name;
+}
+
+static bool complete_worker(struct settings *settings, struct error *error)
+{
+    if (!settings_check_device(settings->device, error))
+        return error_context(error, "--device");
+    if (!settings->name)
+        settings->name = settings_device_name(settings->device, &settings->arena);
+    if (!settings->name)
+        return error_no_memory(error);
+    if (fnmatch("[A-Za-z0-9]*([A-Za-z0-9._-])", settings->name, FNM_EXTMATCH) != 0)
+        return error_input(error,
+                           "--name: '%s' must start with a letter or a digit, and may also hold "
+                           "'.', '_' and '-'",
+                           settings->name);
+    return true;
+}
+
+static bool complete_model(struct settings *settings, struct error *error)
+{
+    if (!settings->model)
+        return error_input(error, "--model is missing: give a GGUF file, a Hugging Face folder, "
+                                  "or hf:ORG/NAME[:QUANT]");
+    if (!settings->model_name)
+        settings->model_name = default_model_name(settings->model, &settings->arena);
+    if (!settings->model_name)
+        return error_no_memory(error);
+    return read_hub_variables(&settings->hub, &settings->arena, error);
+}
+
+static bool complete(struct settings *settings, enum program program, struct error *error)
+{
+    settings->runtime_dir_given = settings->runtime_dir != NULL;
+    if (!settings->runtime_dir)
+        settings->runtime_dir = default_runtime_dir(&settings->arena);
+    if (!settings->runtime_dir)
+        return error_no_memory(error);
+    if (program == PROGRAM_WORKER && !complete_worker(settings, error))
+        return false;
+    return program == PROGRAM_GATEWAY || settings->list_devices || complete_model(settings, error);
+}
+
+bool settings_parse(struct settings *settings, enum program program, int count, char **arguments,
+                    struct error *error)
+{
+    *settings = (struct settings){0};
+    struct option_reader reader = {
+        .options = options_of(program),
+        .bystanders = usages[program].bystanders,
+        .home = home_directory(),
+        .values = settings,
+        .arena = &settings->arena,
+    };
+    if (!options_read(&reader, count, arguments, error))
+        return false;
+    if (!reader.wants_help && !reader.wants_version)
+        return complete(settings, program, error);
+
+    if (reader.wants_help) {
+        printf("Usage: %s %s\n\n", usages[program].command, usages[program].synopsis);
+        options_print_help(&reader.options);
+    } else {
+        puts("dogear " DOGEAR_VERSION);
+    }
+    settings_free(settings);
+    exit(EXIT_SUCCESS);
+}
+
+void settings_free(struct settings *settings)
+{
+    arena_free(&settings->arena);
+}
+
+bool settings_write_arguments(const struct settings *settings, enum program program,
+                              struct string_list *arguments, struct arena *arena,
+                              struct error *error)
+{
+    struct options options = options_of(program);
+    return options_write(&options, settings, arguments, arena, error);
+}
