@@ -13,6 +13,7 @@ add_project_arguments(
 
 root = include_directories('.')
 
+crypto = dependency('libcrypto')
 curl = dependency('libcurl')
 jansson = dependency('jansson')
 libevent = [dependency('libevent'), dependency('libevent_pthreads')]

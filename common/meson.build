@@ -1,4 +1,4 @@
-common_deps = [curl, jansson, libm, sodium, threads, utf8proc, xxhash]
+common_deps = [crypto, curl, jansson, libm, sodium, threads, utf8proc, xxhash]
 common = declare_dependency(
   link_with: static_library('common',
     'arena.c',
@@ -6,9 +6,18 @@ common = declare_dependency(
     'error.c',
     'file.c',
     'gguf.c',
+    'hub.c',
+    'hub_cache.c',
+    'hub_client.c',
     'log.c',
+    'machine.c',
     'model_files.c',
+    'options.c',
+    'paths.c',
+    'progress.c',
     'safetensors.c',
+    'settings.c',
+    'string_list.c',
     'tensor.c',
     'model_card.c',
     'token_index.c',

@@ -1,0 +1,9 @@
+/* Models by name from the Hugging Face hub, kept in the cache that its own tools use. */
+#pragma once
+
+#include "common/settings.h"
+
+/* The local path of a model: `model` itself, or for hf:ORG/NAME[:QUANT] a folder or a GGUF file in
+ * the cache. Blocks while it downloads what is missing. Call before any thread starts. The result
+ * lives as long as the settings and `model`. */
+const char *hub_resolve(const char *model, struct settings *settings, struct error *error);
