@@ -99,17 +99,22 @@ void tensor_unpack_block(struct quant_block *block, enum tensor_type type, const
         unpack_small(block, &tensor_formats[type], data);
 }
 
-static void block_to_floats(float *floats, enum tensor_type type, const uint8_t *data)
+void tensor_block_to_floats(float *floats, enum tensor_type type, const struct quant_block *block)
 {
     const struct tensor_format *format = &tensor_formats[type];
+    for (size_t i = 0, g = 0; i < format->block_values; g++) {
+        float scale = half_to_float(block->scale) * (float)block->group_scales[g];
+        float minimum = half_to_float(block->minimum) * (float)block->group_minimums[g];
+        for (size_t end = i + format->group_values; i < end; i++)
+            floats[i] = scale * (float)(block->quants[i] - (int)format->zero) - minimum;
+    }
+}
+
+static void block_to_floats(float *floats, enum tensor_type type, const uint8_t *data)
+{
     struct quant_block block = {0};
     tensor_unpack_block(&block, type, data);
-    for (size_t i = 0; i < format->block_values; i++) {
-        size_t g = i / format->group_values;
-        float scale = half_to_float(block.scale) * (float)block.group_scales[g];
-        float minimum = half_to_float(block.minimum) * (float)block.group_minimums[g];
-        floats[i] = scale * (float)(block.quants[i] - (int)format->zero) - minimum;
-    }
+    tensor_block_to_floats(floats, type, &block);
 }
 
 void tensor_to_floats(float *floats, enum tensor_type type, const uint8_t *data, size_t values)

@@ -78,4 +78,5 @@ static inline size_t tensor_bytes(enum tensor_type type, size_t values)
 }
 
 void tensor_unpack_block(struct quant_block *block, enum tensor_type type, const uint8_t *data);
+void tensor_block_to_floats(float *floats, enum tensor_type type, const struct quant_block *block);
 void tensor_to_floats(float *floats, enum tensor_type type, const uint8_t *data, size_t values);

@@ -5,6 +5,8 @@
  * memory fails while loading; after that, a device fault ends the process. */
 #pragma once
 
+#include <stdio.h>
+
 #include "common/error.h"
 #include "worker/backend/batch.h"
 #include "worker/backend/operations.h"
@@ -37,6 +39,7 @@ struct backend {
     char arithmetic[96];   /* names all that decides the bits, such as "cpu avx2, kernels 1" */
     bool exact;            /* false if a row's bits can depend on its batch */
     bool host_memory;      /* the device's memory is the machine's, shared with everything else */
+    uint32_t threads;      /* of the host that compute; 0 on a GPU */
     uint32_t chunk_tokens; /* a prefill chunk that keeps the device busy */
     uint32_t parallel;     /* sequences worth running at once */
 };
@@ -88,3 +91,5 @@ struct backend_table {
 };
 
 struct backend *backend_open(const struct backend_options *options, struct error *error);
+/* Writes a line for each device that is worth a worker, and logs why if none is a GPU. */
+void backend_list_devices(FILE *stream);

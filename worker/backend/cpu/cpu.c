@@ -1,0 +1,168 @@
+/* The CPU as a device: its memory, its threads, and the choice of kernels. */
+#include "worker/backend/cpu/cpu.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "common/buffer.h"
+#include "common/machine.h"
+#include "worker/backend/cpu/device.h"
+
+/* Raise it with any change that alters a result's bits. */
+enum { KERNEL_VERSION = 1 };
+
+enum { HUGE_PAGE_BYTES = 2 * MIB, MIN_TASK_VALUES = 16384 };
+
+struct rows_job {
+    row_function *function;
+    const void *op;
+    const struct batch *batch;
+    size_t row_count;
+    size_t task_rows;
+};
+
+static void run_rows(const void *context, uint32_t task, UNUSED uint32_t thread)
+{
+    const struct rows_job *job = context;
+    size_t end = MIN(job->row_count, (task + 1) * job->task_rows);
+    for (size_t row = task * job->task_rows; row < end; row++)
+        job->function(job->op, job->batch, row);
+}
+
+void cpu_for_rows(struct backend *backend, row_function *function, const void *op,
+                  const struct batch *batch, size_t row_count, size_t row_values)
+{
+    struct rows_job job = {function, op, batch, row_count, divide_up(MIN_TASK_VALUES, row_values)};
+    threads_run(cpu_of(backend)->threads, divide_up(row_count, job.task_rows), run_rows, &job);
+}
+
+void cpu_write_snapshot(const struct batch *batch, const struct snapshot *snapshot, size_t offset,
+                        const void *bytes, size_t length)
+{
+    size_t block_bytes = batch->storage.block_bytes;
+    for (size_t done = 0; done < length;) {
+        size_t at = offset + done;
+        size_t part = MIN(length - done, block_bytes - at % block_bytes);
+        memcpy(cpu_block(batch, snapshot->first_block + at / block_bytes, at % block_bytes),
+               (const char *)bytes + done, part);
+        done += part;
+    }
+}
+
+static void cpu_close(struct backend *backend)
+{
+    struct cpu *cpu = cpu_of(backend);
+    threads_stop(cpu->threads);
+    for (size_t i = 0; i < cpu->allocation_count; i++)
+        free(cpu->allocations[i]);
+    free(cpu->allocations);
+    free(cpu);
+}
+
+static size_t cpu_free_bytes(UNUSED struct backend *backend)
+{
+    return machine_free_bytes();
+}
+
+/* Large allocations take memory only as they are first written. */
+static void *cpu_allocate(struct backend *backend, size_t bytes, struct error *error)
+{
+    struct cpu *cpu = cpu_of(backend);
+    size_t alignment = bytes >= HUGE_PAGE_BYTES ? HUGE_PAGE_BYTES : SEGMENT_ALIGNMENT;
+    void *memory;
+    if (!ARRAY_RESERVE(cpu->allocations, cpu->allocation_capacity, cpu->allocation_count + 1) ||
+        posix_memalign(&memory, alignment, bytes) != 0) {
+        error_system(error, "cannot allocate %zu MiB of memory", divide_up(bytes, MIB));
+        return NULL;
+    }
+    if (bytes >= HUGE_PAGE_BYTES)
+        madvise(memory, bytes - bytes % HUGE_PAGE_BYTES, MADV_HUGEPAGE);
+    cpu->allocations[cpu->allocation_count++] = memory;
+    return memory;
+}
+
+static void cpu_copy(UNUSED struct backend *backend, void *to, const void *from, size_t bytes)
+{
+    memcpy(to, from, bytes);
+}
+
+static void cpu_clear(UNUSED struct backend *backend, void *to, size_t bytes)
+{
+    memset(to, 0, bytes);
+}
+
+static void cpu_run(UNUSED struct backend *backend, const struct batch *batch, pass_function *pass,
+                    void *context)
+{
+    pass(context, batch);
+}
+
+struct instruction_set {
+    const char *name;
+    const struct backend_table *kernels;
+    bool available;
+};
+
+static struct instruction_set choose_instructions(const char *wanted)
+{
+    const struct instruction_set best_first[] = {
+#if defined(__x86_64__)
+        {"avx512", &cpu_kernels_avx512,
+         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+             __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni")},
+        /* Every processor with these two also converts halves. */
+        {"avx2", &cpu_kernels_avx2,
+         __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")},
+#endif
+        {"portable", &cpu_kernels_portable, true},
+    };
+    for (size_t i = 0; i < COUNT_OF(best_first); i++) {
+        if (wanted ? strcmp(wanted, best_first[i].name) == 0 : best_first[i].available)
+            return best_first[i];
+    }
+    return (struct instruction_set){0};
+}
+
+struct backend *cpu_open(const struct backend_options *options, const char *instructions,
+                         struct error *error)
+{
+    struct instruction_set set = choose_instructions(instructions);
+    if (!set.available) {
+        error_input(error, "this processor has no instruction set called %s", instructions);
+        return NULL;
+    }
+    struct cpu *cpu = calloc(1, sizeof *cpu);
+    if (!cpu) {
+        error_no_memory(error);
+        return NULL;
+    }
+    cpu->thread_count = options->threads > 0 ? options->threads : machine_cores();
+    cpu->threads = threads_start(cpu->thread_count, error);
+    if (!cpu->threads) {
+        free(cpu);
+        return NULL;
+    }
+
+    cpu->table = *set.kernels;
+    cpu->table.close = cpu_close;
+    cpu->table.free_bytes = cpu_free_bytes;
+    cpu->table.allocate = cpu_allocate;
+    cpu->table.upload = cpu_copy;
+    cpu->table.download = cpu_copy;
+    cpu->table.copy = cpu_copy;
+    cpu->table.clear = cpu_clear;
+    cpu->table.run = cpu_run;
+
+    cpu->backend = (struct backend){
+        .table = &cpu->table,
+        .exact = true,
+        .host_memory = true,
+        .threads = cpu->thread_count,
+        .chunk_tokens = 128,
+        .parallel = 8,
+    };
+    snprintf(cpu->backend.arithmetic, sizeof cpu->backend.arithmetic, "cpu %s, kernels %d",
+             set.name, KERNEL_VERSION);
+    return &cpu->backend;
+}

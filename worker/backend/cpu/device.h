@@ -1,0 +1,48 @@
+/* What the CPU backend's kernels share, whatever instruction set they are compiled for. */
+#pragma once
+
+#include "worker/backend/backend.h"
+#include "worker/backend/cpu/threads.h"
+
+struct cpu {
+    struct backend backend;
+    struct backend_table table;
+    struct threads *threads;
+    uint32_t thread_count;
+
+    void **allocations;
+    size_t allocation_count;
+    size_t allocation_capacity;
+
+    uint8_t *matmul_scratch;
+    uint8_t *sample_scratch; /* [thread_count, sample_scratch_bytes] */
+    size_t sample_scratch_bytes;
+};
+
+static inline struct cpu *cpu_of(struct backend *backend)
+{
+    return (struct cpu *)backend;
+}
+
+/* Each has only the entries that compute. */
+extern const struct backend_table cpu_kernels_portable, cpu_kernels_avx2, cpu_kernels_avx512;
+
+typedef void row_function(const void *op, const struct batch *batch, size_t row);
+
+/* Calls `function` for each row, on as many threads as rows of `row_values` are worth. */
+void cpu_for_rows(struct backend *backend, row_function *function, const void *op,
+                  const struct batch *batch, size_t row_count, size_t row_values);
+
+static inline void *cpu_slot(const struct batch *batch, uint32_t slot, size_t offset)
+{
+    return batch->storage.slots + slot * batch->storage.slot_bytes + offset;
+}
+
+static inline void *cpu_block(const struct batch *batch, size_t id_index, size_t offset)
+{
+    return batch->storage.blocks + batch->block_ids[id_index] * batch->storage.block_bytes + offset;
+}
+
+/* Writes what would be the bytes of a slot from `offset` on. */
+void cpu_write_snapshot(const struct batch *batch, const struct snapshot *snapshot, size_t offset,
+                        const void *bytes, size_t length);

@@ -1,0 +1,30 @@
+/* One instruction set's share of the table of operations. */
+#include "worker/backend/cpu/kernels.h"
+
+static bool prepare(struct backend *backend, const struct backend_limits *limits,
+                    struct error *error)
+{
+    struct cpu *cpu = cpu_of(backend);
+    size_t rows = MAX(limits->rows, limits->outputs);
+    cpu->matmul_scratch =
+        cpu->table.allocate(backend, cpu_matmul_scratch_bytes(rows, limits->columns), error);
+    cpu->sample_scratch_bytes = cpu_sample_scratch_bytes(limits->logits);
+    cpu->sample_scratch =
+        cpu->table.allocate(backend, cpu->thread_count * cpu->sample_scratch_bytes, error);
+    return cpu->matmul_scratch && cpu->sample_scratch;
+}
+
+const struct backend_table SIMD_NAME(cpu_kernels) = {
+    .load_matrix = cpu_load_matrix,
+    .prepare = prepare,
+    .embed = cpu_embed,
+    .norm = cpu_norm,
+    .matmul = cpu_matmul,
+    .swiglu = cpu_swiglu,
+    .attention = cpu_attention,
+    .convolution = cpu_convolution,
+    .delta = cpu_delta,
+    .steer = cpu_steer,
+    .collect = cpu_collect,
+    .sample = cpu_sample,
+};

@@ -1,0 +1,39 @@
+/* The operations of the table, under names that differ for each instruction set. */
+#pragma once
+
+#include "worker/backend/cpu/device.h"
+#include "worker/backend/cpu/simd.h"
+
+#define cpu_load_matrix SIMD_NAME(cpu_load_matrix)
+#define cpu_embed SIMD_NAME(cpu_embed)
+#define cpu_norm SIMD_NAME(cpu_norm)
+#define cpu_matmul SIMD_NAME(cpu_matmul)
+#define cpu_matmul_scratch_bytes SIMD_NAME(cpu_matmul_scratch_bytes)
+#define cpu_swiglu SIMD_NAME(cpu_swiglu)
+#define cpu_attention SIMD_NAME(cpu_attention)
+#define cpu_convolution SIMD_NAME(cpu_convolution)
+#define cpu_delta SIMD_NAME(cpu_delta)
+#define cpu_steer SIMD_NAME(cpu_steer)
+#define cpu_collect SIMD_NAME(cpu_collect)
+#define cpu_sample SIMD_NAME(cpu_sample)
+#define cpu_sample_scratch_bytes SIMD_NAME(cpu_sample_scratch_bytes)
+
+bool cpu_load_matrix(struct backend *backend, struct matrix *matrix, const struct tensor *tensor,
+                     struct error *error);
+void cpu_embed(struct backend *backend, const struct batch *batch, float *out,
+               const struct matrix *table);
+void cpu_norm(struct backend *backend, const struct norm_op *op);
+void cpu_matmul(struct backend *backend, const struct matmul_op *op);
+void cpu_swiglu(struct backend *backend, const struct batch *batch, const struct swiglu_op *op);
+void cpu_attention(struct backend *backend, const struct batch *batch,
+                   const struct attention_op *op);
+void cpu_convolution(struct backend *backend, const struct batch *batch,
+                     const struct convolution_op *op);
+void cpu_delta(struct backend *backend, const struct batch *batch, const struct delta_op *op);
+void cpu_steer(struct backend *backend, const struct batch *batch, const struct steer_op *op);
+void cpu_collect(struct backend *backend, const struct batch *batch, const struct collect_op *op);
+void cpu_sample(struct backend *backend, const struct sample_op *op);
+
+size_t cpu_matmul_scratch_bytes(size_t rows, size_t columns);
+/* For one thread. */
+size_t cpu_sample_scratch_bytes(size_t logits);

@@ -1,0 +1,20 @@
+# The kernels are compiled once for each instruction set, and cpu.c picks among them at run time.
+kernel_sources = files('attention.c', 'convolution.c', 'delta.c', 'kernels.c', 'matmul.c', 'rows.c',
+  'sample.c', 'strips.c')
+
+instruction_sets = {'portable': []}
+if host_machine.cpu_family() == 'x86_64'
+  avx2 = ['-mavx2', '-mfma', '-mf16c']
+  instruction_sets += {
+    'avx2': ['-DSIMD_AVX2', avx2],
+    'avx512': ['-DSIMD_AVX512', avx2, '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mavx512vnni'],
+  }
+endif
+
+cpu_kernels = []
+foreach name, arguments : instruction_sets
+  cpu_kernels += static_library('kernels_' + name, kernel_sources,
+    c_args: [arguments, '-fno-math-errno'], dependencies: common)
+endforeach
+
+cpu_sources = files('cpu.c', 'threads.c')

@@ -1,0 +1,81 @@
+/* The operations that treat each row on its own. */
+#include "worker/backend/cpu/kernels.h"
+
+static void norm_row(const void *context, UNUSED const struct batch *batch, size_t row)
+{
+    const struct norm_op *op = context;
+    floats_normalise(op->out + row * op->width, op->in + row * op->width, op->weight, op->width,
+                     op->epsilon);
+}
+
+void cpu_norm(struct backend *backend, const struct norm_op *op)
+{
+    cpu_for_rows(backend, norm_row, op, NULL, op->row_count, op->width);
+}
+
+static void swiglu_row(const void *context, UNUSED const struct batch *batch, size_t row)
+{
+    const struct swiglu_op *op = context;
+    ptrdiff_t width = op->width;
+    float *gate = op->gate + row * width;
+    const float *up = op->up + row * width;
+    for (ptrdiff_t i = 0; i < width; i += LANES) {
+        vfloat opened = vfloat_silu(vfloat_load(gate + i, width - i));
+        vfloat_store(gate + i, opened * vfloat_load(up + i, width - i), width - i);
+    }
+}
+
+void cpu_swiglu(struct backend *backend, const struct batch *batch, const struct swiglu_op *op)
+{
+    cpu_for_rows(backend, swiglu_row, op, batch, batch->row_count, op->width);
+}
+
+static void steer_row(const void *context, const struct batch *batch, size_t row)
+{
+    const struct steer_op *op = context;
+    ptrdiff_t width = op->width;
+    float *residual = op->residual + row * width;
+    for (size_t d = 0; d < batch->steering_count; d++) {
+        const float *direction = op->directions + d * width;
+        float scale = batch->steering[row * batch->steering_count + d];
+        if (scale == 0)
+            continue;
+        if (op->project)
+            scale *= -floats_dot(residual, direction, width);
+        for (ptrdiff_t i = 0; i < width; i += LANES) {
+            vfloat moved = vfloat_fma(vfloat_load(direction + i, width - i), vfloat_of(scale),
+                                      vfloat_load(residual + i, width - i));
+            vfloat_store(residual + i, moved, width - i);
+        }
+    }
+}
+
+void cpu_steer(struct backend *backend, const struct batch *batch, const struct steer_op *op)
+{
+    cpu_for_rows(backend, steer_row, op, batch, batch->row_count, op->width);
+}
+
+void cpu_collect(UNUSED struct backend *backend, const struct batch *batch,
+                 const struct collect_op *op)
+{
+    size_t width = op->width;
+    size_t bytes = width * sizeof(float);
+    for (size_t i = 0; i < batch->output_count; i++) {
+        const struct output *output = &batch->outputs[i];
+        const float *stored =
+            cpu_slot(batch, batch->spans[output->span].slot_in, op->last_row_offset);
+        memcpy(op->out + i * width,
+               output->row == ROW_STORED ? stored : op->in + output->row * width, bytes);
+    }
+    for (size_t i = 0; i < batch->span_count; i++) {
+        const struct span *span = &batch->spans[i];
+        if (span->row_count > 0)
+            memcpy(cpu_slot(batch, span->slot_out, op->last_row_offset),
+                   op->in + (span->first_row + span->row_count - 1) * width, bytes);
+    }
+    for (size_t i = 0; i < batch->snapshot_count; i++) {
+        const struct snapshot *snapshot = &batch->snapshots[i];
+        cpu_write_snapshot(batch, snapshot, op->last_row_offset, op->in + snapshot->row * width,
+                           bytes);
+    }
+}

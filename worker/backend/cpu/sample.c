@@ -1,0 +1,215 @@
+/* Chooses tokens by the rules of struct draw. Nothing is sorted: top_k and top_p each come down to
+ * the rank of the last token kept, which a radix search finds in linear time. */
+#include <float.h>
+
+#include "worker/backend/cpu/kernels.h"
+
+struct candidate {
+    uint32_t order; /* the logit's bits, arranged so that they compare as the logits do */
+    uint32_t token;
+    uint32_t weight;
+};
+
+size_t cpu_sample_scratch_bytes(size_t logits)
+{
+    return round_up(logits * (sizeof(float) + 2 * sizeof(struct candidate)), SEGMENT_ALIGNMENT);
+}
+
+/* Pads with -infinity. */
+PRIMITIVE vfloat load_logits(const float *logits, ptrdiff_t left)
+{
+    vfloat loaded = vfloat_load(logits, left);
+    if (left >= LANES)
+        return loaded;
+    return vfloat_select(vint_lane_numbers() < (int32_t)left, loaded, vfloat_of(-INFINITY));
+}
+
+static bool all_finite(const float *logits, ptrdiff_t count)
+{
+    vfloat taint = {0};
+    for (ptrdiff_t i = 0; i < count; i += LANES)
+        taint += vfloat_load(logits + i, count - i) * 0.0F;
+    return vfloat_sum_across(taint, 1)[0] == 0;
+}
+
+static float highest_of(const float *logits, ptrdiff_t count)
+{
+    vfloat highest = vfloat_of(-INFINITY);
+    for (ptrdiff_t i = 0; i < count; i += LANES)
+        highest = vfloat_max(highest, load_logits(logits + i, count - i));
+    return vfloat_max_across(highest, 1)[0];
+}
+
+static void find_top(struct token_score *top, size_t top_count, const float *logits, size_t count)
+{
+    for (size_t i = 0; i < top_count; i++)
+        top[i] = (struct token_score){0, -INFINITY};
+    for (uint32_t token = 0; top_count > 0 && token < count; token++) {
+        size_t place = top_count;
+        for (; place > 0 && logits[token] > top[place - 1].score; place--) {
+            if (place < top_count)
+                top[place] = top[place - 1];
+        }
+        if (place < top_count)
+            top[place] = (struct token_score){token, logits[token]};
+    }
+}
+
+static void report_logprobs(struct drawn *drawn, const struct sample_op *op, const float *logits,
+                            size_t top_count)
+{
+    float highest = highest_of(logits, op->width);
+    double total = 0;
+    for (ptrdiff_t i = 0; i < op->width; i += LANES)
+        total +=
+            vfloat_sum_across(vfloat_exp(load_logits(logits + i, op->width - i) - highest), 1)[0];
+    float log_total = (float)log(total);
+
+    drawn->logprob = logits[drawn->token] - highest - log_total;
+    find_top(drawn->top, top_count, logits, op->token_count);
+    for (size_t i = 0; i < top_count; i++)
+        drawn->top[i].score = drawn->top[i].score - highest - log_total;
+}
+
+static void adjust(float *logits, const struct draw *draw)
+{
+    for (size_t i = 0; i < draw->adjustment_count; i++) {
+        const struct adjustment *change = &draw->adjustments[i];
+        float logit = logits[change->token];
+        logit = logit > 0 ? logit / change->penalty : logit * change->penalty;
+        logits[change->token] = MAX(-FLT_MAX, MIN(logit, FLT_MAX)) + change->bias;
+    }
+}
+
+/* Lists the tokens that weigh anything, in order of ids. The rest rank below them all. */
+static size_t weigh(struct candidate *candidates, const float *logits, ptrdiff_t count,
+                    float highest, float temperature)
+{
+    size_t listed = 0;
+    for (ptrdiff_t i = 0; i < count; i += LANES) {
+        vfloat loaded = load_logits(logits + i, count - i) + 0.0F; /* -0 must tie with 0 */
+        vfloat weights = vfloat_exp((loaded - highest) / temperature) * DRAW_UNIT;
+        if (vfloat_max_across(weights, 1)[0] < 1)
+            continue;
+        vuint orders = (vuint)loaded ^ ((vuint)((vint)loaded >> 31) | 0x80000000);
+        for (int lane = 0; lane < LANES; lane++) {
+            if (weights[lane] >= 1)
+                candidates[listed++] =
+                    (struct candidate){orders[lane], (uint32_t)(i + lane), (uint32_t)weights[lane]};
+        }
+    }
+    return listed;
+}
+
+/* Higher is better, and no two are equal. */
+static uint64_t rank_of(const struct candidate *candidate)
+{
+    return (uint64_t)candidate->order << 32 | ~candidate->token;
+}
+
+/* The rank at which the best candidates first reach `target`, by weight or else by number. */
+static uint64_t find_cutoff(const struct candidate *candidates, size_t count,
+                            struct candidate *spare, uint64_t target, bool by_weight)
+{
+    for (int shift = 56; count > 1; shift -= 8) {
+        uint64_t sums[256] = {0};
+        for (size_t i = 0; i < count; i++)
+            sums[rank_of(&candidates[i]) >> shift & 255] += by_weight ? candidates[i].weight : 1;
+        size_t digit = 255;
+        for (; sums[digit] < target; digit--)
+            target -= sums[digit];
+
+        size_t kept = 0;
+        for (size_t i = 0; i < count; i++) {
+            if ((rank_of(&candidates[i]) >> shift & 255) == digit)
+                spare[kept++] = candidates[i];
+        }
+        candidates = spare;
+        count = kept;
+    }
+    return rank_of(&candidates[0]);
+}
+
+struct shortlist {
+    struct candidate *candidates;
+    size_t count;
+    uint64_t total_weight;
+};
+
+static void narrow(struct shortlist *list, uint64_t lowest_rank, double lowest_weight)
+{
+    struct shortlist kept = {.candidates = list->candidates};
+    for (size_t i = 0; i < list->count; i++) {
+        struct candidate candidate = list->candidates[i];
+        if (rank_of(&candidate) >= lowest_rank && candidate.weight >= lowest_weight) {
+            kept.candidates[kept.count++] = candidate;
+            kept.total_weight += candidate.weight;
+        }
+    }
+    *list = kept;
+}
+
+static uint32_t choose(const float *logits, uint32_t count, const struct draw *draw,
+                       struct candidate *scratch)
+{
+    const struct sampling *sampling = &draw->sampling;
+    float highest = highest_of(logits, count);
+    if (sampling->temperature == 0 || isinf(highest)) {
+        uint32_t token = 0;
+        while (logits[token] != highest)
+            token++;
+        return token;
+    }
+
+    struct candidate *spare = scratch + count;
+    struct shortlist list = {.candidates = scratch};
+    list.count = weigh(scratch, logits, count, highest, sampling->temperature);
+    uint64_t cutoff = 0;
+    if (sampling->top_k > 0 && sampling->top_k < list.count)
+        cutoff = find_cutoff(scratch, list.count, spare, sampling->top_k, false);
+    narrow(&list, cutoff, 0);
+    if (sampling->top_p < 1) {
+        uint64_t target = (uint64_t)ceil((double)sampling->top_p * (double)list.total_weight);
+        cutoff = find_cutoff(scratch, list.count, spare, MAX(target, 1), true);
+    }
+    narrow(&list, cutoff, sampling->min_p * DRAW_UNIT);
+
+    uint64_t mark = (uint64_t)((__uint128_t)list.total_weight * draw->random >> 64);
+    const struct candidate *chosen = scratch;
+    for (; chosen->weight <= mark; chosen++)
+        mark -= chosen->weight;
+    return chosen->token;
+}
+
+struct job {
+    const struct cpu *cpu;
+    const struct sample_op *op;
+};
+
+static void sample_row(const void *context, uint32_t row, uint32_t thread)
+{
+    const struct job *job = context;
+    const struct sample_op *op = job->op;
+    const struct draw *draw = &op->draws[row];
+    const float *logits = op->logits + (size_t)row * op->width;
+    struct drawn *drawn = &op->results[row];
+    drawn->finite = all_finite(logits, op->width);
+    if (!drawn->finite)
+        return;
+
+    float *adjusted = (float *)(job->cpu->sample_scratch + thread * job->cpu->sample_scratch_bytes);
+    if (draw->adjustment_count > 0) {
+        memcpy(adjusted, logits, op->width * sizeof(float));
+        adjust(adjusted, draw);
+    }
+    drawn->token = choose(draw->adjustment_count > 0 ? adjusted : logits, op->token_count, draw,
+                          (struct candidate *)(adjusted + op->width));
+    if (draw->logprobs)
+        report_logprobs(drawn, op, logits, draw->top_count);
+}
+
+void cpu_sample(struct backend *backend, const struct sample_op *op)
+{
+    struct job job = {cpu_of(backend), op};
+    threads_run(job.cpu->threads, op->row_count, sample_row, &job);
+}

@@ -1,0 +1,316 @@
+/* Vectors for the kernels, which are written once and compiled for each instruction set: AVX-512
+ * with VNNI, AVX2, and plain GNU vectors for every other processor.
+ *
+ * Loads and stores take a count, and pad a short vector with zeros. So a row's tail goes through
+ * the same instructions as its body, and rounds as it does. */
+#pragma once
+
+#include <math.h>
+
+#include "common/half.h"
+
+#if defined(SIMD_AVX512)
+#include <immintrin.h>
+#define SIMD_NAME(name) name##_avx512
+enum { LANES = 16 };
+#elif defined(SIMD_AVX2)
+#include <immintrin.h>
+#define SIMD_NAME(name) name##_avx2
+enum { LANES = 8 };
+#else
+#define SIMD_NAME(name) name##_portable
+enum { LANES = 4 };
+#endif
+
+enum { VECTOR_BYTES = 4 * LANES };
+
+typedef float vfloat __attribute__((vector_size(VECTOR_BYTES)));
+typedef int32_t vint __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint32_t vuint __attribute__((vector_size(VECTOR_BYTES)));
+typedef int16_t vshort __attribute__((vector_size(VECTOR_BYTES)));
+
+/* Kernels are specialised by inlining them with constant arguments. That only makes them faster,
+ * and takes the sanitizers minutes to compile. */
+#if defined(__SANITIZE_ADDRESS__)
+#define KERNEL static inline
+#define UNROLL
+#else
+#define KERNEL static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#endif
+
+#define PRIMITIVE static inline __attribute__((always_inline))
+
+PRIMITIVE vfloat vfloat_of(float value)
+{
+    return value - (vfloat){0};
+}
+
+PRIMITIVE vint vint_of(int32_t value)
+{
+    return value - (vint){0};
+}
+
+PRIMITIVE vint vint_lane_numbers(void)
+{
+    vint numbers = {0};
+    for (int lane = 0; lane < LANES; lane++)
+        numbers[lane] = lane;
+    return numbers;
+}
+
+PRIMITIVE vint vint_load(const void *from)
+{
+    vint vector;
+    memcpy(&vector, from, sizeof vector);
+    return vector;
+}
+
+/* Puts the same four bytes in every lane. */
+PRIMITIVE vint vint_load_repeated(const void *from)
+{
+    int32_t value;
+    memcpy(&value, from, sizeof value);
+    return vint_of(value);
+}
+
+PRIMITIVE vint vint_load_bytes(const int8_t *from)
+{
+#if defined(SIMD_AVX512)
+    return (vint)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)from));
+#elif defined(SIMD_AVX2)
+    return (vint)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)from));
+#else
+    return (vint){from[0], from[1], from[2], from[3]};
+#endif
+}
+
+/* Every lane must fit in a byte. */
+PRIMITIVE void vint_store_bytes(int8_t *to, vint vector)
+{
+#if defined(SIMD_AVX512)
+    _mm_storeu_si128((__m128i *)to, _mm512_cvtepi32_epi8((__m512i)vector));
+#elif defined(SIMD_AVX2)
+    __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)vector),
+                                     _mm256_extracti128_si256((__m256i)vector, 1));
+    _mm_storel_epi64((__m128i *)to, _mm_packs_epi16(shorts, shorts));
+#else
+    for (int lane = 0; lane < LANES; lane++)
+        to[lane] = (int8_t)vector[lane];
+#endif
+}
+
+/* `count` is how many values are left: LANES or more is a whole vector, and 0 or less is none. */
+PRIMITIVE vfloat vfloat_load(const float *from, ptrdiff_t count)
+{
+    if (__builtin_expect(count >= LANES, true))
+        return (vfloat)vint_load(from);
+    float padded[LANES] = {0};
+    if (count > 0)
+        memcpy(padded, from, (size_t)count * sizeof *from);
+    return (vfloat)vint_load(padded);
+}
+
+PRIMITIVE void vfloat_store(float *to, vfloat vector, ptrdiff_t count)
+{
+    if (__builtin_expect(count >= LANES, true)) {
+        memcpy(to, &vector, sizeof vector);
+    } else if (count > 0) {
+        vfloat spilled = vector;
+        memcpy(to, &spilled, (size_t)count * sizeof *to);
+    }
+}
+
+PRIMITIVE vfloat vfloat_load_halves(const uint16_t *from, ptrdiff_t count)
+{
+    uint16_t padded[LANES];
+    if (__builtin_expect(count < LANES, false)) {
+        memset(padded, 0, sizeof padded);
+        if (count > 0)
+            memcpy(padded, from, (size_t)count * sizeof *from);
+        from = padded;
+    }
+#if defined(SIMD_AVX512)
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)from));
+#elif defined(SIMD_AVX2)
+    return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from));
+#else
+    return (vfloat){half_to_float(from[0]), half_to_float(from[1]), half_to_float(from[2]),
+                    half_to_float(from[3])};
+#endif
+}
+
+PRIMITIVE void vfloat_store_halves(uint16_t *to, vfloat vector, ptrdiff_t count)
+{
+    uint16_t halves[LANES];
+#if defined(SIMD_AVX512)
+    _mm256_storeu_si256((__m256i *)halves, _mm512_cvtps_ph(vector, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(SIMD_AVX2)
+    _mm_storeu_si128((__m128i *)halves, _mm256_cvtps_ph(vector, _MM_FROUND_TO_NEAREST_INT));
+#else
+    for (int lane = 0; lane < LANES; lane++)
+        halves[lane] = half_from_float(vector[lane]);
+#endif
+    if (count >= LANES)
+        memcpy(to, halves, sizeof halves);
+    else
+        memcpy(to, halves, (size_t)count * sizeof *to);
+}
+
+PRIMITIVE vfloat vfloat_load_bfloats(const uint16_t *from)
+{
+#if defined(SIMD_AVX512)
+    return (vfloat)((vuint)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from)) << 16);
+#elif defined(SIMD_AVX2)
+    return (vfloat)((vuint)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)from)) << 16);
+#else
+    return (vfloat)((vuint){from[0], from[1], from[2], from[3]} << 16);
+#endif
+}
+
+PRIMITIVE vfloat vfloat_from_ints(vint vector)
+{
+    return __builtin_convertvector(vector, vfloat);
+}
+
+/* Rounds to the nearest, for magnitudes below 2^22: floats near the constant are whole numbers. */
+PRIMITIVE vint vint_from_floats(vfloat vector)
+{
+    vfloat constant = vfloat_of(0x1.8p23F);
+    return (vint)((vuint)(vector + constant) - (vuint)constant);
+}
+
+/* a * b + c, rounded once where the instruction set can. */
+PRIMITIVE vfloat vfloat_fma(vfloat a, vfloat b, vfloat c)
+{
+#if defined(SIMD_AVX512)
+    return _mm512_fmadd_ps(a, b, c);
+#elif defined(SIMD_AVX2)
+    return _mm256_fmadd_ps(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
+PRIMITIVE vfloat vfloat_select(vint mask, vfloat chosen, vfloat other)
+{
+    return (vfloat)((mask & (vint)chosen) | (~mask & (vint)other));
+}
+
+/* Gives `b` where either is NaN. */
+PRIMITIVE vfloat vfloat_max(vfloat a, vfloat b)
+{
+#if defined(SIMD_AVX512)
+    return _mm512_max_ps(a, b);
+#elif defined(SIMD_AVX2)
+    return _mm256_max_ps(a, b);
+#else
+    return vfloat_select(a > b, a, b);
+#endif
+}
+
+/* Lane i of the result is the lane of `vector` whose number differs from i by the bits of `flip`.
+ */
+PRIMITIVE vfloat vfloat_exchange(vfloat vector, int flip)
+{
+#if defined(SIMD_AVX512)
+    return _mm512_permutexvar_ps((__m512i)(vint_lane_numbers() ^ flip), vector);
+#elif defined(SIMD_AVX2)
+    return _mm256_permutevar8x32_ps(vector, (__m256i)(vint_lane_numbers() ^ flip));
+#else
+    return (vfloat){vector[flip], vector[1 ^ flip], vector[2 ^ flip], vector[3 ^ flip]};
+#endif
+}
+
+/* Gives each lane the sum of all the lanes that lie a multiple of `stride` from it. */
+PRIMITIVE vfloat vfloat_sum_across(vfloat vector, int stride)
+{
+    UNROLL
+    for (int flip = LANES / 2; flip >= stride; flip /= 2)
+        vector += vfloat_exchange(vector, flip);
+    return vector;
+}
+
+PRIMITIVE vfloat vfloat_max_across(vfloat vector, int stride)
+{
+    UNROLL
+    for (int flip = LANES / 2; flip >= stride; flip /= 2)
+        vector = vfloat_max(vector, vfloat_exchange(vector, flip));
+    return vector;
+}
+
+/* Lane i of the result is the sum of vectors[i], in one order for every i. Clobbers `vectors`. */
+PRIMITIVE vfloat vfloat_sum_each(vfloat vectors[LANES])
+{
+#if defined(SIMD_AVX2)
+    vfloat low = _mm256_hadd_ps(_mm256_hadd_ps(vectors[0], vectors[1]),
+                                _mm256_hadd_ps(vectors[2], vectors[3]));
+    vfloat high = _mm256_hadd_ps(_mm256_hadd_ps(vectors[4], vectors[5]),
+                                 _mm256_hadd_ps(vectors[6], vectors[7]));
+    return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
+#else
+    UNROLL
+    for (size_t count = LANES / 2; count >= 1; count /= 2) {
+        UNROLL
+        for (size_t i = 0; i < count; i++) {
+            vfloat a = vectors[2 * i];
+            vfloat b = vectors[2 * i + 1];
+#if defined(SIMD_AVX512)
+            vint even = vint_lane_numbers() * 2;
+            vectors[i] = _mm512_permutex2var_ps(a, (__m512i)even, b) +
+                         _mm512_permutex2var_ps(a, (__m512i)(even + 1), b);
+#else
+            vectors[i] = (vfloat){a[0], a[2], b[0], b[2]} + (vfloat){a[1], a[3], b[1], b[3]};
+#endif
+        }
+    }
+    return vectors[0];
+#endif
+}
+
+/* e^x = 2^n e^r with |r| <= ln 2 / 2, and e^r from its series. Exactly 0 below -87, no more than
+ * e^88, and NaN for NaN. */
+PRIMITIVE vfloat vfloat_exp(vfloat x)
+{
+    static const float series[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
+    vint underflows = x < -87.0F;
+    x = vfloat_select(x > 88.0F, vfloat_of(88), x);
+    vint n = vint_from_floats(x * (float)M_LOG2E);
+
+    /* ln 2 in two parts, the first short enough that its product with n is exact. */
+    vfloat r = vfloat_fma(vfloat_from_ints(n), vfloat_of(-0x1.62e4p-1F), x);
+    r = vfloat_fma(vfloat_from_ints(n), vfloat_of((float)(0x1.62e4p-1 - M_LN2)), r);
+    vfloat sum = vfloat_of(1.0F / 5040);
+    UNROLL
+    for (size_t i = 0; i < COUNT_OF(series); i++)
+        sum = vfloat_fma(sum, r, vfloat_of(series[i]));
+    return vfloat_select(underflows, vfloat_of(0), sum * (vfloat)(((vuint)n + 127) << 23));
+}
+
+PRIMITIVE vfloat vfloat_sigmoid(vfloat x)
+{
+    return 1.0F / (1.0F + vfloat_exp(-x));
+}
+
+PRIMITIVE vfloat vfloat_silu(vfloat x)
+{
+    return x / (1.0F + vfloat_exp(-x));
+}
+
+static inline float floats_dot(const float *a, const float *b, ptrdiff_t count)
+{
+    vfloat sum = {0};
+    for (ptrdiff_t i = 0; i < count; i += LANES)
+        sum = vfloat_fma(vfloat_load(a + i, count - i), vfloat_load(b + i, count - i), sum);
+    return vfloat_sum_across(sum, 1)[0];
+}
+
+static inline void floats_normalise(float *out, const float *in, const float *weight,
+                                    ptrdiff_t count, float epsilon)
+{
+    float scale = 1 / sqrtf(floats_dot(in, in, count) / (float)count + epsilon);
+    for (ptrdiff_t i = 0; i < count; i += LANES) {
+        vfloat normed = vfloat_load(in + i, count - i) * scale;
+        vfloat_store(out + i, normed * vfloat_load(weight + i, count - i), count - i);
+    }
+}

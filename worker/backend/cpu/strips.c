@@ -1,0 +1,158 @@
+/* Repacks a tensor into strips, and reads single rows back out of them. */
+#include "worker/backend/cpu/strips.h"
+
+/* A lane's four bytes in one plane of a run. */
+static uint32_t *plane_word(uint8_t *run, size_t plane, size_t lane)
+{
+    return (uint32_t *)(run + plane * PLANE_BYTES) + lane;
+}
+
+/* `run` starts zeroed. */
+KERNEL void pack_run(uint8_t *run, uint32_t bits, size_t lane, const uint8_t *quants)
+{
+    UNROLL
+    for (size_t step = 0; step < RUN_STEPS; step++) {
+        uint32_t word;
+        memcpy(&word, quants + step * STEP_COLUMNS, sizeof word);
+        if (bits == 8) {
+            *plane_word(run, step, lane) = word;
+            continue;
+        }
+        *plane_word(run, step / 2, lane) |= (word & 0x0f0f0f0f) << step % 2 * 4;
+        if (bits > 4) {
+            struct high_bits at = high_bits_of(bits, step);
+            *plane_word(run, at.plane, lane) |= (word >> 4 & 0x0f0f0f0f) << at.shift;
+        }
+    }
+}
+
+static void pack_block(uint8_t *packed, enum tensor_type type, size_t lane, const uint8_t *data)
+{
+    const struct tensor_format *format = &tensor_formats[type];
+    struct block_layout layout = block_layout_of(format);
+    struct quant_block block;
+    tensor_unpack_block(&block, type, data);
+
+    ((uint16_t *)packed)[lane] = block.scale;
+    if (format->has_minimum)
+        ((uint16_t *)(packed + layout.minimum))[lane] = block.minimum;
+    for (size_t g = 0; g < layout.groups; g++) {
+        packed[layout.group_scales + g * STRIP_ROWS + lane] = (uint8_t)block.group_scales[g];
+        if (format->has_minimum)
+            packed[layout.group_minimums + g * STRIP_ROWS + lane] = block.group_minimums[g];
+    }
+    for (size_t run = 0; run < format->block_values / RUN_COLUMNS; run++)
+        pack_run(packed + layout.runs + run * layout.run_bytes, format->bits, lane,
+                 block.quants + run * RUN_COLUMNS);
+}
+
+/* The inverse of pack_block. */
+static void unpack_block(struct quant_block *block, const struct tensor_format *format, size_t lane,
+                         const uint8_t *packed)
+{
+    struct block_layout layout = block_layout_of(format);
+    *block = (struct quant_block){
+        .scale = ((const uint16_t *)packed)[lane], .group_scales = {1}, .group_minimums = {1}};
+    if (format->has_minimum)
+        block->minimum = ((const uint16_t *)(packed + layout.minimum))[lane];
+    for (size_t g = 0; g < layout.groups; g++) {
+        block->group_scales[g] = (int8_t)packed[layout.group_scales + g * STRIP_ROWS + lane];
+        if (format->has_minimum)
+            block->group_minimums[g] = packed[layout.group_minimums + g * STRIP_ROWS + lane];
+    }
+    for (size_t step = 0; step < format->block_values / STEP_COLUMNS; step++) {
+        const uint8_t *run = packed + layout.runs + step / RUN_STEPS * layout.run_bytes;
+        int32_t word = run_load(run, format->bits, step % RUN_STEPS, lane / LANES)[lane % LANES];
+        memcpy(block->quants + step * STEP_COLUMNS, &word, sizeof word);
+    }
+}
+
+PRIMITIVE void pack_floats(uint8_t *strip, size_t lane, const uint8_t *row, size_t columns,
+                           size_t value_bytes)
+{
+    for (size_t i = 0; i < columns; i++)
+        memcpy(strip + (i * STRIP_ROWS + lane) * value_bytes, row + i * value_bytes, value_bytes);
+}
+
+struct pack_job {
+    const struct matrix *matrix;
+    const uint8_t *data;
+};
+
+static void pack_strip(const void *context, uint32_t task, UNUSED uint32_t thread)
+{
+    const struct pack_job *job = context;
+    const struct matrix *matrix = job->matrix;
+    const struct tensor_format *format = &tensor_formats[matrix->type];
+    size_t packed_bytes = block_layout_of(format).bytes;
+    uint8_t *strip = (uint8_t *)matrix->data + task * strip_bytes(matrix);
+    memset(strip, 0, strip_bytes(matrix));
+
+    size_t first_row = (size_t)task * STRIP_ROWS;
+    for (size_t lane = 0; lane < MIN(STRIP_ROWS, matrix->rows - first_row); lane++) {
+        const uint8_t *row =
+            job->data + (first_row + lane) * tensor_bytes(matrix->type, matrix->columns);
+        if (matrix->type == TENSOR_F32) {
+            pack_floats(strip, lane, row, matrix->columns, sizeof(float));
+        } else if (!tensor_is_quantised(matrix->type)) {
+            pack_floats(strip, lane, row, matrix->columns, sizeof(uint16_t));
+        } else {
+            for (size_t b = 0; b < matrix->columns / format->block_values; b++)
+                pack_block(strip + b * packed_bytes, matrix->type, lane,
+                           row + b * format->block_bytes);
+        }
+    }
+}
+
+bool cpu_load_matrix(struct backend *backend, struct matrix *matrix, const struct tensor *tensor,
+                     struct error *error)
+{
+    *matrix = (struct matrix){
+        .type = tensor->type,
+        .rows = (uint32_t)tensor->shape[0],
+        .columns = (uint32_t)tensor->shape[1],
+    };
+    size_t strip_count = divide_up(matrix->rows, STRIP_ROWS);
+    matrix->bytes = strip_count * strip_bytes(matrix);
+    matrix->data = backend->table->allocate(backend, matrix->bytes, error);
+    if (!matrix->data)
+        return false;
+    struct pack_job job = {matrix, tensor->data};
+    threads_run(cpu_of(backend)->threads, strip_count, pack_strip, &job);
+    return true;
+}
+
+struct embed_job {
+    float *out;
+    const struct matrix *table;
+};
+
+static void embed_row(const void *context, const struct batch *batch, size_t row)
+{
+    const struct embed_job *job = context;
+    const struct matrix *table = job->table;
+    const struct tensor_format *format = &tensor_formats[table->type];
+    size_t packed_bytes = block_layout_of(format).bytes;
+    size_t lane = batch->tokens[row] % STRIP_ROWS;
+    const uint8_t *packed =
+        (const uint8_t *)table->data + batch->tokens[row] / STRIP_ROWS * strip_bytes(table);
+    float *out = job->out + row * table->columns;
+
+    for (size_t i = 0; i < table->columns; i += format->block_values, packed += packed_bytes) {
+        if (tensor_is_quantised(table->type)) {
+            struct quant_block block;
+            unpack_block(&block, format, lane, packed);
+            tensor_block_to_floats(out + i, table->type, &block);
+        } else {
+            tensor_to_floats(out + i, table->type, packed + lane * format->block_bytes, 1);
+        }
+    }
+}
+
+void cpu_embed(struct backend *backend, const struct batch *batch, float *out,
+               const struct matrix *table)
+{
+    struct embed_job job = {.table = table};
+    job.out = out;
+    cpu_for_rows(backend, embed_row, &job, batch, batch->row_count, table->columns);
+}

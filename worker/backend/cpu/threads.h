@@ -1,0 +1,18 @@
+/* A pool of threads that share out numbered tasks. They spin briefly between the operations of a
+ * pass, and sleep once the work stops. One caller at a time, which works too. */
+#pragma once
+
+#include "common/error.h"
+
+struct threads;
+
+/* `thread` is below the pool's size, and no two running tasks share it. */
+typedef void task_function(const void *context, uint32_t task, uint32_t thread);
+
+/* `count` includes the caller. */
+struct threads *threads_start(uint32_t count, struct error *error);
+void threads_stop(struct threads *threads);
+
+/* Returns when every task has. Which thread runs which must not show in the results. */
+void threads_run(struct threads *threads, size_t task_count, task_function *function,
+                 const void *context);

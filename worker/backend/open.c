@@ -1,0 +1,58 @@
+/* From a device's name to its backend. */
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/log.h"
+#include "worker/backend/cpu/cpu.h"
+
+#ifdef DOGEAR_CUDA
+#include "worker/backend/cuda/cuda.h"
+#else
+static uint32_t cuda_device_count(struct error *error)
+{
+    error_input(error, "this build has no CUDA backend, because nvcc was not found or not wanted");
+    return 0;
+}
+
+static struct backend *cuda_open(UNUSED const struct backend_options *options,
+                                 UNUSED uint32_t index, struct error *error)
+{
+    cuda_device_count(error);
+    return NULL;
+}
+#endif
+
+/* What follows `prefix` in `name`, or NULL if it does not start so. */
+static const char *after(const char *name, const char *prefix)
+{
+    return strncmp(name, prefix, strlen(prefix)) == 0 ? name + strlen(prefix) : NULL;
+}
+
+struct backend *backend_open(const struct backend_options *options, struct error *error)
+{
+    if (strcmp(options->device, "cpu") == 0 || after(options->device, "cpu:"))
+        return cpu_open(options, after(options->device, "cpu:"), error);
+
+    const char *number = after(options->device, "cuda:");
+    if (number && isdigit((unsigned char)*number)) {
+        char *end;
+        unsigned long index = strtoul(number, &end, 10);
+        if (*end == '\0' && index <= UINT32_MAX)
+            return cuda_open(options, (uint32_t)index, error);
+    }
+    error_input(error, "%s is not a device: use cpu or cuda:N", options->device);
+    return NULL;
+}
+
+void backend_list_devices(FILE *stream)
+{
+    struct error reason;
+    uint32_t count = cuda_device_count(&reason);
+    for (uint32_t index = 0; index < count; index++)
+        fprintf(stream, "cuda:%u\n", index);
+    if (count == 0) {
+        log_info("using the CPU: %s", reason.message);
+        fprintf(stream, "cpu\n");
+    }
+}
