@@ -1,5 +1,8 @@
 # Each test_NAME.c is one cmocka program, listed with what it links.
 unit_tests = {
+  'machine': common,
+  'paths': common,
+  'settings': common,
 }
 
 foreach name, deps : unit_tests

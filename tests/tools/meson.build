@@ -1,0 +1,8 @@
+# Each NAME.c is a small driver for the Python tests, listed with what it links.
+tools = {
+  'resolve_model': common,
+}
+
+foreach name, deps : tools
+  executable(name, name + '.c', dependencies: deps)
+endforeach

@@ -1,0 +1,256 @@
+/* Options, config files, and the defaults that come from the environment. */
+#include "tests/unit/scratch.h"
+
+#include <unistd.h>
+
+#include "common/settings.h"
+
+static struct settings settings;
+static struct error error;
+
+/* `line` holds the arguments, with spaces between them. */
+static bool parse(enum program program, const char *line)
+{
+    static struct arena arena;
+    struct string_list words = {0};
+    settings_free(&settings);
+    arena_free(&arena);
+    assert_true(string_list_split(&words, line, " ", &arena, &error));
+    return settings_parse(&settings, program, (int)words.count, (char **)words.items, &error);
+}
+
+static bool parse_config(struct scratch *scratch, enum program program, const char *text,
+                         const char *arguments)
+{
+    const char *path = scratch_write(scratch, "dogear.conf", text);
+    return parse(program, arena_format(&scratch->arena, "%s --config %s", arguments, path));
+}
+
+static void assert_refused(bool parsed, const char *cause)
+{
+    assert_false(parsed);
+    assert_int_equal(error.kind, ERROR_INPUT);
+    if (!strstr(error.message, cause))
+        fail_msg("\"%s\" does not say \"%s\"", error.message, cause);
+}
+
+static void test_defaults(UNUSED void **state)
+{
+    assert_true(parse(PROGRAM_WORKER, "--model m"));
+    assert_string_equal(settings.device, "cpu");
+    assert_string_equal(settings.name, "cpu");
+    assert_int_equal(settings.threads, 0);
+    assert_int_equal(settings.checkpoint_every, 8192);
+    assert_int_equal(settings.device_cache, SIZE_AUTOMATIC);
+    assert_null(settings.numerics);
+
+    assert_true(parse(PROGRAM_GATEWAY, ""));
+    assert_string_equal(settings.host, "127.0.0.1");
+    assert_int_equal(settings.port, 8080);
+
+    assert_true(parse(PROGRAM_WORKER, "--list-devices --device=cuda:1"));
+    assert_string_equal(settings.name, "cuda-1");
+}
+
+static void test_model_names(UNUSED void **state)
+{
+    static const char *const cases[][2] = {
+        {"--model hf:Org/Name:Q8_0", "Org/Name:Q8_0"},
+        {"--model /models/Small-Q4_K_M.gguf", "Small-Q4_K_M"},
+        {"--model Big-00001-of-00003.gguf", "Big"},
+        {"--model models/Folder-0.8B//", "Folder-0.8B"},
+        {"--model /usr/.", "usr"},
+        {"--model x.gguf --model-name mine", "mine"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        assert_true(parse(PROGRAM_SERVE, cases[i][0]));
+        assert_string_equal(settings.model_name, cases[i][1]);
+    }
+}
+
+static void test_sizes(void **state)
+{
+    static const struct {
+        const char *text;
+        size_t bytes;
+    } cases[] = {{"512M", 512 * MIB}, {"8G", 8 * GIB},    {"1.5gb", 1536 * MIB}, {"0", 0},
+                 {"2 GiB", 2 * GIB},  {"1T", 1024 * GIB}, {"4097B", 4097},       {"3k", 3 * KIB}};
+    static const char *const wrong[] = {"512", "-1G",  "G",    "1,5G", "1.2.3G",   "1e3M",
+                                        "8Gx", "nanG", "0x1G", "8 X",  "99999999T"};
+    struct scratch *scratch = *state;
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        const char *text = arena_format(&scratch->arena, "device-cache = %s", cases[i].text);
+        assert_true(parse_config(scratch, PROGRAM_WORKER, text, "--model m"));
+        assert_int_equal(settings.device_cache, cases[i].bytes);
+    }
+    for (size_t i = 0; i < COUNT_OF(wrong); i++) {
+        const char *text = arena_format(&scratch->arena, "device-cache = %s", wrong[i]);
+        assert_refused(parse_config(scratch, PROGRAM_WORKER, text, "--model m"), "is not a size");
+    }
+}
+
+static void test_wrong_arguments(UNUSED void **state)
+{
+    static const struct {
+        enum program program;
+        const char *line;
+        const char *cause;
+    } cases[] = {
+        {PROGRAM_SERVE, "", "--model is missing"},
+        {PROGRAM_SERVE, "--model", "--model: needs a value"},
+        {PROGRAM_SERVE, "--model --port 1", "--model: needs a value"},
+        {PROGRAM_SERVE, "m.gguf", "unexpected argument 'm.gguf'"},
+        {PROGRAM_SERVE, "--device cpu", "did you mean 'devices'?"},
+        {PROGRAM_SERVE, "--numerics quick", "'quick' is not one of exact|fast"},
+        {PROGRAM_GATEWAY, "--threads 2", "dogear gateway has no option 'threads'"},
+        {PROGRAM_GATEWAY, "--port 65536", "--port: '65536' is not a whole number from 0 to 65535"},
+        {PROGRAM_GATEWAY, "--port 18446744073709551617", "not a whole number"},
+        {PROGRAM_GATEWAY, "--port -1", "not a whole number"},
+        {PROGRAM_GATEWAY, "--verbose=maybe", "neither true nor false"},
+        {PROGRAM_GATEWAY, "--config", "--config: needs one file"},
+        {PROGRAM_GATEWAY, "--config /missing.conf", "cannot open /missing.conf"},
+        {PROGRAM_WORKER, "--model m --threads 0", "from 1 to"},
+        {PROGRAM_WORKER, "--model m --device gpu", "'gpu' is not a device"},
+        {PROGRAM_WORKER, "--model m --device cuda:", "not a device"},
+        {PROGRAM_WORKER, "--model m --name ../w", "--name: '../w'"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        assert_refused(parse(cases[i].program, cases[i].line), cases[i].cause);
+}
+
+static void test_config_as_people_write_it(void **state)
+{
+    static const char *const files[] = {
+        "model = /m/a b#1.gguf\nport = 81\nverbose\n",
+        "\xEF\xBB\xBFmodel=/m/a b#1.gguf\r\n\r\nport=81\r\nverbose=true",
+        "# mine\n  Model\t= \"/m/a b#1.gguf\" # quoted\n; old\nPORT: 81  # web\nverbose = Yes \n",
+        "--model '/m/a b#1.gguf'\r--port 81\r--verbose # all\rno_read_ahead = off\r",
+    };
+    for (size_t i = 0; i < COUNT_OF(files); i++) {
+        assert_true(parse_config(*state, PROGRAM_SERVE, files[i], ""));
+        assert_string_equal(settings.model, "/m/a b#1.gguf");
+        assert_int_equal(settings.port, 81);
+        assert_true(settings.verbose);
+        assert_false(settings.no_read_ahead);
+    }
+}
+
+static void test_wrong_configs(void **state)
+{
+    static const char *const cases[][2] = {
+        {"port = 1\n\nprot = 2", "dogear.conf, line 3: dogear serve has no option 'prot'"},
+        {"port = 1\nport = 2", "line 2: port is set twice"},
+        {"port = # later", "line 1: port: needs a value"},
+        {"model = \"open", "quotes"},
+        {"device = cuda:0", "did you mean 'devices'?"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        assert_refused(parse_config(*state, PROGRAM_SERVE, cases[i][0], ""), cases[i][1]);
+
+    struct scratch *scratch = *state;
+    const char *path = scratch_write_bytes(scratch, "wide.conf", "\xFF\xFEp\0o\0", 6);
+    assert_refused(parse(PROGRAM_SERVE, arena_format(&scratch->arena, "--config=%s", path)),
+                   "save it as UTF-8");
+}
+
+static void test_arguments_win_over_a_shared_config(void **state)
+{
+    const char *text = "model = ~/m.gguf\nport = 81\nthreads = 3\nverbose\n"
+                       "control-vector = a=a.gguf\ncontrol-vector = b=b.gguf:0.5\n";
+    setenv("HOME", "/home/me", 1);
+    assert_true(parse_config(*state, PROGRAM_WORKER, text, "--threads 2 --verbose=false"));
+    assert_string_equal(settings.model, "/home/me/m.gguf");
+    assert_int_equal(settings.threads, 2);
+    assert_false(settings.verbose);
+    assert_int_equal(settings.control_vectors.count, 2);
+    assert_string_equal(settings.control_vectors.items[1], "b=b.gguf:0.5");
+
+    assert_true(parse_config(*state, PROGRAM_WORKER, text, "--control-vector c=c.gguf"));
+    assert_int_equal(settings.control_vectors.count, 1);
+    assert_true(parse_config(*state, PROGRAM_GATEWAY, text, ""));
+    assert_int_equal(settings.port, 81);
+}
+
+static void pass_on(enum program program, struct settings *child)
+{
+    struct string_list words = {0};
+    assert_true(settings_write_arguments(&settings, program, &words, &settings.arena, &error));
+    assert_true(settings_parse(child, program, (int)words.count, (char **)words.items, &error));
+}
+
+static void test_children_get_their_options(UNUSED void **state)
+{
+    assert_true(parse(PROGRAM_SERVE, "--model=--odd --port 0 --device-cache 1.5G --chunk 7 "
+                                     "--control-vector a=1 --control-vector b=2 --numerics Exact "
+                                     "--steering-keep-cache --no-read-ahead --runtime-dir /r"));
+    struct settings child;
+    pass_on(PROGRAM_WORKER, &child);
+    assert_string_equal(child.model, "--odd");
+    assert_string_equal(child.numerics, "exact");
+    assert_string_equal(child.control_vectors.items[1], "b=2");
+    assert_int_equal(child.device_cache, 1536 * MIB);
+    assert_int_equal(child.chunk, 7);
+    assert_int_equal(child.threads, 0);
+    assert_true(child.steering_keep_cache);
+    settings_free(&child);
+
+    pass_on(PROGRAM_GATEWAY, &child);
+    assert_string_equal(child.runtime_dir, "/r");
+    assert_int_equal(child.port, 0);
+    assert_true(child.no_read_ahead);
+    settings_free(&child);
+}
+
+static void test_runtime_dir(void **state)
+{
+    struct scratch *scratch = *state;
+    setenv("XDG_RUNTIME_DIR", scratch->root, 1);
+    assert_true(parse(PROGRAM_GATEWAY, ""));
+    assert_string_equal(settings.runtime_dir, scratch_path(scratch, "dogear"));
+
+    char *too_long = scratch_path(scratch, arena_format(&scratch->arena, "%080d", 0));
+    assert_true(paths_make_directory(too_long, &error));
+    const char *unusable[] = {"", ".", "/missing", too_long};
+    for (size_t i = 0; i < COUNT_OF(unusable); i++) {
+        setenv("XDG_RUNTIME_DIR", unusable[i], 1);
+        assert_true(parse(PROGRAM_GATEWAY, ""));
+        assert_string_equal(settings.runtime_dir,
+                            arena_format(&scratch->arena, "/tmp/dogear-%u", geteuid()));
+    }
+}
+
+static void test_hub_cache_variables(UNUSED void **state)
+{
+    /* Each outranks those before it. */
+    static const char *const cases[][3] = {
+        {"HOME", "/h", "/h/.cache/huggingface/hub"},
+        {"XDG_CACHE_HOME", "/x", "/x/huggingface/hub"},
+        {"HF_HOME", "~/hf", "/h/hf/hub"},
+        {"HUGGINGFACE_HUB_CACHE", "/old", "/old"},
+        {"HF_HUB_CACHE", "/new", "/new"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        unsetenv(cases[i][0]);
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        setenv(cases[i][0], cases[i][1], 1);
+        assert_true(parse(PROGRAM_SERVE, "--model m"));
+        assert_string_equal(settings.hub.cache_dir, cases[i][2]);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_defaults),
+        cmocka_unit_test(test_model_names),
+        SCRATCH_TEST(test_sizes),
+        cmocka_unit_test(test_wrong_arguments),
+        SCRATCH_TEST(test_config_as_people_write_it),
+        SCRATCH_TEST(test_wrong_configs),
+        SCRATCH_TEST(test_arguments_win_over_a_shared_config),
+        cmocka_unit_test(test_children_get_their_options),
+        SCRATCH_TEST(test_runtime_dir),
+        cmocka_unit_test(test_hub_cache_variables),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
