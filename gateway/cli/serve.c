@@ -1,0 +1,236 @@
+/* Decides once what each child is to run with, and hands the commands to the supervisor. A child
+ * that is started again therefore finds the same model files, port and budget. */
+#include "gateway/cli/serve.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <netdb.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include "common/hub.h"
+#include "common/log.h"
+#include "common/machine.h"
+#include "common/paths.h"
+#include "gateway/cli/process.h"
+#include "gateway/cli/supervisor.h"
+
+struct service {
+    struct settings *settings;
+    struct arena *arena;
+    char program[PATH_MAX];
+    const char *worker_program;
+    struct string_list devices;
+    int port_fd;
+    DIR *runtime_dir; /* locked */
+};
+
+/* The programs and the devices */
+
+static bool find_programs(struct service *service, struct error *error)
+{
+    /* Where it is installed, and where it is built. */
+    static const char *const places[] = {"dogear-worker", "../worker/dogear-worker"};
+    if (!realpath("/proc/self/exe", service->program))
+        return error_system(error, "cannot find this program's path: %s", strerror(errno));
+
+    int directory_length = (int)(basename(service->program) - service->program);
+    for (size_t i = 0; i < COUNT_OF(places); i++) {
+        service->worker_program =
+            arena_format(service->arena, "%.*s%s", directory_length, service->program, places[i]);
+        if (!service->worker_program)
+            return error_no_memory(error);
+        if (access(service->worker_program, X_OK) == 0)
+            return true;
+    }
+    return error_input(error, "there is no dogear-worker beside %s", service->program);
+}
+
+static bool ask_for_devices(struct service *service, struct error *error)
+{
+    struct string_list command = {(const char *[]){service->worker_program, "--list-devices", NULL},
+                                  2};
+    struct buffer output = {0};
+    bool listed = process_capture(&command, &output, error) &&
+                  string_list_split(&service->devices, buffer_text(&output).bytes, "\n",
+                                    service->arena, error);
+    buffer_free(&output);
+    return listed;
+}
+
+static bool find_devices(struct service *service, struct error *error)
+{
+    const char *given = service->settings->devices;
+    bool found = strcmp(given, "auto") == 0
+                     ? ask_for_devices(service, error)
+                     : string_list_split(&service->devices, given, ", ", service->arena, error);
+    if (found && service->devices.count == 0)
+        found = error_input(error, "no device is named");
+    for (size_t i = 0; found && i < service->devices.count; i++)
+        found = settings_check_device(service->devices.items[i], error);
+    return found || error_context(error, "--devices %s", given);
+}
+
+/* The port */
+
+static bool bind_port(struct service *service, const struct addrinfo *address, struct error *error)
+{
+    struct settings *settings = service->settings;
+    struct sockaddr_in6 bound = {0}; /* an IPv4 address has its port in the same place */
+    service->port_fd = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (service->port_fd < 0 ||
+        setsockopt(service->port_fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 ||
+        bind(service->port_fd, address->ai_addr, address->ai_addrlen) != 0 ||
+        getsockname(service->port_fd, (struct sockaddr *)&bound, &(socklen_t){sizeof bound}) != 0) {
+        if (errno == EADDRINUSE)
+            return error_input(error, "port %u is in use; choose another with --port",
+                               settings->port);
+        return error_input(error, "cannot listen on %s port %u: %s", settings->host, settings->port,
+                           strerror(errno));
+    }
+    settings->port = ntohs(bound.sin6_port);
+    return true;
+}
+
+/* Binds the port without listening, which leaves the gateway free to. So a busy port is named
+ * before a long download, and one that the system picked outlasts each gateway. */
+static bool hold_port(struct service *service, struct error *error)
+{
+    const struct settings *settings = service->settings;
+    char port[16];
+    snprintf(port, sizeof port, "%u", settings->port);
+    struct addrinfo hints = {.ai_flags = AI_PASSIVE, .ai_socktype = SOCK_STREAM};
+    struct addrinfo *address;
+    int status = getaddrinfo(settings->host, port, &hints, &address);
+    if (status != 0)
+        return error_input(error, "--host %s: %s", settings->host, gai_strerror(status));
+    bool bound = bind_port(service, address, error);
+    freeaddrinfo(address);
+    return bound;
+}
+
+/* The runtime directory */
+
+/* A gateway uses every worker in its directory, so two services must never share one. */
+static bool claim_runtime_dir(struct service *service, struct error *error)
+{
+    struct settings *settings = service->settings;
+    if (!paths_make_private_directory(settings->runtime_dir, error))
+        return false;
+    if (!settings->runtime_dir_given) {
+        char *own = arena_format(service->arena, "%s/serve-XXXXXX", settings->runtime_dir);
+        if (!own || !mkdtemp(own))
+            return error_system(error, "cannot make a directory in %s: %s", settings->runtime_dir,
+                                strerror(errno));
+        settings->runtime_dir = own;
+    }
+
+    service->runtime_dir = opendir(settings->runtime_dir);
+    if (!service->runtime_dir)
+        return error_input(error, "cannot open %s: %s", settings->runtime_dir, strerror(errno));
+    if (flock(dirfd(service->runtime_dir), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+        return error_input(error, "another dogear serve uses %s; give each its own --runtime-dir",
+                           settings->runtime_dir);
+    log_info("the runtime directory is %s", settings->runtime_dir);
+    return true;
+}
+
+static void release_runtime_dir(struct service *service)
+{
+    if (!service->settings->runtime_dir_given) {
+        /* A worker that was killed has left its socket. */
+        for (const struct dirent *entry; (entry = readdir(service->runtime_dir));)
+            unlinkat(dirfd(service->runtime_dir), entry->d_name, 0);
+        rmdir(service->settings->runtime_dir);
+    }
+    closedir(service->runtime_dir);
+}
+
+/* The children */
+
+/* How many of the first `count` devices open with `prefix`. */
+static size_t count_devices(const struct service *service, size_t count, const char *prefix)
+{
+    size_t found = 0;
+    for (size_t i = 0; i < count; i++)
+        found += strncmp(service->devices.items[i], prefix, strlen(prefix)) == 0;
+    return found;
+}
+
+/* Left to itself, each CPU worker would size itself for the whole machine. */
+static void share_host(const struct service *service, size_t index, struct settings *worker)
+{
+    size_t sharers = count_devices(service, service->devices.count, "cpu");
+    size_t rank = count_devices(service, index, "cpu");
+    if (sharers < 2 || count_devices(service, index + 1, "cpu") == rank)
+        return;
+
+    size_t cores = machine_cores();
+    if (worker->threads == 0)
+        worker->threads = (uint32_t)MAX(cores / sharers + (rank < cores % sharers), 1);
+    if (worker->device_cache == SIZE_AUTOMATIC)
+        worker->device_cache = machine_free_bytes() / 2 / sharers;
+}
+
+static bool plan_worker(const struct service *service, size_t index, struct child *child,
+                        struct error *error)
+{
+    struct arena *arena = service->arena;
+    struct settings worker = *service->settings;
+    worker.device = service->devices.items[index];
+    worker.name = settings_device_name(worker.device, arena);
+
+    size_t earlier_twins = 0;
+    for (size_t i = 0; i < index; i++)
+        earlier_twins += strcmp(service->devices.items[i], worker.device) == 0;
+    if (worker.name && earlier_twins > 0)
+        worker.name = arena_format(arena, "%s.%zu", worker.name, earlier_twins + 1);
+    child->name = worker.name ? arena_format(arena, "worker %s", worker.name) : NULL;
+    if (!child->name)
+        return error_no_memory(error);
+
+    share_host(service, index, &worker);
+    return string_list_append(&child->command, service->worker_program, arena, error) &&
+           settings_write_arguments(&worker, PROGRAM_WORKER, &child->command, arena, error);
+}
+
+static bool plan_gateway(const struct service *service, struct child *child, struct error *error)
+{
+    struct arena *arena = service->arena;
+    child->name = "the gateway";
+    return string_list_append(&child->command, service->program, arena, error) &&
+           string_list_append(&child->command, "gateway", arena, error) &&
+           settings_write_arguments(service->settings, PROGRAM_GATEWAY, &child->command, arena,
+                                    error);
+}
+
+static bool run_children(const struct service *service, struct error *error)
+{
+    size_t count = 1 + service->devices.count;
+    struct child *children = arena_alloc(service->arena, count, sizeof *children);
+    bool planned = children ? plan_gateway(service, children, error) : error_no_memory(error);
+    for (size_t i = 1; planned && i < count; i++)
+        planned = plan_worker(service, i - 1, &children[i], error);
+    return planned && supervisor_run(children, count, error);
+}
+
+bool serve_run(struct settings *settings, struct error *error)
+{
+    /* If whoever started this process ignores the signal, no child's end would be reported. */
+    signal(SIGCHLD, SIG_DFL);
+    struct service service = {.settings = settings, .arena = &settings->arena, .port_fd = -1};
+    bool served = find_programs(&service, error) && hold_port(&service, error) &&
+                  find_devices(&service, error) &&
+                  (settings->model = hub_resolve(settings->model, settings, error)) &&
+                  claim_runtime_dir(&service, error) && run_children(&service, error);
+    if (service.runtime_dir)
+        release_runtime_dir(&service);
+    if (service.port_fd >= 0)
+        close(service.port_fd);
+    return served;
+}
