@@ -328,8 +328,9 @@ bool hub_client_download(struct hub_client *client, const char *commit, const st
     const char *url = file_url(client, commit, file->path);
     size_t length = (size_t)lseek(fd, 0, SEEK_END);
     if (length < file->bytes)
-        log_info("%s %s of %s (%.1f MiB)", length > 0 ? "resuming" : "downloading", file->path,
-                 client->repository, (double)file->bytes / MIB);
+        log_write(file->bytes >= MIB ? LOG_LEVEL_INFO : LOG_LEVEL_DEBUG, "%s %s of %s (%.1f MiB)",
+                  length > 0 ? "resuming" : "downloading", file->path, client->repository,
+                  (double)file->bytes / MIB);
 
     size_t furthest = length;
     for (int fruitless_tries = 0; length < file->bytes;) {

@@ -243,6 +243,15 @@ static bool read_line(struct option_reader *reader, char *line, bool *seen, stru
            error_context(error, "%s", option->name);
 }
 
+/* Lines that were pasted from a web page have no-break spaces. */
+static void make_spaces_plain(char *line)
+{
+    while ((line = strstr(line, "\xC2\xA0"))) {
+        *line++ = ' ';
+        memmove(line, line + 1, strlen(line));
+    }
+}
+
 static bool read_lines(struct option_reader *reader, struct buffer *text, struct error *error)
 {
     if (strlen(text->bytes) < text->length)
@@ -251,7 +260,9 @@ static bool read_lines(struct option_reader *reader, struct buffer *text, struct
     bool seen[OPTIONS_MAX] = {0};
     char *rest = text->bytes;
     for (unsigned number = 1; rest; number++) {
-        if (!read_line(reader, strsep(&rest, "\r\n"), seen, error))
+        char *line = strsep(&rest, "\r\n");
+        make_spaces_plain(line);
+        if (!read_line(reader, line, seen, error))
             return error_context(error, "%s, line %u", reader->config, number);
     }
     return true;

@@ -124,6 +124,7 @@ static void test_config_as_people_write_it(void **state)
         "model = /m/a b#1.gguf\nport = 81\nverbose\n",
         "\xEF\xBB\xBFmodel=/m/a b#1.gguf\r\n\r\nport=81\r\nverbose=true",
         "# mine\n  Model\t= \"/m/a b#1.gguf\" # quoted\n; old\nPORT: 81  # web\nverbose = Yes \n",
+        "model =\u00A0/m/a b#1.gguf\u00A0\nport\u00A0= 81\nverbose = 1\n",
         "--model '/m/a b#1.gguf'\r--port 81\r--verbose # all\rno_read_ahead = off\r",
     };
     for (size_t i = 0; i < COUNT_OF(files); i++) {
