@@ -5,5 +5,5 @@
 #include "common/settings.h"
 
 /* Serves until SIGTERM or SIGINT, whose handlers it sets; SIGPIPE is ignored from then on. False
- * only if it could not start. */
+ * if it could not start, or its loop failed. */
 bool gateway_run(const struct settings *settings, struct error *error);

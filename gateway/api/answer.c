@@ -1,0 +1,96 @@
+#include "gateway/api/answer.h"
+
+#include <inttypes.h>
+
+#include "gateway/api/writer.h"
+
+/* The choices of a prompt share one read, so the one that read most tells what the cache did. */
+static const struct cache_report *prompt_cache(const struct answer *answer, uint32_t prompt)
+{
+    uint32_t count = answer->completion->choices_per_prompt;
+    const struct choice *choices = &answer->choices[(size_t)prompt * count];
+    const struct cache_report *report = &choices[0].cache;
+    for (uint32_t i = 1; i < count; i++) {
+        if (choices[i].cache.read_tokens > report->read_tokens)
+            report = &choices[i].cache;
+    }
+    return report;
+}
+
+static struct cache_report total_cache(const struct answer *answer)
+{
+    struct cache_report total = *prompt_cache(answer, 0);
+    for (uint32_t i = 1; i < answer->completion->prompt_count; i++) {
+        total.reused_tokens += prompt_cache(answer, i)->reused_tokens;
+        total.read_tokens += prompt_cache(answer, i)->read_tokens;
+    }
+    for (uint32_t i = 0; i < answer->choice_count; i++) {
+        const struct cache_report *report = &answer->choices[i].cache;
+        bool started = report->reused_tokens + report->read_tokens > 0;
+        total.exact &= report->exact || !started;
+    }
+    return total;
+}
+
+struct usage answer_usage(const struct answer *answer)
+{
+    struct usage usage = {.cached_tokens = total_cache(answer).reused_tokens};
+    for (uint32_t i = 0; i < answer->completion->prompt_count; i++)
+        usage.prompt_tokens += answer->completion->prompts[i].token_count;
+    for (uint32_t i = 0; i < answer->choice_count; i++) {
+        usage.completion_tokens += answer->choices[i].token_count;
+        usage.reasoning_tokens += answer->choices[i].reasoning_tokens;
+    }
+    return usage;
+}
+
+/* False for a raw prompt, and for what the template puts before the first message. */
+static bool find_message(const struct prompt *prompt, uint32_t position, size_t *message)
+{
+    size_t started = 0;
+    while (started < prompt->message_count && prompt->message_starts[started] <= position)
+        started++;
+    *message = started - 1;
+    return started > 0;
+}
+
+void answer_write_cache(struct buffer *out, const struct answer *answer)
+{
+    struct cache_report cache = total_cache(answer);
+    write_object(out, "cache");
+    write_count(out, "reused", cache.reused_tokens);
+    write_count(out, "read", cache.read_tokens);
+    write_string(out, "tier", tier_name(cache.tier));
+    write_string(out, "checkpoint", checkpoint_kind_name(cache.checkpoint));
+    write_bool(out, "exact", cache.exact);
+    if (cache.diverged) {
+        size_t message;
+        write_object(out, "diverged_at");
+        write_count(out, "token", cache.shared_tokens);
+        if (find_message(&answer->completion->prompts[0], cache.shared_tokens, &message))
+            write_count(out, "message", message);
+        else
+            write_null(out, "message");
+        write_object_end(out);
+    }
+    write_object_end(out);
+}
+
+void answer_describe(struct buffer *line, const struct answer *answer)
+{
+    struct cache_report cache = total_cache(answer);
+    struct usage usage = answer_usage(answer);
+    size_t message;
+    buffer_format(line, "prompt %" PRIu64 " tokens, reused %u", usage.prompt_tokens,
+                  cache.reused_tokens);
+    if (cache.reused_tokens > 0)
+        buffer_format(line, " (tier %s, checkpoint %s%s)", tier_name(cache.tier),
+                      checkpoint_kind_name(cache.checkpoint), cache.exact ? "" : ", not exact");
+    buffer_format(line, ", read %u", cache.read_tokens);
+    if (cache.diverged) {
+        buffer_format(line, ", diverged at token %u", cache.shared_tokens);
+        if (find_message(&answer->completion->prompts[0], cache.shared_tokens, &message))
+            buffer_format(line, " in message %zu", message);
+    }
+    buffer_format(line, ", generated %" PRIu64, usage.completion_tokens);
+}

@@ -1,0 +1,8 @@
+/* Every route: docs/api.md. Event loop only. */
+#pragma once
+
+#include "gateway/api/call.h"
+#include "gateway/http/access.h"
+
+/* Ends the exchange, now or later. */
+void api_handle(struct exchange *exchange, const struct access *access, struct calls *calls);

@@ -1,0 +1,381 @@
+/* While a call's task is out, the loop touches only its exchange and `abandoned`. Every call ends
+ * through wind_up, whose task frees it, so no callback finds its call freed beneath it. */
+#include "gateway/api/call.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "common/clock.h"
+#include "common/log.h"
+#include "gateway/api/generation.h"
+
+enum { HEAVY_BODY_BYTES = 128 * KIB, HEAVY_ANSWER_TOKENS = 1024 };
+
+enum call_stage { STAGE_PREPARING, STAGE_GENERATING, STAGE_WRITING, STAGE_WINDING_UP };
+
+struct call {
+    struct calls *calls;
+    LIST_ENTRY(call) siblings;
+    enum call_stage stage;
+    struct task task;
+    struct exchange *exchange; /* NULL once the client is answered or gone */
+    atomic_bool abandoned;     /* by its client, so a task that has yet to start need not */
+    size_t held_bytes;
+    double began_ms;
+
+    const struct dialect *dialect;
+    call_function *function;
+    struct served_model *model;
+    uint32_t context_tokens;
+    struct evbuffer *body;
+    bool heavy;
+
+    struct arena arena;
+    struct reading reading;
+    bool prepared;
+    struct failure failure; /* if not prepared */
+    struct completion completion;
+    struct generation generation;
+    struct buffer out;
+
+    struct request follow_ups[2];
+    size_t follow_up_count;
+};
+
+void call_reply(struct exchange *exchange, int status, const char *content_type,
+                struct buffer *body)
+{
+    if (body->failed)
+        status = HTTP_SERVUNAVAIL;
+    if (status == HTTP_SERVUNAVAIL)
+        exchange_add_header(exchange, "Retry-After", "1");
+    exchange_reply(exchange, status, body->failed ? NULL : content_type, buffer_text(body));
+    buffer_free(body);
+}
+
+void call_refuse(struct exchange *exchange, const struct dialect *dialect,
+                 const struct failure *failure)
+{
+    struct buffer body = {0};
+    int status = dialect->write_failure(&body, failure);
+    /* The message may quote the client's text, so it stays out of the log. */
+    log_debug("refused a request with status %d", status);
+    call_reply(exchange, status, JSON_TYPE, &body);
+}
+
+static void run_task(struct call *call, enum call_stage stage, void (*work)(void *),
+                     void (*done)(void *))
+{
+    call->stage = stage;
+    call->task = (struct task){.work = work, .done = done, .context = call, .heavy = call->heavy};
+    helpers_submit(call->calls->helpers, &call->task);
+}
+
+static void hold_bytes(struct call *call, size_t bytes)
+{
+    call->calls->held_bytes = call->calls->held_bytes - call->held_bytes + bytes;
+    call->held_bytes = bytes;
+}
+
+/* A large document takes about as long to free as to parse. */
+static void free_on_helper(void *context)
+{
+    struct call *call = context;
+    json_decref(call->reading.documents);
+    generation_free(&call->generation);
+    buffer_free(&call->out);
+    arena_free(&call->arena);
+}
+
+static void on_freed(void *context)
+{
+    struct call *call = context;
+    hold_bytes(call, 0);
+    LIST_REMOVE(call, siblings);
+    served_model_release(call->model);
+    free(call);
+}
+
+static void plan_follow_up(struct call *call, enum purpose purpose)
+{
+    call->follow_up_count +=
+        completion_follow_up(&call->follow_ups[call->follow_up_count], purpose, &call->completion,
+                             &call->generation.answer.choices[0].reply, call->model, &call->arena);
+}
+
+static void plan_on_helper(void *context)
+{
+    struct call *call = context;
+    const struct choice *choice = &call->generation.answer.choices[0];
+    if (call->completion.request.skip_cache ||
+        choice->reply.content.length + choice->reply.reasoning.length == 0)
+        return;
+    /* The worker went on past such an end, and cannot tell where the client's text stops. */
+    if (choice->outcome == OUTCOME_STOP_STRING || choice->outcome == OUTCOME_OPEN)
+        plan_follow_up(call, PURPOSE_DELIVERED);
+    if (call->calls->read_ahead)
+        plan_follow_up(call, PURPOSE_READ_AHEAD);
+}
+
+static void on_planned(void *context)
+{
+    struct call *call = context;
+    for (size_t i = 0; i < call->follow_up_count; i++)
+        router_send_background(call->calls->router, generation_epoch(&call->generation),
+                               &call->follow_ups[i]);
+    run_task(call, STAGE_WINDING_UP, free_on_helper, on_freed);
+}
+
+/* `delivered` tells that the client has all the text in the first choice's reply. */
+static void wind_up(struct call *call, bool delivered)
+{
+    call->exchange = NULL;
+    if (delivered)
+        run_task(call, STAGE_WINDING_UP, plan_on_helper, on_planned);
+    else
+        run_task(call, STAGE_WINDING_UP, free_on_helper, on_freed);
+}
+
+static void log_generation(const struct call *call, const char *ending, const char *cause)
+{
+    struct buffer facts = {0};
+    answer_describe(&facts, &call->generation.answer);
+    log_info("request %s: %s in %.0f ms; %s%s", call->generation.answer.id,
+             buffer_text(&facts).bytes, clock_now_ms() - call->began_ms, ending, cause);
+    buffer_free(&facts);
+}
+
+static void reply_with_out(struct call *call)
+{
+    if (call->exchange)
+        call_reply(call->exchange, HTTP_OK, JSON_TYPE, &call->out);
+    wind_up(call, call->exchange && !call->function);
+}
+
+static void write_on_helper(void *context)
+{
+    struct call *call = context;
+    if (!call->abandoned)
+        call->dialect->write_answer(&call->out, &call->generation.answer);
+}
+
+static void on_written(void *call)
+{
+    reply_with_out(call);
+}
+
+static void update_whole(struct call *call, const struct update *update)
+{
+    if (update->kind == UPDATE_FAILURE) {
+        call_refuse(call->exchange, call->dialect, update->failure);
+        wind_up(call, false);
+    } else if (update->kind == UPDATE_END) {
+        call->heavy |=
+            call->completion.request.logprobs &&
+            answer_usage(&call->generation.answer).completion_tokens > HEAVY_ANSWER_TOKENS;
+        run_task(call, STAGE_WRITING, write_on_helper, on_written);
+    }
+}
+
+static void update_stream(struct call *call, const struct update *update)
+{
+    buffer_truncate(&call->out, 0);
+    call->dialect->write_update(&call->out, &call->generation.answer, update);
+    if (call->out.failed)
+        exchange_abort(call->exchange);
+    else
+        exchange_send(call->exchange, buffer_text(&call->out));
+
+    if (update->kind == UPDATE_END || update->kind == UPDATE_FAILURE) {
+        exchange_end(call->exchange);
+        wind_up(call, update->kind == UPDATE_END);
+    } else if (exchange_congested(call->exchange)) {
+        generation_pause(&call->generation);
+    }
+}
+
+static void on_update(void *context, const struct update *update)
+{
+    struct call *call = context;
+    if (update->kind == UPDATE_END)
+        log_generation(call, "complete", "");
+    if (update->kind == UPDATE_FAILURE)
+        log_generation(call, "failed: ", update->failure->message);
+    if (call->completion.stream)
+        update_stream(call, update);
+    else
+        update_whole(call, update);
+}
+
+static void on_closed(void *context)
+{
+    struct call *call = context;
+    call->exchange = NULL;
+    call->abandoned = true;
+    if (call->stage == STAGE_GENERATING) {
+        generation_cancel(&call->generation);
+        log_generation(call, "the client hung up", "");
+        wind_up(call, call->completion.stream);
+    }
+}
+
+static void on_drained(void *context)
+{
+    struct call *call = context;
+    if (call->stage == STAGE_GENERATING)
+        generation_resume(&call->generation);
+}
+
+static bool generate(struct call *call)
+{
+    void *dialect_state = arena_alloc(&call->arena, 1, call->dialect->state_bytes);
+    call->generation =
+        (struct generation){.router = call->calls->router, .on_update = on_update, .context = call};
+    if (!dialect_state || !generation_start(&call->generation, &call->completion, call->model,
+                                            call->context_tokens, &call->arena))
+        return failure_no_memory(&call->failure);
+    call->generation.answer.dialect_state = dialect_state;
+    call->stage = STAGE_GENERATING;
+    if (call->completion.stream) {
+        exchange_stream(call->exchange, call->dialect->keep_alive);
+        update_stream(call, &(struct update){.kind = UPDATE_BEGIN});
+    }
+    return true;
+}
+
+static bool prepare(struct call *call)
+{
+    size_t length = evbuffer_get_length(call->body);
+    struct text source = {(const char *)evbuffer_pullup(call->body, -1), length};
+    call->reading = (struct reading){call->model, &call->arena, json_array(), 0, &call->failure};
+    if ((length > 0 && !source.bytes) || !call->reading.documents)
+        return failure_no_memory(&call->failure);
+
+    struct value body = {.reading = &call->reading};
+    body.json = document_parse(source, &call->reading.document_bytes, &call->failure);
+    if (!body.json || !value_keep(body, body.json))
+        return false;
+    if (!json_is_object(body.json))
+        return value_refuse(body, "the body must be a JSON object");
+    if (call->function)
+        return call->function(&call->out, &body);
+    return call->dialect->parse(&call->completion, &body) &&
+           completion_prepare(&call->completion, call->model, call->context_tokens, &call->arena,
+                              &call->failure);
+}
+
+static void prepare_on_helper(void *context)
+{
+    struct call *call = context;
+    call->completion = completion_defaults(call->model);
+    call->prepared = !call->abandoned && prepare(call);
+    evbuffer_free(call->body);
+}
+
+static bool refuse_while_stopping(struct failure *failure)
+{
+    return failure_set(failure, FAILURE_UNAVAILABLE, NULL, "the server is stopping");
+}
+
+bool calls_can_generate(const struct calls *calls, struct failure *failure)
+{
+    if (calls->stopping)
+        return refuse_while_stopping(failure);
+    return fleet_context_tokens(router_fleet(calls->router)) > 0 ||
+           failure_set(failure, FAILURE_UNAVAILABLE, NULL, "no worker is ready yet");
+}
+
+/* `own_bytes` are already counted in the calls' total. One call alone is always let in. */
+static bool check_room(const struct calls *calls, size_t own_bytes, struct failure *failure)
+{
+    if (calls->stopping)
+        return refuse_while_stopping(failure);
+    if (calls->held_bytes > calls->limits.held_bytes && calls->held_bytes > own_bytes)
+        return failure_set(failure, FAILURE_UNAVAILABLE, NULL,
+                           "the server holds as many requests as its memory allows");
+    return true;
+}
+
+static void on_prepared(void *context)
+{
+    struct call *call = context;
+    hold_bytes(call, sizeof *call + call->reading.document_bytes + call->arena.used_bytes);
+    if (!call->exchange) {
+        wind_up(call, false);
+    } else if (call->prepared && call->function) {
+        reply_with_out(call);
+    } else if (!call->prepared || !check_room(call->calls, call->held_bytes, &call->failure) ||
+               !generate(call)) {
+        call_refuse(call->exchange, call->dialect, &call->failure);
+        wind_up(call, false);
+    }
+}
+
+static bool admit(const struct calls *calls, size_t body_bytes, bool needs_worker,
+                  struct failure *failure)
+{
+    const struct fleet *fleet = router_fleet(calls->router);
+    if (body_bytes > calls->limits.body_bytes)
+        return failure_set(failure, FAILURE_TOO_LARGE, NULL,
+                           "the body has %zu bytes, and the limit is %zu", body_bytes,
+                           calls->limits.body_bytes);
+    if ((needs_worker || !fleet->model) && !calls_can_generate(calls, failure))
+        return false;
+    return check_room(calls, 0, failure);
+}
+
+static struct call *create_call(struct evbuffer *body, struct failure *failure)
+{
+    struct call *call = calloc(1, sizeof *call);
+    struct evbuffer *taken = evbuffer_new();
+    if (call && taken && evbuffer_add_buffer(taken, body) == 0) {
+        call->body = taken;
+        return call;
+    }
+    if (taken)
+        evbuffer_free(taken);
+    free(call);
+    failure_no_memory(failure);
+    return NULL;
+}
+
+void calls_begin(struct calls *calls, struct exchange *exchange, const struct dialect *dialect,
+                 call_function *function)
+{
+    struct failure failure;
+    size_t body_bytes = evbuffer_get_length(exchange_body(exchange));
+    bool admitted = admit(calls, body_bytes, !function, &failure);
+    struct call *call = admitted ? create_call(exchange_body(exchange), &failure) : NULL;
+    if (!call) {
+        call_refuse(exchange, dialect, &failure);
+        return;
+    }
+
+    const struct fleet *fleet = router_fleet(calls->router);
+    call->calls = calls;
+    call->exchange = exchange;
+    call->began_ms = clock_now_ms();
+    call->dialect = dialect;
+    call->function = function;
+    call->model = served_model_hold(fleet->model);
+    call->context_tokens = fleet_context_tokens(fleet);
+    call->heavy = body_bytes > HEAVY_BODY_BYTES;
+    hold_bytes(call, sizeof *call + body_bytes);
+    LIST_INSERT_HEAD(&calls->open, call, siblings);
+    exchange_watch(exchange, (struct exchange_watcher){on_closed, on_drained, call});
+    run_task(call, STAGE_PREPARING, prepare_on_helper, on_prepared);
+}
+
+void calls_stop(struct calls *calls)
+{
+    struct failure failure;
+    calls->stopping = true;
+    refuse_while_stopping(&failure);
+    struct call *call;
+    LIST_FOREACH (call, &calls->open, siblings) {
+        if (call->stage == STAGE_GENERATING) {
+            generation_cancel(&call->generation);
+            on_update(call, &(struct update){.kind = UPDATE_FAILURE, .failure = &failure});
+        }
+    }
+}

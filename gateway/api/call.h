@@ -1,0 +1,44 @@
+/* The life of each request that has a body: prepared on a helper thread, generated on workers,
+ * answered, and followed up. Event loop only. */
+#pragma once
+
+#include "gateway/api/dialect.h"
+#include "gateway/api/helpers.h"
+#include "gateway/http/exchange.h"
+#include "gateway/route/router.h"
+
+#define JSON_TYPE "application/json"
+
+struct call_limits {
+    size_t body_bytes;
+    size_t held_bytes; /* by all calls together; beyond it new ones are asked to come back */
+};
+
+/* Set the first four fields, and zero the rest. */
+struct calls {
+    struct router *router;
+    struct helpers *helpers;
+    struct call_limits limits;
+    bool read_ahead;
+
+    LIST_HEAD(, call) open;
+    size_t held_bytes;
+    bool stopping;
+};
+
+/* Answers from the body and the model alone, on a helper thread. */
+typedef bool call_function(struct buffer *out, const struct value *body);
+
+/* Whether a request sent now would find a worker. */
+bool calls_can_generate(const struct calls *calls, struct failure *failure);
+/* Generates in `dialect`, unless there is a `function`; then the dialect only words failures. */
+void calls_begin(struct calls *calls, struct exchange *exchange, const struct dialect *dialect,
+                 call_function *function);
+/* Tells every client to try again, now and from now on. The calls end as the helpers finish. */
+void calls_stop(struct calls *calls);
+
+/* These two end any exchange. The second takes the body. */
+void call_refuse(struct exchange *exchange, const struct dialect *dialect,
+                 const struct failure *failure);
+void call_reply(struct exchange *exchange, int status, const char *content_type,
+                struct buffer *body);

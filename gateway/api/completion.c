@@ -1,0 +1,203 @@
+#include "gateway/api/completion.h"
+
+#include <sodium.h>
+#include <xxhash.h>
+
+#include "gateway/route/ahead.h"
+
+static bool is_chat(const struct completion *completion)
+{
+    return completion->chat.message_count > 0;
+}
+
+struct completion completion_defaults(const struct served_model *model)
+{
+    struct completion completion = {
+        .add_special_tokens = true,
+        .request = {.max_tokens = UINT32_MAX, .sampling = model->card.defaults},
+        .choices_per_prompt = 1,
+    };
+    randombytes_buf(&completion.request.seed, sizeof completion.request.seed);
+    return completion;
+}
+
+static struct lineage trace_lineage(const struct chat *chat, const struct prompt *prompt)
+{
+    struct lineage lineage = {
+        .digest = 1,
+        .message_count = (uint32_t)prompt->message_count,
+        .message_starts = prompt->message_starts,
+    };
+    for (uint32_t i = 0; i < chat->message_count; i++) {
+        const struct chat_message *message = &chat->messages[i];
+        if (message->role == ROLE_ASSISTANT) {
+            lineage.previous_digest = lineage.digest;
+            lineage.first_new_message = i + 1;
+        } else {
+            lineage.digest = XXH3_64bits_withSeed(message->content.bytes, message->content.length,
+                                                  lineage.digest + message->role);
+        }
+    }
+    return lineage;
+}
+
+static bool make_prompt(struct prompt *prompt, const struct completion *completion, uint32_t index,
+                        const struct served_model *model, struct arena *arena, struct error *error)
+{
+    if (is_chat(completion))
+        return prompt_from_chat(prompt, model->prompter, &completion->chat, arena, error);
+    const struct raw_input *input = &completion->inputs[index];
+    if (input->text.bytes)
+        return prompt_from_text(prompt, model->prompter, input->text,
+                                completion->add_special_tokens, arena, error);
+    *prompt = (struct prompt){.token_count = input->token_count, .tokens = input->tokens};
+    return true;
+}
+
+static bool check_length(const struct prompt *prompt, uint32_t context_tokens, const char *field,
+                         struct failure *failure)
+{
+    if (prompt->token_count == 0)
+        return failure_set(failure, FAILURE_INVALID, field, "must make at least one token");
+    if (prompt->token_count < context_tokens)
+        return true;
+    failure_format(failure, FAILURE_OVERFLOW, field,
+                   "this model's maximum context length is %u tokens, for the prompt and the reply "
+                   "together, and the prompt has %u",
+                   context_tokens, prompt->token_count);
+    failure->prompt_tokens = prompt->token_count;
+    failure->context_tokens = context_tokens;
+    return false;
+}
+
+bool completion_prepare(struct completion *completion, const struct served_model *model,
+                        uint32_t context_tokens, struct arena *arena, struct failure *failure)
+{
+    const char *field = is_chat(completion) ? "messages" : "prompt";
+    completion->prompt_count = is_chat(completion) ? 1 : completion->input_count;
+    struct prompt *prompts = arena_alloc(arena, completion->prompt_count, sizeof *prompts);
+    if (!prompts)
+        return failure_no_memory(failure);
+    completion->prompts = prompts;
+
+    for (uint32_t i = 0; i < completion->prompt_count; i++) {
+        struct error error;
+        if (!make_prompt(&prompts[i], completion, i, model, arena, &error))
+            return failure_from_error(failure, field, &error);
+        if (!check_length(&prompts[i], context_tokens, field, failure))
+            return false;
+    }
+    if (is_chat(completion))
+        completion->lineage = trace_lineage(&completion->chat, &prompts[0]);
+    return true;
+}
+
+const struct prompt *completion_prompt(const struct completion *completion, uint32_t choice)
+{
+    return &completion->prompts[choice / completion->choices_per_prompt];
+}
+
+static void set_prompt(struct request *request, const struct prompt *prompt)
+{
+    request->prompt_count = prompt->token_count;
+    request->prompt = prompt->tokens;
+    request->boundary_count = prompt->boundary_count;
+    request->boundaries = prompt->boundaries;
+}
+
+struct request completion_request(const struct completion *completion, uint32_t choice,
+                                  uint32_t context_tokens)
+{
+    struct request request = completion->request;
+    set_prompt(&request, completion_prompt(completion, choice));
+    request.lineage = completion->lineage;
+    request.max_tokens = MIN(request.max_tokens, context_tokens - request.prompt_count);
+    request.min_tokens = MIN(request.min_tokens, request.max_tokens);
+
+    /* Hashed rather than added, or neighbouring seeds would share all their choices but one. */
+    uint32_t sibling = choice % completion->choices_per_prompt;
+    if (sibling > 0)
+        request.seed = XXH3_64bits_withSeed(&sibling, sizeof sibling, request.seed);
+    return request;
+}
+
+static enum reply_place first_place(const struct chat *chat, const struct prompt *prompt)
+{
+    const struct chat_message *last = &chat->messages[chat->message_count - 1];
+    bool begun =
+        chat->ending == ENDING_CONTINUE && last->content.length + last->reasoning.length > 0;
+    if (prompt->in_reasoning)
+        return begun ? REPLY_REASONING : REPLY_REASONING_START;
+    return begun ? REPLY_CONTENT : REPLY_OPENING;
+}
+
+struct reply completion_reply(const struct completion *completion, uint32_t choice)
+{
+    const struct prompt *prompt = completion_prompt(completion, choice);
+    return (struct reply){
+        .place = is_chat(completion) ? first_place(&completion->chat, prompt) : REPLY_CONTENT,
+        .stops = completion->stops,
+        .stop_count = completion->stop_count,
+    };
+}
+
+static bool extend_raw_input(struct prompt *prompt, const struct completion *completion,
+                             const struct reply *reply, const struct prompter *prompter,
+                             struct arena *arena)
+{
+    const struct raw_input *input = &completion->inputs[0];
+    struct text text = ahead_join(input->text, &reply->content, arena);
+    bool add_special = input->text.bytes && completion->add_special_tokens;
+    struct error error;
+    if (!text.bytes || !prompt_from_text(prompt, prompter, text, add_special, arena, &error))
+        return false;
+    if (input->text.bytes)
+        return true;
+
+    uint32_t count = input->token_count + prompt->token_count;
+    uint32_t *tokens = arena_alloc(arena, count, sizeof *tokens);
+    if (!tokens)
+        return false;
+    memcpy(tokens, input->tokens, input->token_count * sizeof *tokens);
+    memcpy(tokens + input->token_count, prompt->tokens, prompt->token_count * sizeof *tokens);
+    *prompt = (struct prompt){.token_count = count, .tokens = tokens};
+    return true;
+}
+
+static bool extend_chat(struct prompt *prompt, struct request *request, const struct chat *chat,
+                        const struct reply *reply, const struct prompter *prompter,
+                        struct arena *arena)
+{
+    struct chat next;
+    struct error error;
+    bool predicted = request->purpose == PURPOSE_DELIVERED
+                         ? ahead_continuation(&next, chat, reply, arena)
+                         : ahead_next_turn(&next, chat, reply, arena);
+    if (!predicted || !prompt_from_chat(prompt, prompter, &next, arena, &error))
+        return false;
+    request->lineage = trace_lineage(&next, prompt);
+    return true;
+}
+
+bool completion_follow_up(struct request *request, enum purpose purpose,
+                          const struct completion *completion, const struct reply *reply,
+                          const struct served_model *model, struct arena *arena)
+{
+    *request = (struct request){
+        .purpose = purpose,
+        .sampling = SAMPLING_NEUTRAL,
+        .steering_count = completion->request.steering_count,
+        .steering = completion->request.steering,
+        .salt = completion->request.salt,
+    };
+    struct prompt prompt = {0};
+    bool made;
+    if (is_chat(completion))
+        made = completion->chat.ending != ENDING_CLOSED &&
+               extend_chat(&prompt, request, &completion->chat, reply, model->prompter, arena);
+    else
+        made = purpose == PURPOSE_DELIVERED &&
+               extend_raw_input(&prompt, completion, reply, model->prompter, arena);
+    set_prompt(request, &prompt);
+    return made && prompt.token_count > 0;
+}

@@ -1,0 +1,54 @@
+/* What a client asks for, whatever dialect it spoke, and the prompts that this makes. Any thread.
+ * All is borrowed from the request's documents and arena. */
+#pragma once
+
+#include "gateway/api/failure.h"
+#include "gateway/prompt/reply.h"
+#include "gateway/route/served_model.h"
+
+enum { MAX_CHOICES = 128, MAX_STOPS = 32, MAX_STOP_BYTES = 1024 };
+
+/* A prompt that passes through no template. */
+struct raw_input {
+    struct text text; /* absent if it came as tokens */
+    uint32_t token_count;
+    const uint32_t *tokens;
+};
+
+struct completion {
+    struct chat chat; /* has no messages if there are raw inputs */
+    const struct raw_input *inputs;
+    uint32_t input_count;
+    bool add_special_tokens;
+
+    struct request request; /* all that a worker needs but the prompt */
+    uint32_t choices_per_prompt;
+    const struct text *stops;
+    size_t stop_count;
+    bool stream;
+    bool stream_usage;
+
+    /* Made by completion_prepare. */
+    const struct prompt *prompts;
+    uint32_t prompt_count;
+    struct lineage lineage;
+};
+
+/* The model's defaults, a random seed and no limit, for a dialect to overwrite. */
+struct completion completion_defaults(const struct served_model *model);
+
+/* Renders and tokenizes. Each prompt must leave room in the context for a token. */
+bool completion_prepare(struct completion *completion, const struct served_model *model,
+                        uint32_t context_tokens, struct arena *arena, struct failure *failure);
+
+/* The choices of one prompt are neighbours. */
+const struct prompt *completion_prompt(const struct completion *completion, uint32_t choice);
+struct request completion_request(const struct completion *completion, uint32_t choice,
+                                  uint32_t context_tokens);
+struct reply completion_reply(const struct completion *completion, uint32_t choice);
+
+/* The background request to follow the first choice's reply. False if there can be none, as when
+ * the template refuses what the client would have to send. */
+bool completion_follow_up(struct request *request, enum purpose purpose,
+                          const struct completion *completion, const struct reply *reply,
+                          const struct served_model *model, struct arena *arena);

@@ -1,0 +1,31 @@
+/* Runs a completion's choices on workers, and turns their events into updates. Event loop only. */
+#pragma once
+
+#include "gateway/api/answer.h"
+#include "gateway/route/router.h"
+
+/* Set the first three fields, and zero the rest. */
+struct generation {
+    struct router *router;
+    /* May pause. Nothing runs any more after END or FAILURE, and the generation must outlive the
+     * call. A completion that is not streamed gets no TEXT. */
+    void (*on_update)(void *context, const struct update *update);
+    void *context;
+
+    struct answer answer;
+    struct runner *runners; /* one a choice */
+};
+
+/* Borrows its arguments. No update comes before this returns. False when memory ran out. */
+bool generation_start(struct generation *generation, const struct completion *completion,
+                      const struct served_model *model, uint32_t context_tokens,
+                      struct arena *arena);
+void generation_pause(struct generation *generation);
+void generation_resume(struct generation *generation);
+/* No update follows. Harmless once it has ended, or if it never started. */
+void generation_cancel(struct generation *generation);
+/* Any thread, once nothing runs. */
+void generation_free(struct generation *generation);
+
+/* The connection on which the first choice last ran. */
+uint64_t generation_epoch(const struct generation *generation);

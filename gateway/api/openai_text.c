@@ -1,0 +1,156 @@
+/* POST /v1/completions */
+#include "gateway/api/openai.h"
+#include "gateway/api/writer.h"
+
+enum { DEFAULT_MAX_TOKENS = 16 };
+
+static bool parse_input(struct raw_input *input, struct value value)
+{
+    if (json_is_array(value.json))
+        return value_tokens(value, &input->tokens, &input->token_count);
+    if (!json_is_string(value.json))
+        return value_refuse(value, "must be a string or an array of token ids");
+    return value_text(value, &input->text);
+}
+
+static bool parse_inputs(struct completion *completion, struct value prompt)
+{
+    const json_t *first = json_array_get(prompt.json, 0);
+    bool batch = json_is_string(first) || json_is_array(first);
+    size_t count = batch ? json_array_size(prompt.json) : 1;
+    if (count * completion->choices_per_prompt > MAX_CHOICES)
+        return value_refuse(prompt, "the prompts times n must be at most %d", MAX_CHOICES);
+    struct raw_input *inputs = value_alloc(prompt, count, sizeof *inputs);
+    if (!inputs || !value_require(prompt))
+        return false;
+    for (size_t i = 0; i < count; i++) {
+        if (!parse_input(&inputs[i], batch ? value_item(&prompt, i) : prompt))
+            return false;
+    }
+    completion->inputs = inputs;
+    completion->input_count = (uint32_t)count;
+    return true;
+}
+
+static bool parse_logprobs(struct request *request, struct value value)
+{
+    if (json_is_boolean(value.json))
+        return value_bool(value, &request->logprobs);
+    request->logprobs = value.json != NULL;
+    return value_count(value, 0, MAX_TOP_LOGPROBS, &request->top_logprobs);
+}
+
+static bool parse(struct completion *completion, const struct value *body)
+{
+    completion->request.max_tokens = DEFAULT_MAX_TOKENS;
+    if (!openai_parse_options(completion, body))
+        return false;
+    struct value best_of = value_member(body, "best_of");
+    if (best_of.json && json_number_value(best_of.json) != completion->choices_per_prompt)
+        return value_refuse(best_of, "is not supported, unless it equals n");
+    return parse_inputs(completion, value_member(body, "prompt")) &&
+           parse_logprobs(&completion->request, value_member(body, "logprobs")) &&
+           value_bool(value_member(body, "add_special_tokens"), &completion->add_special_tokens) &&
+           openai_refuse_field(body, "suffix");
+}
+
+/* Spellings serve as keys here, so those that are not text must not all become U+FFFD. */
+static struct text spell_token(struct buffer *scratch, const struct served_model *model,
+                               uint32_t token)
+{
+    struct text bytes = served_model_spell(model, token);
+    buffer_truncate(scratch, 0);
+    reply_decode(scratch, bytes);
+    if (bytes.length > 0 && text_equals(buffer_text(scratch), bytes))
+        return bytes;
+
+    buffer_truncate(scratch, 0);
+    if (bytes.length == 0)
+        buffer_format(scratch, "token_id:%u", token);
+    for (size_t i = 0; i < bytes.length; i++)
+        buffer_format(scratch, "%s\\x%02x", i == 0 ? "bytes:" : "", (unsigned char)bytes.bytes[i]);
+    return buffer_text(scratch);
+}
+
+enum column { COLUMN_TOKENS, COLUMN_IDS, COLUMN_LOGPROBS, COLUMN_TOP, COLUMN_OFFSETS };
+
+static void write_cell(struct buffer *out, enum column column, const struct scored_token *score,
+                       const struct served_model *model, struct buffer *scratch)
+{
+    switch (column) {
+    case COLUMN_TOKENS:
+        write_text(out, NULL, spell_token(scratch, model, score->token));
+        break;
+    case COLUMN_IDS:
+        write_count(out, NULL, score->token);
+        break;
+    case COLUMN_LOGPROBS:
+        write_logprob(out, NULL, score->logprob);
+        break;
+    case COLUMN_TOP:
+        write_object(out, NULL);
+        for (uint32_t i = 0; i < score->top_count; i++) {
+            write_key(out, spell_token(scratch, model, score->top[i].token));
+            write_logprob(out, NULL, score->top[i].score);
+        }
+        write_object_end(out);
+        break;
+    case COLUMN_OFFSETS:
+        write_count(out, NULL, score->offset);
+        break;
+    }
+}
+
+static void write_logprobs(struct buffer *out, const struct answer *answer,
+                           const struct choice *choice)
+{
+    static const char *const names[] = {
+        [COLUMN_TOKENS] = "tokens",           [COLUMN_IDS] = "token_ids",
+        [COLUMN_LOGPROBS] = "token_logprobs", [COLUMN_TOP] = "top_logprobs",
+        [COLUMN_OFFSETS] = "text_offset",
+    };
+    struct buffer scratch = {0};
+    write_object(out, "logprobs");
+    for (enum column column = 0; column < COUNT_OF(names); column++) {
+        write_array(out, names[column]);
+        for (size_t i = 0; i < choice->score_count; i++)
+            write_cell(out, column, &choice->scores[i], answer->model, &scratch);
+        write_array_end(out);
+    }
+    write_object_end(out);
+    out->failed |= scratch.failed;
+    buffer_free(&scratch);
+}
+
+static void write_choice(struct buffer *out, const struct answer *answer,
+                         const struct choice *choice, const struct update *update)
+{
+    struct text text = update ? update->content : buffer_text(&choice->reply.content);
+    write_text(out, "text", text.bytes ? text : text_of(""));
+    if (answer->completion->request.logprobs)
+        write_logprobs(out, answer, choice);
+    else
+        write_null(out, "logprobs");
+}
+
+static const struct openai_form FORM = {"cmpl-", "text_completion", "text_completion",
+                                        write_choice};
+
+static void write_answer(struct buffer *out, const struct answer *answer)
+{
+    openai_write_answer(out, &FORM, answer);
+}
+
+static void write_update(struct buffer *out, const struct answer *answer,
+                         const struct update *update)
+{
+    openai_write_update(out, &FORM, answer, update);
+}
+
+const struct dialect OPENAI_TEXT = {
+    .parse = parse,
+    .write_answer = write_answer,
+    .write_update = write_update,
+    .write_failure = openai_write_failure,
+    .keep_alive = OPENAI_KEEP_ALIVE,
+};

@@ -1,0 +1,72 @@
+#include "gateway/api/tokens.h"
+
+#include "gateway/api/openai_messages.h"
+#include "gateway/api/writer.h"
+
+static bool tokenize_chat(struct prompt *prompt, const struct value *body)
+{
+    const struct reading *reading = body->reading;
+    struct chat chat = {0};
+    struct error error;
+    if (!openai_parse_chat(&chat, body))
+        return false;
+    return prompt_from_chat(prompt, reading->model->prompter, &chat, reading->arena, &error) ||
+           failure_from_error(reading->failure, "messages", &error);
+}
+
+static bool tokenize_text(struct prompt *prompt, const struct value *body)
+{
+    const struct reading *reading = body->reading;
+    /* llama-server calls it "content", and adds nothing unless it is asked to. */
+    bool as_content = value_member(body, "content").json != NULL;
+    struct value source = value_member(body, as_content ? "content" : "prompt");
+    struct text text = {0};
+    bool add_special = !as_content;
+    struct error error;
+    if (!value_require(source) || !value_text(source, &text) ||
+        !value_bool(value_member(body, "add_special"), &add_special) ||
+        !value_bool(value_member(body, "add_special_tokens"), &add_special))
+        return false;
+    return prompt_from_text(prompt, reading->model->prompter, text, add_special, reading->arena,
+                            &error) ||
+           failure_from_error(reading->failure, source.key, &error);
+}
+
+bool tokens_from_text(struct buffer *out, const struct value *body)
+{
+    struct prompt prompt;
+    bool is_chat = value_member(body, "messages").json != NULL;
+    if (!(is_chat ? tokenize_chat(&prompt, body) : tokenize_text(&prompt, body)))
+        return false;
+
+    write_object(out, NULL);
+    write_count(out, "count", prompt.token_count);
+    write_array(out, "tokens");
+    for (uint32_t i = 0; i < prompt.token_count; i++)
+        write_count(out, NULL, prompt.tokens[i]);
+    write_array_end(out);
+    write_object_end(out);
+    return true;
+}
+
+bool tokens_to_text(struct buffer *out, const struct value *body)
+{
+    struct value list = value_member(body, "tokens");
+    const uint32_t *tokens;
+    uint32_t count;
+    if (!value_require(list) || !value_tokens(list, &tokens, &count))
+        return false;
+
+    struct buffer text = {0};
+    for (uint32_t i = 0; i < count; i++) {
+        struct text spelling = served_model_spell(body->reading->model, tokens[i]);
+        buffer_append(&text, spelling.bytes, spelling.length);
+    }
+    write_object(out, NULL);
+    write_text(out, "prompt", buffer_text(&text));
+    write_text(out, "content", buffer_text(&text));
+    write_object_end(out);
+    out->failed |= text.failed;
+    buffer_free(&text);
+    return true;
+}

@@ -1,0 +1,25 @@
+/* JSON written straight to a buffer. As a tree, a long reply's logprobs would take ten times the
+ * memory of their text.
+ *
+ * `key` is a member's name, or NULL inside an array and at the top. Commas take care of themselves,
+ * and a lack of memory shows in the buffer's `failed`. */
+#pragma once
+
+#include "common/buffer.h"
+
+void write_object(struct buffer *out, const char *key);
+void write_object_end(struct buffer *out);
+void write_array(struct buffer *out, const char *key);
+void write_array_end(struct buffer *out);
+
+/* A name that is not the program's own text. Its value follows, with a NULL key. */
+void write_key(struct buffer *out, struct text key);
+
+/* Absent text and a NULL string are null. What is not UTF-8 becomes U+FFFD. */
+void write_text(struct buffer *out, const char *key, struct text text);
+void write_string(struct buffer *out, const char *key, const char *string);
+void write_null(struct buffer *out, const char *key);
+void write_bool(struct buffer *out, const char *key, bool value);
+void write_count(struct buffer *out, const char *key, uint64_t count);
+/* Reads back as the same float. JSON has no infinity, so an impossible token gets -9999. */
+void write_logprob(struct buffer *out, const char *key, float logprob);

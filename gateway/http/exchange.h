@@ -1,0 +1,51 @@
+/* One HTTP request and its reply, whole or as server-sent events. Event loop only.
+ *
+ * An exchange ends exactly once: by exchange_reply or exchange_end, or by its watcher's `closed`.
+ * No watcher is called from inside these functions. */
+#pragma once
+
+#include <event2/buffer.h>
+#include <event2/http.h>
+
+#include "common/text.h"
+
+struct exchange;
+
+struct http_limits {
+    size_t upload_bytes;    /* a larger body is not even read */
+    size_t backlog_bytes;   /* a stream with more unsent is congested */
+    uint32_t idle_ms;       /* for a client that neither sends nor reads when it should */
+    uint32_t keep_alive_ms; /* of silence in a stream */
+};
+
+struct exchange_watcher {
+    void (*closed)(void *context);  /* the client is gone, and so is the exchange */
+    void (*drained)(void *context); /* all that was sent has left */
+    void *context;
+};
+
+/* Borrows the limits. NULL when memory ran out. */
+struct exchange *exchange_create(struct evhttp_request *request, const struct http_limits *limits);
+/* Needed by whoever keeps the exchange past its handler's return. */
+void exchange_watch(struct exchange *exchange, struct exchange_watcher watcher);
+
+enum evhttp_cmd_type exchange_method(const struct exchange *exchange);
+/* Without the query. */
+const char *exchange_path(const struct exchange *exchange);
+/* NULL if the request has none. */
+const char *exchange_header(const struct exchange *exchange, const char *name);
+struct evbuffer *exchange_body(const struct exchange *exchange);
+
+void exchange_add_header(struct exchange *exchange, const char *name, const char *value);
+/* `content_type` is NULL for a reply with no body. */
+void exchange_reply(struct exchange *exchange, int status, const char *content_type,
+                    struct text body);
+
+/* Sends the headers now. `keep_alive` is borrowed, and is sent whenever the stream is silent. */
+void exchange_stream(struct exchange *exchange, const char *keep_alive);
+void exchange_send(struct exchange *exchange, struct text frames);
+/* If so, stop producing until `drained`. */
+bool exchange_congested(const struct exchange *exchange);
+void exchange_end(struct exchange *exchange);
+/* Drops the connection, so that the client cannot take the reply for whole. `closed` follows. */
+void exchange_abort(struct exchange *exchange);

@@ -1,0 +1,158 @@
+#include "gateway/http/listener.h"
+
+#include <errno.h>
+#include <event2/event.h>
+#include <event2/listener.h>
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/log.h"
+#include "gateway/timeval.h"
+
+enum { HEADER_BYTES = 64 * KIB, ACCEPT_PAUSE_MS = 250 };
+
+struct listener {
+    struct listener_options options;
+    struct evhttp *http;
+    char url[128];
+    bool loopback;
+};
+
+static void on_request(struct evhttp_request *request, void *context)
+{
+    struct listener *listener = context;
+    struct exchange *exchange = exchange_create(request, listener->options.limits);
+    if (exchange)
+        listener->options.handle(listener->options.context, exchange);
+    else
+        evhttp_send_error(request, HTTP_SERVUNAVAIL, NULL);
+}
+
+static void resume_accepting(evutil_socket_t fd UNUSED, short what UNUSED, void *acceptor)
+{
+    evconnlistener_enable(acceptor);
+}
+
+/* With no descriptor left the socket stays readable, and the loop would spin on it. */
+static void pause_accepting(struct evconnlistener *acceptor, void *http UNUSED)
+{
+    log_warning("cannot accept a connection: %s", strerror(errno));
+    struct timeval pause = timeval_of_ms(ACCEPT_PAUSE_MS);
+    struct event_base *base = evconnlistener_get_base(acceptor);
+    if (event_base_once(base, -1, EV_TIMEOUT, resume_accepting, acceptor, &pause) == 0)
+        evconnlistener_disable(acceptor);
+}
+
+static struct evconnlistener *bind_acceptor(struct event_base *base, const char *host,
+                                            uint32_t port, struct error *error)
+{
+    char service[16];
+    snprintf(service, sizeof service, "%u", port);
+    struct addrinfo wanted = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
+    struct addrinfo *found;
+    int status = getaddrinfo(host, service, &wanted, &found);
+    if (status != 0) {
+        error_input(error, "cannot listen on %s: %s", host, gai_strerror(status));
+        return NULL;
+    }
+
+    unsigned flags = LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC | LEV_OPT_REUSEABLE;
+    struct evconnlistener *acceptor = evconnlistener_new_bind(
+        base, NULL, NULL, flags, SOMAXCONN, found->ai_addr, (int)found->ai_addrlen);
+    if (!acceptor && errno == EADDRINUSE)
+        error_input(error, "port %u on %s is already in use; pick another with --port", port, host);
+    else if (!acceptor)
+        error_input(error, "cannot listen on %s, port %u: %s", host, port, strerror(errno));
+    freeaddrinfo(found);
+    return acceptor;
+}
+
+static bool describe_address(struct listener *listener, int fd, struct error *error)
+{
+    struct sockaddr_storage storage = {0};
+    struct sockaddr *address = (struct sockaddr *)&storage;
+    socklen_t length = sizeof storage;
+    char host[96];
+    char port[8];
+    if (getsockname(fd, address, &length) != 0 ||
+        getnameinfo(address, length, host, sizeof host, port, sizeof port,
+                    NI_NUMERICHOST | NI_NUMERICSERV) != 0)
+        return error_system(error, "cannot tell which address was bound");
+
+    snprintf(listener->url, sizeof listener->url,
+             storage.ss_family == AF_INET6 ? "http://[%s]:%s" : "http://%s:%s", host, port);
+    listener->loopback = strncmp(host, "127.", 4) == 0 || strcmp(host, "::1") == 0;
+    return true;
+}
+
+static void configure_http(struct listener *listener)
+{
+    const struct http_limits *limits = listener->options.limits;
+    struct timeval idle_timeout = timeval_of_ms(limits->idle_ms);
+    evhttp_set_timeout_tv(listener->http, &idle_timeout);
+    evhttp_set_max_headers_size(listener->http, HEADER_BYTES);
+    evhttp_set_max_body_size(listener->http, (ev_ssize_t)limits->upload_bytes);
+    evhttp_set_allowed_methods(listener->http, EVHTTP_REQ_GET | EVHTTP_REQ_HEAD | EVHTTP_REQ_POST |
+                                                   EVHTTP_REQ_PUT | EVHTTP_REQ_PATCH |
+                                                   EVHTTP_REQ_DELETE | EVHTTP_REQ_OPTIONS);
+    evhttp_set_gencb(listener->http, on_request, listener);
+}
+
+static bool start(struct listener *listener, struct event_base *base, struct error *error)
+{
+    listener->http = evhttp_new(base);
+    if (!listener->http)
+        return error_no_memory(error);
+    configure_http(listener);
+
+    struct evconnlistener *acceptor =
+        bind_acceptor(base, listener->options.host, listener->options.port, error);
+    if (!acceptor)
+        return false;
+    if (!evhttp_bind_listener(listener->http, acceptor)) {
+        evconnlistener_free(acceptor);
+        return error_no_memory(error);
+    }
+    evconnlistener_set_error_cb(acceptor, pause_accepting);
+
+    /* Connections inherit this. Without it a token waits for the last one's acknowledgement. */
+    int fd = evconnlistener_get_fd(acceptor);
+    if (setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)) != 0)
+        return error_system(error, "cannot set TCP_NODELAY: %s", strerror(errno));
+    return describe_address(listener, fd, error);
+}
+
+struct listener *listener_open(struct event_base *base, const struct listener_options *options,
+                               struct error *error)
+{
+    struct listener *listener = calloc(1, sizeof *listener);
+    if (!listener) {
+        error_no_memory(error);
+        return NULL;
+    }
+    listener->options = *options;
+    if (!start(listener, base, error)) {
+        listener_close(listener);
+        return NULL;
+    }
+    return listener;
+}
+
+void listener_close(struct listener *listener)
+{
+    if (listener && listener->http)
+        evhttp_free(listener->http);
+    free(listener);
+}
+
+const char *listener_url(const struct listener *listener)
+{
+    return listener->url;
+}
+
+bool listener_is_loopback(const struct listener *listener)
+{
+    return listener->loopback;
+}

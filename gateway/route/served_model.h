@@ -1,0 +1,36 @@
+/* A model as a worker described it. It never changes, so helper threads may read it; references
+ * are counted on the event loop only, and keep it alive for requests that outlast their worker. */
+#pragma once
+
+#include <time.h>
+
+#include "gateway/prompt/prompt.h"
+
+struct served_model {
+    struct text name;
+    struct model_card card;
+    uint32_t steering_count;
+    const struct steering_scale *steering;
+    struct prompter *prompter;
+    time_t first_seen;
+
+    uint64_t digest;
+    size_t references;
+    struct arena arena;
+};
+
+/* Equal for workers that can take over each other's requests. */
+bool served_model_digest(const struct welcome *welcome, uint64_t *digest, struct error *error);
+
+/* On success it takes the contents of `arena`, in which the welcome lives. */
+struct served_model *served_model_create(const struct welcome *welcome, uint64_t digest,
+                                         struct arena *arena, struct text chat_template,
+                                         struct error *error);
+struct served_model *served_model_hold(struct served_model *model);
+void served_model_release(struct served_model *model);
+
+bool served_model_stops_at(const struct served_model *model, uint32_t token);
+/* Empty for the rows that pad a model beyond its vocabulary. */
+struct text served_model_spell(const struct served_model *model, uint32_t token);
+/* What a reply shows of the token, which for a control token is nothing. */
+struct text served_model_show(const struct served_model *model, uint32_t token);

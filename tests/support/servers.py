@@ -1,0 +1,193 @@
+"""Real gateway and worker processes on loopback, in a runtime directory of their own.
+
+    with serve(model_path, "--max-context", "512") as gateway:
+        reply = gateway.complete(prompt=[1, 2, 3], max_tokens=4)
+
+Leaving the block stops every process, and fails if one exited uncleanly or a sanitizer spoke.
+"""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import httpx
+
+PATIENCE_S = 120
+SANITIZER_REPORT = re.compile(r"Sanitizer|runtime error:")
+
+
+def program(name):
+    return Path(os.environ["DOGEAR_BUILD"], name)
+
+
+def wait_for(condition, what, timeout_s=PATIENCE_S):
+    """Returns the first true result of `condition`."""
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+    return result
+
+
+class Process:
+    def __init__(self, command, log_path):
+        self.log_path = log_path
+        self.killed = False
+        with open(log_path, "wb") as log:
+            self.process = subprocess.Popen(
+                [str(word) for word in command], stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def wait_for_log(self, pattern):
+        """Returns the match."""
+
+        def search():
+            running = self.process.poll() is None
+            match = re.search(pattern, self.log())
+            assert match or running, f"exited before logging {pattern!r}:\n{self.log()}"
+            return match
+
+        return wait_for(search, f"{pattern!r} in {self.log_path.name}")
+
+    def kill(self):
+        assert self.process.poll() is None, f"had already exited:\n{self.log()}"
+        self.killed = True
+        self.process.kill()
+        self.process.wait()
+
+    def stop(self):
+        """Harmless to repeat."""
+        self.process.send_signal(signal.SIGTERM)
+        try:
+            status = self.process.wait(PATIENCE_S)
+        except subprocess.TimeoutExpired:
+            self.kill()
+            raise
+        log = self.log()
+        assert not SANITIZER_REPORT.search(log), log
+        assert self.killed or status == 0, f"exit status {status}:\n{log}"
+
+
+def events_of(response) -> Iterator:
+    """The data of each server-sent event: parsed JSON, and at last "[DONE]"."""
+    pending = b""
+    for received in response.iter_bytes():
+        *frames, pending = (pending + received).split(b"\n\n")
+        for frame in frames:
+            if not frame.startswith(b":"):
+                assert frame.startswith(b"data: ") and b"\n" not in frame, frame
+                data = frame.removeprefix(b"data: ").decode()
+                yield data if data == "[DONE]" else json.loads(data)
+    assert not pending
+
+
+class Gateway(Process):
+    """Call `connect` first. The methods that take fields expect a 200."""
+
+    def connect(self):
+        match = self.wait_for_log(r"listening on (http://\S+:(\d+))\n")
+        self.url, self.port = match[1], int(match[2])
+        # Certificates are slow to load, and plain HTTP needs none.
+        self.http = httpx.Client(
+            base_url=self.url, timeout=PATIENCE_S, trust_env=False, verify=False
+        )
+
+    def wait_until_ready(self):
+        wait_for(lambda: self.http.get("/health").status_code == 200, "a worker")
+
+    def post(self, path, **fields):
+        response = self.http.post(path, json=fields)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def chat(self, messages, **fields):
+        return self.post("/v1/chat/completions", messages=messages, **fields)
+
+    def complete(self, **fields):
+        return self.post("/v1/completions", **fields)
+
+    @contextmanager
+    def stream(self, path, **fields):
+        """Yields an iterator of events. Leaving the block before their end hangs up."""
+        with self.http.stream("POST", path, json={"stream": True} | fields) as response:
+            assert response.status_code == 200, response.read()
+            yield events_of(response)
+
+    def metric(self, name):
+        """Summed over the workers."""
+        pattern = rf"^dogear_{name}(?:\{{.*\}})? (\d+)$"
+        values = re.findall(pattern, self.http.get("/metrics").text, re.MULTILINE)
+        assert values, f"there is no metric {name}"
+        return sum(map(int, values))
+
+    def stop(self):
+        try:
+            super().stop()
+        finally:
+            if hasattr(self, "http"):
+                self.http.close()
+
+
+class Cluster(ExitStack):
+    """A runtime directory, and the processes that use it."""
+
+    def __init__(self):
+        super().__init__()
+        # A socket's path must be short, which pytest's own directories are not.
+        self.directory = Path(tempfile.mkdtemp(prefix="dogear-"))
+        self.callback(shutil.rmtree, self.directory)
+        self.runtime_dir = self.directory / "run"
+        self.runtime_dir.mkdir(0o700)
+        self.workers = []
+        self.started = 0
+
+    def start(self, kind, name, command):
+        self.started += 1
+        log_path = self.directory / f"{self.started}-{name}.log"
+        process = kind([*command, "--runtime-dir", self.runtime_dir], log_path)
+        self.callback(process.stop)
+        return process
+
+    def start_gateway(self, *options, hasty=False):
+        """A hasty one has the small limits of tools/hasty_gateway.c."""
+        command = ["tests/tools/hasty_gateway"] if hasty else ["gateway/dogear", "gateway"]
+        command = [program(command[0]), *command[1:], "--port", "0", *options]
+        gateway = self.start(Gateway, "gateway", command)
+        gateway.cluster = self
+        gateway.connect()
+        return gateway
+
+    def start_worker(self, model, *options, name="cpu"):
+        """Returns once its socket exists."""
+        device = [] if "--device" in options else ["--device", "cpu"]
+        command = [program("worker/dogear-worker"), "--model", model, "--name", name]
+        worker = self.start(Process, name, [*command, *device, *options])
+        self.workers.append(worker)
+
+        def listening():
+            assert worker.process.poll() is None, f"the worker exited:\n{worker.log()}"
+            return (self.runtime_dir / f"{name}.sock").exists()
+
+        wait_for(listening, f"the socket of worker {name}")
+        return worker
+
+
+@contextmanager
+def serve(model, *worker_options, gateway_options=()):
+    """Yields a gateway with one ready worker, which is `gateway.cluster.workers[0]`."""
+    with Cluster() as cluster:
+        cluster.start_worker(model, *worker_options)
+        gateway = cluster.start_gateway(*gateway_options)
+        gateway.wait_until_ready()
+        yield gateway
