@@ -2,6 +2,8 @@
 unit_tests = {
   'machine': common,
   'paths': common,
+  'placement': serving,
+  'reply': serving,
   'settings': common,
 }
 
