@@ -1,7 +1,42 @@
 subdir('backend/cpu')
 
+worker_sources = files(
+  'cache/audit.c',
+  'cache/blocks.c',
+  'cache/cache.c',
+  'cache/evict.c',
+  'cache/policy.c',
+  'cache/prefix.c',
+  'cache/tree.c',
+  'engine/batcher.c',
+  'engine/budget.c',
+  'engine/engine.c',
+  'engine/sampler.c',
+  'engine/schedule.c',
+  'engine/sequence.c',
+  'engine/steering.c',
+  'engine/step.c',
+  'model/control_vectors.c',
+  'model/families/llama.c',
+  'model/families/qwen3.c',
+  'model/families/qwen3_5.c',
+  'model/forward.c',
+  'model/load.c',
+  'model/loader.c',
+  'model/parts.c',
+  'model/rope.c',
+  'server.c',
+  'worker.c',
+)
+
 # All of the worker but main.c and backend/open.c, so that tests can link it with other backends.
 worker_core = declare_dependency(
-  link_with: static_library('worker_core', cpu_sources,
+  link_with: static_library('worker_core', worker_sources, cpu_sources,
     link_with: cpu_kernels, dependencies: proto),
   dependencies: proto)
+
+worker = declare_dependency(
+  link_with: static_library('backends', 'backend/open.c', dependencies: worker_core),
+  dependencies: worker_core)
+
+executable('dogear-worker', 'main.c', dependencies: worker, install: true)

@@ -1,0 +1,331 @@
+#include "worker/cache/cache.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "common/log.h"
+#include "worker/cache/evict.h"
+
+size_t cache_block_bytes(const struct layout *layout)
+{
+    /* A model with no attention has nothing to put in its pages, but its checkpoints need blocks.
+     */
+    return layout->page_bytes > 0 ? layout->page_bytes : 16 * KIB;
+}
+
+bool cache_create(struct cache *cache, struct backend *backend, const struct layout *layout,
+                  uint32_t block_count, uint32_t slot_count, struct error *error)
+{
+    size_t block_bytes = cache_block_bytes(layout);
+    *cache = (struct cache){
+        .backend = backend,
+        .layout = layout,
+        .storage = {.block_bytes = block_bytes, .slot_bytes = layout->state_bytes},
+        .state_blocks = (uint32_t)divide_up(layout->state_bytes, block_bytes),
+        .worth = policy_worth,
+        .tree = {.blocks = &cache->blocks},
+        .free_slots = calloc(slot_count, sizeof *cache->free_slots),
+    };
+    if (!blocks_create(&cache->blocks, block_count) || !cache->free_slots)
+        return error_no_memory(error);
+    for (uint32_t slot = slot_count; slot-- > 0;)
+        cache_return_slot(cache, slot);
+
+    struct storage *storage = &cache->storage;
+    storage->slots = backend->table->allocate(backend, slot_count * storage->slot_bytes, error);
+    if (storage->slots)
+        storage->blocks = backend->table->allocate(backend, block_count * block_bytes, error);
+    return storage->blocks != NULL;
+}
+
+void cache_destroy(struct cache *cache)
+{
+    tree_clear(&cache->tree);
+    blocks_destroy(&cache->blocks);
+    free(cache->free_slots);
+}
+
+uint32_t cache_take_slot(struct cache *cache)
+{
+    CHECK(cache->free_slot_count > 0);
+    return cache->free_slots[--cache->free_slot_count];
+}
+
+void cache_return_slot(struct cache *cache, uint32_t slot)
+{
+    cache->free_slots[cache->free_slot_count++] = slot;
+}
+
+static uint8_t *block_at(const struct cache *cache, uint32_t id)
+{
+    return cache->storage.blocks + id * cache->storage.block_bytes;
+}
+
+static uint8_t *slot_at(const struct cache *cache, uint32_t slot)
+{
+    return cache->storage.slots + slot * cache->storage.slot_bytes;
+}
+
+enum direction { TO_SLOT, FROM_SLOT };
+
+static void copy_state(struct cache *cache, const struct checkpoint *checkpoint,
+                       enum direction direction, uint32_t slot)
+{
+    const struct storage *storage = &cache->storage;
+    for (size_t i = 0; i < checkpoint->block_count; i++) {
+        uint8_t *block = block_at(cache, checkpoint->blocks[i]);
+        uint8_t *live = slot_at(cache, slot) + i * storage->block_bytes;
+        size_t bytes = MIN(storage->block_bytes, storage->slot_bytes - i * storage->block_bytes);
+        cache->backend->table->copy(cache->backend, direction == TO_SLOT ? live : block,
+                                    direction == TO_SLOT ? block : live, bytes);
+    }
+}
+
+static void copy_page(struct cache *cache, uint32_t to, uint32_t from, uint32_t token_count)
+{
+    for (uint32_t i = 0; i < cache->layout->segment_count; i++) {
+        const struct segment *segment = &cache->layout->segments[i];
+        if (segment->kind == SEGMENT_PAGED)
+            segment->device->table->copy(segment->device, block_at(cache, to) + segment->offset,
+                                         block_at(cache, from) + segment->offset,
+                                         token_count * segment->bytes);
+    }
+}
+
+static uint32_t resume_position(const struct cache *cache, const struct match *match,
+                                const struct prefix *prefix)
+{
+    if (cache->layout->recurrent)
+        return match->resume->end;
+    /* Pages alone resume anywhere, but the last token's result is only in a checkpoint. */
+    return MAX(match->resume->end, MIN(match->shared_tokens, prefix->count - 1));
+}
+
+uint32_t cache_reusable_tokens(struct cache *cache, const struct prefix *prefix)
+{
+    struct match match = tree_match(&cache->tree, prefix);
+    return resume_position(cache, &match, prefix);
+}
+
+/* Holds the node to resume at, and shares its full pages. Returns the page that it ends inside. */
+static bool hold_path(struct cache *cache, struct lease *lease, struct cache_report *report,
+                      uint32_t *partial_page)
+{
+    const struct prefix *prefix = lease->claim.prefix;
+    struct match match = {&cache->tree.root, &cache->tree.root, 0};
+    if (!lease->claim.cold)
+        match = tree_match(&cache->tree, prefix);
+    uint32_t position = resume_position(cache, &match, prefix);
+    bool at_checkpoint = position == match.resume->end;
+    bool tree_goes_on =
+        match.shared_tokens < match.deepest->end || !LIST_EMPTY(&match.deepest->children);
+    *report = (struct cache_report){
+        .reused_tokens = position,
+        .read_tokens = prefix->count - position,
+        .shared_tokens = match.shared_tokens,
+        .diverged = match.shared_tokens < prefix->count && tree_goes_on && !lease->claim.cold,
+        .exact = cache->backend->exact && prefix->run_count == 1,
+    };
+    if (position > 0) {
+        report->tier = TIER_DEVICE;
+        report->checkpoint = at_checkpoint ? match.resume->checkpoint->kind : CHECKPOINT_TOKEN;
+    }
+
+    if (!ARRAY_RESERVE(lease->pages, lease->page_capacity, pages_for(prefix->count)))
+        return false;
+    lease->base =
+        tree_hold_at(&cache->tree, at_checkpoint ? match.resume : match.deepest, position);
+    if (!lease->base)
+        return false;
+    lease->position = lease->resumed_at = position;
+    tree_list_pages(lease->base, lease->pages);
+    lease->page_count = position / PAGE_TOKENS;
+    *partial_page = position % PAGE_TOKENS > 0 ? lease->pages[lease->page_count] : 0;
+    blocks_share(&cache->blocks, lease->pages, lease->page_count);
+    blocks_pin(&cache->blocks, lease->pages, lease->page_count);
+    return true;
+}
+
+static void touch_path(struct cache *cache, struct lease *lease)
+{
+    if (lease->stamp == 0 || lease->stamp != cache->clock)
+        lease->stamp = ++cache->clock;
+    for (struct node *node = lease->base; node; node = node->parent)
+        node->last_used = lease->stamp;
+}
+
+/* A client has come back for the lease's base. */
+static void count_hit(struct cache *cache, struct lease *lease)
+{
+    for (struct node *node = lease->base; node; node = node->parent) {
+        cache->used_ahead_tokens += node->ahead_tokens;
+        node->ahead_tokens = 0;
+    }
+    struct checkpoint *checkpoint = lease->base->checkpoint;
+    if (!checkpoint)
+        return;
+    checkpoint->hits++;
+    bool shared = checkpoint->kind == CHECKPOINT_ROOT || checkpoint->kind == CHECKPOINT_FORK;
+    if (!shared && lease->position >= lease->claim.prefix->count / 2)
+        lease->claim.rounds = MAX(lease->claim.rounds, checkpoint->rounds + 1);
+}
+
+/* The state is restored before pages are found, since finding them may evict its checkpoint. */
+static bool resume(struct cache *cache, struct lease *lease, uint32_t partial_page)
+{
+    const struct claim *claim = &lease->claim;
+    uint32_t missing = pages_for(claim->prefix->count) - lease->page_count;
+    if (missing + claim->spare_blocks > cache->blocks.count - cache->blocks.pinned_count)
+        return false;
+
+    const struct checkpoint *checkpoint = lease->base->checkpoint;
+    if (checkpoint)
+        copy_state(cache, checkpoint, TO_SLOT, lease->slot);
+    else
+        cache->backend->table->clear(cache->backend, slot_at(cache, lease->slot),
+                                     cache->storage.slot_bytes);
+    if (!claim->background)
+        count_hit(cache, lease);
+    else if (checkpoint)
+        lease->claim.rounds = MAX(claim->rounds, checkpoint->rounds);
+    touch_path(cache, lease);
+
+    if (!cache_extend(cache, lease))
+        return false;
+    if (lease->position % PAGE_TOKENS > 0)
+        copy_page(cache, lease->pages[lease->position / PAGE_TOKENS], partial_page,
+                  lease->position % PAGE_TOKENS);
+    return true;
+}
+
+bool cache_lease(struct cache *cache, struct lease *lease, const struct claim *claim,
+                 struct cache_report *report)
+{
+    *lease = (struct lease){.claim = *claim, .slot = cache_take_slot(cache)};
+    LIST_INSERT_HEAD(&cache->leases, lease, link);
+    uint32_t partial_page;
+    if (hold_path(cache, lease, report, &partial_page) && resume(cache, lease, partial_page))
+        return true;
+    cache_end_lease(cache, lease);
+    return false;
+}
+
+bool cache_extend(struct cache *cache, struct lease *lease)
+{
+    uint32_t wanted = pages_for(lease->claim.prefix->count);
+    if (!ARRAY_RESERVE(lease->pages, lease->page_capacity, wanted) ||
+        !evict_for(cache, wanted - lease->page_count, INFINITY))
+        return false;
+    for (; lease->page_count < wanted; lease->page_count++) {
+        lease->pages[lease->page_count] = blocks_take(&cache->blocks);
+        blocks_pin(&cache->blocks, &lease->pages[lease->page_count], 1);
+    }
+    return true;
+}
+
+void cache_end_lease(struct cache *cache, struct lease *lease)
+{
+    blocks_unpin(&cache->blocks, lease->pages, lease->page_count);
+    blocks_release(&cache->blocks, lease->pages, lease->page_count);
+    if (lease->base)
+        tree_release(&cache->tree, lease->base);
+    cache_return_slot(cache, lease->slot);
+    LIST_REMOVE(lease, link);
+    free(lease->pages);
+    *lease = (struct lease){0};
+}
+
+struct checkpoint *cache_reserve(struct cache *cache, const struct lease *lease,
+                                 struct placement placement, uint32_t after)
+{
+    if (!evict_for(cache, cache->state_blocks,
+                   evict_weigh_candidate(cache, lease, placement, after)))
+        return NULL;
+    struct note note = lease->claim.note;
+    size_t note_offset = sizeof(struct checkpoint) + cache->state_blocks * sizeof(uint32_t);
+    struct checkpoint *checkpoint = malloc(note_offset + note.content.length);
+    if (!checkpoint)
+        return NULL;
+    if (note.key)
+        note.content.bytes =
+            memcpy((char *)checkpoint + note_offset, note.content.bytes, note.content.length);
+
+    *checkpoint = (struct checkpoint){
+        .kind = placement.kind,
+        .position = placement.position,
+        .rounds = lease->claim.rounds,
+        .hits = placement.kind == CHECKPOINT_FORK,
+        .note = note,
+        .block_count = cache->state_blocks,
+    };
+    for (uint32_t i = 0; i < checkpoint->block_count; i++)
+        checkpoint->blocks[i] = blocks_take(&cache->blocks);
+    return checkpoint;
+}
+
+void cache_commit(struct cache *cache, struct lease *lease, struct checkpoint *checkpoint)
+{
+    struct node *base = lease->base;
+    CHECK(base->end <= checkpoint->position && checkpoint->position <= lease->position);
+    struct node *node =
+        tree_extend(&cache->tree, base, lease->claim.prefix, checkpoint->position, lease->pages);
+    if (!node) {
+        cache_discard(cache, checkpoint);
+        return;
+    }
+    if (lease->claim.read_ahead)
+        node->ahead_tokens += node->end - base->end;
+    tree_attach(&cache->tree, node, checkpoint);
+    lease->base = node;
+    tree_release(&cache->tree, base);
+    touch_path(cache, lease);
+}
+
+void cache_discard(struct cache *cache, struct checkpoint *checkpoint)
+{
+    checkpoint_free(checkpoint, &cache->blocks);
+}
+
+void cache_save(struct cache *cache, struct lease *lease, enum checkpoint_kind kind)
+{
+    struct node *base = lease->base;
+    if (lease->position == base->end) {
+        /* One that was made in passing has turned out to mark an end. */
+        if (base->checkpoint && base->checkpoint->kind == CHECKPOINT_ROLLING)
+            base->checkpoint->kind = kind;
+        if (base->checkpoint || lease->position == lease->resumed_at)
+            return;
+    }
+    struct placement placement = {lease->position, kind};
+    struct checkpoint *checkpoint = cache_reserve(cache, lease, placement, base->end);
+    if (checkpoint) {
+        copy_state(cache, checkpoint, FROM_SLOT, lease->slot);
+        cache_commit(cache, lease, checkpoint);
+    }
+}
+
+void cache_thin(struct cache *cache, struct lease *lease, enum checkpoint_kind kind, uint32_t kept)
+{
+    for (struct node *node = lease->base; node->end > lease->resumed_at;) {
+        /* The node may merge into its child, but its parent is not touched. */
+        struct node *parent = node->parent;
+        if (node->checkpoint && (kind == CHECKPOINT_NONE || node->checkpoint->kind == kind)) {
+            if (kept > 0)
+                kept--;
+            else
+                tree_drop_checkpoint(&cache->tree, node);
+        }
+        node = parent;
+    }
+}
+
+struct text cache_find_note(struct cache *cache, uint64_t key)
+{
+    const struct node *latest = NULL;
+    for (const struct node *node = &cache->tree.root; node; node = tree_next(node, true)) {
+        if (node->checkpoint && node->checkpoint->note.key == key &&
+            (!latest || node->last_used > latest->last_used))
+            latest = node;
+    }
+    return latest ? latest->checkpoint->note.content : (struct text){0};
+}

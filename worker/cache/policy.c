@@ -1,0 +1,111 @@
+#include "worker/cache/policy.h"
+
+#include <math.h>
+
+enum {
+    FIRST_TAIL_TOKENS = 256,
+    /* Writing a checkpoint costs about as much as reading two tokens. One that is likely to be used
+     * must save a few more than that, and one of many must stay a small share of the read. */
+    LIKELY_GAP_TOKENS = 8,
+    UNLIKELY_GAP_TOKENS = 192,
+};
+
+static uint32_t count_before(const struct placements *placements, uint32_t position)
+{
+    uint32_t count = 0;
+    while (count < placements->count && placements->items[count].position < position)
+        count++;
+    return count;
+}
+
+void placements_insert(struct placements *placements, struct placement placement)
+{
+    uint32_t index = count_before(placements, placement.position);
+    struct placement *at = &placements->items[index];
+    if (placements->count == MAX_PLACEMENTS ||
+        (index < placements->count && at->position == placement.position))
+        return;
+    memmove(at + 1, at, (placements->count++ - index) * sizeof *at);
+    *at = placement;
+}
+
+/* Places it if the allowance lasts and no other checkpoint is less than `gap` tokens before it. */
+static void offer(struct placements *placements, const struct read *read, uint32_t position,
+                  enum checkpoint_kind kind, uint32_t gap)
+{
+    if (position <= read->start || position > read->end || placements->count >= read->allowance)
+        return;
+    uint32_t before = count_before(placements, position);
+    if (position - (before > 0 ? placements->items[before - 1].position : read->start) >= gap)
+        placements_insert(placements, (struct placement){position, kind});
+}
+
+/* The spacing at which what is left of the allowance covers the read. */
+static uint32_t spacing(const struct placements *placements, const struct read *read)
+{
+    return (read->end - read->start) / (read->allowance - placements->count + 1);
+}
+
+/* In order of need, since the allowance may run out. */
+void policy_place(struct placements *placements, const struct read *read)
+{
+    const struct boundary *boundaries = read->boundaries;
+    uint32_t count = read->boundary_count;
+    placements->count = 0;
+    offer(placements, read, read->end, read->end_kind, 1);
+    if (count > 0)
+        offer(placements, read, boundaries[count - 1].position, boundaries[count - 1].kind, 1);
+    if (count > 0 && boundaries[0].kind == CHECKPOINT_ROOT)
+        offer(placements, read, boundaries[0].position, CHECKPOINT_ROOT, LIKELY_GAP_TOKENS);
+    offer(placements, read, read->shared_tokens, CHECKPOINT_FORK, LIKELY_GAP_TOKENS);
+    /* The last message is the one that gets edited. */
+    if (count > 1)
+        offer(placements, read, boundaries[count - 2].position, CHECKPOINT_TURN, LIKELY_GAP_TOKENS);
+
+    for (uint64_t back = FIRST_TAIL_TOKENS; back < read->end; back *= 2)
+        offer(placements, read, read->end - (uint32_t)back, CHECKPOINT_TAIL, 1);
+
+    uint64_t period = round_up(MAX(spacing(placements, read), 1), read->period_tokens);
+    for (uint64_t position = round_up(read->start, period); position < read->end;
+         position += period)
+        offer(placements, read, (uint32_t)position, CHECKPOINT_PERIODIC, 1);
+
+    uint32_t gap = MAX(spacing(placements, read), UNLIKELY_GAP_TOKENS);
+    for (uint32_t i = 0; i < count; i++)
+        offer(placements, read, boundaries[i].position, CHECKPOINT_TURN, gap);
+}
+
+/* That a request which follows a branch needs this checkpoint inside it. */
+static double chance_inside(const struct standing *standing)
+{
+    switch (standing->kind) {
+    case CHECKPOINT_ROOT:
+    case CHECKPOINT_FORK:
+        return 0.25 * sqrt(1 + standing->hits);
+    case CHECKPOINT_TURN:
+    case CHECKPOINT_PROMPT:
+    case CHECKPOINT_REPLY:
+    case CHECKPOINT_CANCEL:
+        return 0.1;
+    default:
+        return 0.05;
+    }
+}
+
+/* A short request that has never come back is most often a title, a tag or a search. */
+static double chance_of_return(const struct standing *standing)
+{
+    if (standing->rounds > 0 || standing->hits > 0)
+        return 1;
+    return fmin(fmax(standing->position / 16384.0, 1.0 / 32), 0.5);
+}
+
+double policy_worth(const struct standing *standing)
+{
+    enum { HALF_LIFE_REQUESTS = 64 };
+    double chance = chance_of_return(standing) / (1 + (double)standing->age / HALF_LIFE_REQUESTS);
+    double saved = standing->saved_tokens;
+    if (standing->leaf)
+        return chance * saved / (standing->state_tokens + saved);
+    return chance * chance_inside(standing) * saved / standing->state_tokens;
+}

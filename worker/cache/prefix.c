@@ -1,0 +1,37 @@
+#include "worker/cache/prefix.h"
+
+uint32_t prefix_run_at(const struct prefix *prefix, uint32_t position)
+{
+    uint32_t run = prefix->run_count - 1;
+    while (prefix->runs[run].start > position)
+        run--;
+    return run;
+}
+
+uint32_t prefix_run_end(const struct prefix *prefix, uint32_t run)
+{
+    return run + 1 < prefix->run_count ? MIN(prefix->runs[run + 1].start, prefix->count)
+                                       : prefix->count;
+}
+
+uint32_t prefix_agreement(const struct prefix *prefix, uint32_t start, const uint32_t *tokens,
+                          uint32_t count, const struct variant *variant)
+{
+    uint32_t run = prefix_run_at(prefix, start);
+    if (!variant_equals(&prefix->runs[run].variant, variant))
+        return 0;
+    uint32_t limit = MIN(count, prefix_run_end(prefix, run) - start);
+    uint32_t agreed = 0;
+    while (agreed < limit && prefix->tokens[start + agreed] == tokens[agreed])
+        agreed++;
+    return agreed;
+}
+
+uint32_t prefix_common_tokens(const struct prefix *a, const struct prefix *b)
+{
+    uint32_t common = 0;
+    for (uint32_t run = 0; run < b->run_count && b->runs[run].start == common; run++)
+        common += prefix_agreement(a, common, b->tokens + common, prefix_run_end(b, run) - common,
+                                   &b->runs[run].variant);
+    return common;
+}

@@ -1,0 +1,104 @@
+/* The prefix tree: which token sequences this worker can resume, and from where. Engine thread
+ * only. It holds no model bytes, only references to blocks.
+ *
+ * A node is a run of tokens with the pages that they were written to. A branch hangs from the node
+ * that it resumed at, not from where its tokens first differ, so a checkpoint's path has exactly
+ * the pages that it was computed with, and siblings may begin alike. Where a node ends inside a
+ * page, its child lists that page again: the same block, or the branch's copy of it.
+ *
+ * Every leaf has a checkpoint or is held. */
+#pragma once
+
+#include <sys/queue.h>
+
+#include "proto/message.h"
+#include "worker/backend/layout.h"
+#include "worker/cache/blocks.h"
+#include "worker/cache/prefix.h"
+
+/* Bytes that the engine wants back when a conversation returns. */
+struct note {
+    uint64_t key; /* 0 if there is no note */
+    struct text content;
+};
+
+/* A sequence's state after its first `position` tokens. One allocation, with its note. */
+struct checkpoint {
+    enum checkpoint_kind kind;
+    uint32_t position;
+    uint32_t rounds; /* how many times its conversation had come back */
+    uint32_t hits;
+    struct note note;
+    uint32_t block_count;
+    uint32_t blocks[];
+};
+
+struct node {
+    struct node *parent;
+    LIST_HEAD(, node) children;
+    LIST_ENTRY(node) siblings;
+
+    uint32_t start; /* the parent's end */
+    uint32_t end;
+    struct variant variant;
+    uint32_t *tokens; /* [end - start] */
+    uint32_t *pages;  /* from the page of the first token to that of the last */
+
+    struct checkpoint *checkpoint; /* at `end`, or NULL */
+    uint32_t holds;                /* by running sequences, which go on from `end` */
+    uint64_t last_used;            /* never less than a descendant's */
+    uint32_t ahead_tokens;         /* that were read ahead, and that no request has used yet */
+
+    /* Scratch for a walk from the root. */
+    uint32_t anchor;
+    uint32_t branch_start;
+};
+
+struct tree {
+    struct node root; /* no tokens */
+    struct blocks *blocks;
+    uint64_t checkpoint_count;
+    uint64_t wasted_ahead_tokens;
+};
+
+struct match {
+    struct node *resume;    /* the deepest node on the path with a checkpoint, or else the root */
+    struct node *deepest;   /* where the prefix leaves the tree, or ends */
+    uint32_t shared_tokens; /* how far it follows; within `deepest` */
+};
+
+static inline uint32_t pages_for(size_t tokens)
+{
+    return (uint32_t)divide_up(tokens, PAGE_TOKENS);
+}
+
+static inline uint32_t node_page_count(const struct node *node)
+{
+    return pages_for(node->end) - node->start / PAGE_TOKENS;
+}
+
+/* Every node after its parent, starting from the root. Without `descend`, skips the node's subtree.
+ */
+struct node *tree_next(const struct node *node, bool descend);
+
+/* Changes nothing. The result stays valid until the tree next changes. */
+struct match tree_match(struct tree *tree, const struct prefix *prefix);
+/* Fills the [pages_for(node->end)] pages of the node's path. */
+void tree_list_pages(const struct node *node, uint32_t *pages);
+
+/* Each returns a node that ends at `position`, held for the caller, or NULL if memory ran out. */
+struct node *tree_hold_at(struct tree *tree, struct node *node, uint32_t position);
+/* Goes on from `base` along the prefix, whose page table is `pages`. */
+struct node *tree_extend(struct tree *tree, struct node *base, const struct prefix *prefix,
+                         uint32_t position, const uint32_t *pages);
+
+/* The node takes the checkpoint, unless it has one. */
+void tree_attach(struct tree *tree, struct node *node, struct checkpoint *checkpoint);
+void checkpoint_free(struct checkpoint *checkpoint, struct blocks *blocks);
+
+/* After either of these, nodes that are neither held nor have a checkpoint may be gone. */
+void tree_release(struct tree *tree, struct node *node);
+void tree_drop_checkpoint(struct tree *tree, struct node *node);
+
+/* Nothing may be held. */
+void tree_clear(struct tree *tree);

@@ -1,0 +1,157 @@
+#include "worker/engine/batcher.h"
+
+/* A span that would pass more checkpoints ends early. */
+enum { MAX_SPAN_SNAPSHOTS = 8 };
+
+struct backend_limits batcher_limits(const struct budget *budget, const struct layout *layout,
+                                     uint32_t steering_count)
+{
+    size_t state_blocks = divide_up(layout->state_bytes, cache_block_bytes(layout));
+    size_t span_ids = pages_for(budget->context_tokens) + MAX_SPAN_SNAPSHOTS * state_blocks;
+    return (struct backend_limits){
+        .rows = budget->chunk_tokens + budget->parallel,
+        .spans = budget->parallel,
+        .outputs = budget->parallel,
+        .snapshots = budget->parallel * MAX_SPAN_SNAPSHOTS,
+        .block_ids = (uint32_t)MIN(budget->parallel * span_ids, UINT32_MAX),
+        .steering_count = steering_count,
+        .context_tokens = budget->context_tokens,
+    };
+}
+
+#define ALLOCATE(member, count)                                                                    \
+    (batcher->member = arena_alloc(arena, count, sizeof(__typeof__(*batcher->member))))
+
+bool batcher_create(struct batcher *batcher, struct cache *cache,
+                    const struct backend_limits *limits, struct arena *arena)
+{
+    bool allocated = ALLOCATE(tokens, limits->rows) && ALLOCATE(positions, limits->rows) &&
+                     ALLOCATE(row_spans, limits->rows) &&
+                     ALLOCATE(steering, (size_t)limits->rows * limits->steering_count) &&
+                     ALLOCATE(spans, limits->spans) && ALLOCATE(span_sequences, limits->spans) &&
+                     ALLOCATE(snapshots, limits->snapshots) &&
+                     ALLOCATE(checkpoints, limits->snapshots) &&
+                     ALLOCATE(outputs, limits->outputs) && ALLOCATE(block_ids, limits->block_ids);
+    batcher->cache = cache;
+    batcher->batch.steering_count = limits->steering_count;
+    return allocated;
+}
+
+void batcher_start(struct batcher *batcher)
+{
+    batcher->batch = (struct batch){
+        .storage = batcher->cache->storage,
+        .tokens = batcher->tokens,
+        .positions = batcher->positions,
+        .row_spans = batcher->row_spans,
+        .spans = batcher->spans,
+        .snapshots = batcher->snapshots,
+        .outputs = batcher->outputs,
+        .block_ids = batcher->block_ids,
+        .steering_count = batcher->batch.steering_count,
+        .steering = batcher->steering,
+    };
+}
+
+/* Returns where they start. */
+static uint32_t add_block_ids(struct batcher *batcher, const uint32_t *ids, uint32_t count)
+{
+    uint32_t first = batcher->batch.block_id_count;
+    memcpy(batcher->block_ids + first, ids, count * sizeof *ids);
+    batcher->batch.block_id_count += count;
+    return first;
+}
+
+static void add_snapshots(struct batcher *batcher, struct span *span,
+                          const struct sequence *sequence)
+{
+    const struct placements *placements = &sequence->placements;
+    uint32_t previous = sequence->lease.base->end;
+    for (uint32_t i = 0; i < placements->count; i++) {
+        struct placement placement = placements->items[i];
+        if (placement.position <= span->start_token)
+            continue;
+        if (placement.position > span->start_token + span->row_count)
+            return;
+        struct checkpoint *checkpoint =
+            cache_reserve(batcher->cache, &sequence->lease, placement, previous);
+        if (!checkpoint)
+            continue;
+
+        uint32_t rows_before = placement.position - span->start_token;
+        uint32_t index = batcher->batch.snapshot_count++;
+        batcher->checkpoints[index] = checkpoint;
+        batcher->snapshots[index] = (struct snapshot){
+            .row = span->first_row + rows_before - 1,
+            .first_block = add_block_ids(batcher, checkpoint->blocks, checkpoint->block_count),
+        };
+        previous = placement.position;
+        if (++span->snapshot_count == MAX_SPAN_SNAPSHOTS)
+            span->row_count = rows_before;
+    }
+}
+
+static void add_rows(struct batcher *batcher, const struct span *span,
+                     const struct sequence *sequence)
+{
+    struct batch *batch = &batcher->batch;
+    for (uint32_t i = 0; i < span->row_count; i++) {
+        size_t row = batch->row_count++;
+        uint32_t position = span->start_token + i;
+        uint32_t phase = prefix_run_at(&sequence->prefix, position);
+        batcher->tokens[row] = sequence->tokens[position];
+        batcher->positions[row] = position;
+        batcher->row_spans[row] = (uint32_t)(span - batcher->spans);
+        memcpy(batcher->steering + row * batch->steering_count,
+               sequence->steering.phases[phase].scales, batch->steering_count * sizeof(float));
+    }
+}
+
+struct span *batcher_add(struct batcher *batcher, struct sequence *sequence, uint32_t row_count)
+{
+    struct batch *batch = &batcher->batch;
+    const struct lease *lease = &sequence->lease;
+    uint32_t index = batch->span_count++;
+    struct span *span = &batcher->spans[index];
+    batcher->span_sequences[index] = sequence;
+    *span = (struct span){
+        .first_row = batch->row_count,
+        .row_count = MIN(row_count, sequence_unread_tokens(sequence)),
+        .start_token = lease->position,
+        .slot_in = lease->slot,
+        .slot_out = lease->slot,
+        .first_snapshot = batch->snapshot_count,
+    };
+    add_snapshots(batcher, span, sequence);
+    span->first_page =
+        add_block_ids(batcher, lease->pages, pages_for(span->start_token + span->row_count));
+    add_rows(batcher, span, sequence);
+
+    if (span->row_count == sequence_unread_tokens(sequence) &&
+        sequence->prefix.count < sequence->max_count)
+        batcher->outputs[batch->output_count++] =
+            (struct output){index, span->row_count > 0 ? batch->row_count - 1 : ROW_STORED};
+    return span;
+}
+
+void batcher_finish(struct batcher *batcher, bool completed)
+{
+    for (uint32_t i = 0; i < batcher->batch.span_count; i++) {
+        const struct span *span = &batcher->spans[i];
+        struct lease *lease = &batcher->span_sequences[i]->lease;
+        if (completed) {
+            lease->position += span->row_count;
+            lease->slot = span->slot_out;
+        }
+        if (span->slot_out != span->slot_in)
+            cache_return_slot(batcher->cache, completed ? span->slot_in : span->slot_out);
+
+        for (uint32_t s = 0; s < span->snapshot_count; s++) {
+            struct checkpoint *checkpoint = batcher->checkpoints[span->first_snapshot + s];
+            if (completed)
+                cache_commit(batcher->cache, lease, checkpoint);
+            else
+                cache_discard(batcher->cache, checkpoint);
+        }
+    }
+}

@@ -1,0 +1,35 @@
+/* Lays running sequences out as one flat batch, in memory that was allocated once. */
+#pragma once
+
+#include "worker/engine/budget.h"
+#include "worker/engine/sequence.h"
+
+struct batcher {
+    struct batch batch; /* points at the arrays below */
+    struct cache *cache;
+    uint32_t *tokens;
+    uint32_t *positions;
+    uint32_t *row_spans;
+    float *steering;
+    struct span *spans;
+    struct sequence **span_sequences;
+    struct snapshot *snapshots;
+    struct checkpoint **checkpoints; /* reserved for each snapshot */
+    struct output *outputs;
+    uint32_t *block_ids;
+};
+
+struct backend_limits batcher_limits(const struct budget *budget, const struct layout *layout,
+                                     uint32_t steering_count);
+/* False when memory ran out. */
+bool batcher_create(struct batcher *batcher, struct cache *cache,
+                    const struct backend_limits *limits, struct arena *arena);
+
+void batcher_start(struct batcher *batcher);
+/* Adds a span of at most `row_count` unread tokens, with the checkpoints that are placed among
+ * them, and with an output if it leaves the sequence due a token. Returns the span. */
+struct span *batcher_add(struct batcher *batcher, struct sequence *sequence, uint32_t row_count);
+
+/* After a pass, advances the sequences and commits their checkpoints; or, after one that was
+ * abandoned, gives the checkpoints back. */
+void batcher_finish(struct batcher *batcher, bool completed);

@@ -1,0 +1,20 @@
+/* Turns the settings and the device's free memory into a worker's sizes. */
+#pragma once
+
+#include "common/settings.h"
+#include "worker/model/model.h"
+
+struct budget {
+    uint32_t parallel;
+    uint32_t slot_count;
+    uint32_t chunk_tokens;
+    uint32_t context_tokens;
+    uint32_t block_count;
+};
+
+/* All but the blocks. Comes before the activations are allocated. */
+void budget_plan_batches(struct budget *budget, const struct model *model,
+                         const struct settings *settings);
+/* Comes after them. Lowers the context to what the blocks hold, unless it was given. */
+bool budget_plan_cache(struct budget *budget, const struct model *model,
+                       const struct settings *settings, struct error *error);

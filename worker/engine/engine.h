@@ -1,0 +1,45 @@
+/* Runs requests to their end, many in each step. One thread. It deals in token ids, and does no
+ * I/O.
+ *
+ * A step feeds one token of every reply, and a chunk of the prompts that are being read. When
+ * memory runs short, requests wait or are put back, and none fails that would fit alone. Background
+ * requests run only while there is no other, and give way between layers. */
+#pragma once
+
+#include "worker/cache/cache.h"
+#include "worker/engine/budget.h"
+#include "worker/model/control_vectors.h"
+
+struct engine;
+
+/* Called during background work, to let the owner submit and cancel what has arrived. */
+typedef void poll_function(void *context);
+
+/* Everything is borrowed for the engine's life. */
+struct engine_parts {
+    struct model *model;
+    const struct model_card *card;
+    const struct control_vectors *vectors;
+    const struct settings *settings;
+    poll_function *poll;
+    void *context;
+};
+
+/* Plans and allocates all the device memory beyond the weights. */
+struct engine *engine_create(const struct engine_parts *parts, struct error *error);
+void engine_destroy(struct engine *engine);
+
+const struct budget *engine_budget(const struct engine *engine);
+/* For inspection. */
+struct cache *engine_cache(struct engine *engine);
+
+/* These only take note, so the poll function may call them. A refused request yields no events. */
+bool engine_submit(struct engine *engine, const struct request *request, struct error *error);
+void engine_cancel(struct engine *engine, uint64_t id);
+/* All that clients wait for. Background requests go on. */
+void engine_cancel_all(struct engine *engine);
+
+bool engine_has_work(const struct engine *engine);
+/* Blocks for one forward pass. The events are valid until the next step. */
+struct events engine_step(struct engine *engine);
+struct statistics engine_statistics(const struct engine *engine);

@@ -1,0 +1,221 @@
+/* Who runs. Requests start in the order of their arrival, and the youngest gives way when pages run
+ * out, so the oldest always gets to its end. */
+#include "common/log.h"
+#include "worker/engine/state.h"
+
+/* Waiting for another sequence costs a step and a checkpoint. */
+enum { MIN_FOLLOWED_TOKENS = 16 };
+
+static void stop_running(struct engine *engine, struct sequence *sequence,
+                         enum checkpoint_kind kind)
+{
+    if (kind != CHECKPOINT_NONE && !sequence->skip_cache)
+        cache_save(&engine->cache, &sequence->lease, kind);
+    cache_end_lease(&engine->cache, &sequence->lease);
+    queue_remove(&engine->running, sequence);
+    FOR_QUEUE (follower, &engine->waiting) {
+        if (follower->leader == sequence)
+            follower->leader = NULL;
+    }
+}
+
+void schedule_retire(struct engine *engine, struct sequence *sequence, enum checkpoint_kind kind)
+{
+    stop_running(engine, sequence, kind);
+    sequence_destroy(sequence);
+}
+
+void schedule_fail(struct engine *engine, struct sequence *sequence, const char *reason)
+{
+    log_warning("a request failed: %s", reason);
+    if (sequence->purpose == PURPOSE_REPLY)
+        engine_emit(engine, sequence, EVENT_FAILED)->failure = text_of(reason);
+}
+
+/* It will resume from whatever checkpoint of it is left by then. */
+static void put_back(struct engine *engine, struct sequence *sequence)
+{
+    if (sequence->finished) {
+        schedule_retire(engine, sequence, CHECKPOINT_REPLY);
+        return;
+    }
+    bool foreground = sequence->purpose == PURPOSE_REPLY;
+    struct queue *queue = foreground ? &engine->waiting : &engine->background;
+    stop_running(engine, sequence, CHECKPOINT_CANCEL);
+    TAILQ_INSERT_HEAD(&queue->list, sequence, link);
+    queue->count++;
+    engine->totals.preemptions += foreground;
+}
+
+static void drop_cancelled(struct queue *queue)
+{
+    FOR_QUEUE (sequence, queue) {
+        if (sequence->cancelled) {
+            queue_remove(queue, sequence);
+            sequence_destroy(sequence);
+        }
+    }
+}
+
+static void extend_running(struct engine *engine)
+{
+    struct sequence *sequence = TAILQ_FIRST(&engine->running.list);
+    while (sequence) {
+        if (cache_extend(&engine->cache, &sequence->lease)) {
+            sequence = TAILQ_NEXT(sequence, link);
+            continue;
+        }
+        struct sequence *youngest = TAILQ_LAST(&engine->running.list, sequence_list);
+        /* Alone, it lacks only the pages that it once copied, which its path still holds. */
+        sequence->cold |= engine->running.count == 1;
+        if (youngest == sequence)
+            sequence = NULL;
+        put_back(engine, youngest);
+    }
+}
+
+/* Has the sequence wait if a running one is about to read tokens that it needs too. */
+static bool follow(struct engine *engine, struct sequence *sequence)
+{
+    if (sequence->leader && sequence->leader->lease.position < sequence->leader_position)
+        return true;
+    sequence->leader = NULL;
+    if (sequence->skip_cache || sequence->cold)
+        return false;
+
+    struct sequence *leader = NULL;
+    uint32_t position = 0;
+    FOR_QUEUE (other, &engine->running) {
+        if (other->skip_cache)
+            continue;
+        uint32_t common = prefix_common_tokens(&sequence->prefix, &other->prefix);
+        if (common > other->lease.position && common > position) {
+            leader = other;
+            position = common;
+        }
+    }
+    uint32_t least_gain = position == sequence->prefix.count ? 1 : MIN_FOLLOWED_TOKENS;
+    if (!leader || position < cache_reusable_tokens(&engine->cache, &sequence->prefix) + least_gain)
+        return false;
+
+    placements_insert(&leader->placements, (struct placement){position, CHECKPOINT_FORK});
+    sequence->leader = leader;
+    sequence->leader_position = position;
+    return true;
+}
+
+static enum checkpoint_kind end_kind(const struct sequence *sequence)
+{
+    if (sequence->purpose == PURPOSE_DELIVERED)
+        return CHECKPOINT_REPLY;
+    if (sequence->purpose != PURPOSE_REPLY)
+        return CHECKPOINT_TURN;
+    return sequence->prefix.count == sequence->prompt_count ? CHECKPOINT_PROMPT
+                                                            : CHECKPOINT_ROLLING;
+}
+
+static void place_checkpoints(struct engine *engine, struct sequence *sequence,
+                              const struct cache_report *report)
+{
+    const struct cache *cache = &engine->cache;
+    uint32_t affordable = (cache->blocks.count - cache->blocks.pinned_count) / cache->state_blocks;
+    struct read read = {
+        .start = report->reused_tokens,
+        .shared_tokens = report->shared_tokens,
+        .end = sequence->prefix.count,
+        .end_kind = end_kind(sequence),
+        .boundaries = sequence->boundaries,
+        .boundary_count = sequence->boundary_count,
+        .period_tokens = engine->parts.settings->checkpoint_every,
+        /* Leave room for those that followers ask for. */
+        .allowance = MIN(affordable, MAX_PLACEMENTS / 2),
+    };
+    if (!cache->layout->recurrent)
+        read.allowance = 1;
+    if (sequence->skip_cache)
+        read.allowance = 0;
+    policy_place(&sequence->placements, &read);
+}
+
+static void report_start(struct engine *engine, struct sequence *sequence,
+                         const struct cache_report *report)
+{
+    if (sequence->started || sequence->purpose != PURPOSE_REPLY)
+        return;
+    sequence->started = true;
+    engine_emit(engine, sequence, EVENT_STARTED)->cache = *report;
+    engine->totals.reused_tokens += report->reused_tokens;
+    if (sequence->steering.changed)
+        log_info("the steering changed in a conversation, and %u cached tokens survived",
+                 report->reused_tokens);
+}
+
+/* A first request has a boundary after the system prompt, and one after its message. */
+static uint32_t rounds_in_prompt(const struct sequence *sequence)
+{
+    uint32_t first_turn = sequence->purpose == PURPOSE_READ_AHEAD ? 3 : 2;
+    return sequence->boundary_count > first_turn ? (sequence->boundary_count - first_turn + 1) / 2
+                                                 : 0;
+}
+
+static bool try_lease(struct engine *engine, struct sequence *sequence, struct cache_report *report)
+{
+    struct claim claim = {
+        .prefix = &sequence->prefix,
+        .note = sequence->steering.note,
+        .rounds = rounds_in_prompt(sequence),
+        /* Without a page for each to grow into, it would be put back at once. */
+        .spare_blocks = engine->running.count > 0 ? engine->running.count + 1 : 0,
+        .cold = sequence->cold || sequence->skip_cache,
+        .background = sequence->purpose != PURPOSE_REPLY,
+        .read_ahead = sequence->purpose == PURPOSE_READ_AHEAD,
+    };
+    return cache_lease(&engine->cache, &sequence->lease, &claim, report);
+}
+
+/* False if it must wait for memory. Otherwise it has left its queue. */
+static bool admit(struct engine *engine, struct queue *queue, struct sequence *sequence)
+{
+    struct cache_report report;
+    bool leased = try_lease(engine, sequence, &report);
+    if (!leased && engine->running.count > 0)
+        return false;
+    if (!leased && sequence->purpose == PURPOSE_REPLY) {
+        sequence->cold = true;
+        leased = try_lease(engine, sequence, &report);
+    }
+
+    queue_remove(queue, sequence);
+    if (!leased) {
+        schedule_fail(engine, sequence, "out of memory");
+        sequence_destroy(sequence);
+        return false;
+    }
+    queue_append(&engine->running, sequence);
+    sequence->read_end = sequence->prefix.count;
+    place_checkpoints(engine, sequence, &report);
+    report_start(engine, sequence, &report);
+    return true;
+}
+
+void schedule_update(struct engine *engine)
+{
+    drop_cancelled(&engine->waiting);
+    drop_cancelled(&engine->background);
+    FOR_QUEUE (sequence, &engine->running) {
+        if (sequence->cancelled)
+            schedule_retire(engine, sequence, CHECKPOINT_CANCEL);
+        else if (sequence->purpose != PURPOSE_REPLY && engine->waiting.count > 0)
+            put_back(engine, sequence);
+    }
+    extend_running(engine);
+
+    FOR_QUEUE (sequence, &engine->waiting) {
+        if (engine->running.count == engine->budget.parallel)
+            break;
+        if (!follow(engine, sequence) && !admit(engine, &engine->waiting, sequence))
+            break;
+    }
+    if (engine->running.count + engine->waiting.count == 0 && engine->background.count > 0)
+        admit(engine, &engine->background, TAILQ_FIRST(&engine->background.list));
+}

@@ -1,0 +1,114 @@
+#include "worker/engine/sequence.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+static bool check_tokens(const uint32_t *tokens, uint32_t count, const struct model_card *card,
+                         struct error *error)
+{
+    for (uint32_t i = 0; i < count; i++) {
+        if (tokens[i] >= card->vocabulary.token_count)
+            return error_input(error, "token %u is not in the vocabulary", tokens[i]);
+    }
+    return true;
+}
+
+/* Only what the kernels rely on. The gateway holds clients to the API's own ranges. */
+static bool check_sampling(const struct request *request, const struct model_card *card,
+                           struct error *error)
+{
+    enum { LIMIT = 1000000 };
+    const struct sampling *sampling = &request->sampling;
+    bool sound =
+        sampling->temperature >= 0 && sampling->temperature <= LIMIT && sampling->top_p >= 0 &&
+        sampling->top_p <= 1 && sampling->min_p >= 0 && sampling->min_p <= 1 &&
+        sampling->repetition_penalty > 0 && sampling->repetition_penalty <= LIMIT &&
+        fabsf(sampling->presence_penalty) <= LIMIT && fabsf(sampling->frequency_penalty) <= LIMIT &&
+        request->top_logprobs <= MAX_TOP_LOGPROBS;
+    if (!sound)
+        return error_input(error, "a sampling setting is out of range");
+    for (uint32_t i = 0; i < request->bias_count; i++) {
+        if (!check_tokens(&request->biases[i].token, 1, card, error))
+            return false;
+        if (!(request->biases[i].score <= LIMIT))
+            return error_input(error, "a logit bias is out of range");
+    }
+    return true;
+}
+
+static bool check_request(const struct request *request, const struct sequence_rules *rules,
+                          struct error *error)
+{
+    uint64_t count = (uint64_t)request->prompt_count + request->reply_count;
+    if (request->prompt_count == 0)
+        return error_input(error, "the prompt is empty");
+    if (count > rules->context_tokens)
+        return error_input(error, "the maximum context length is %u tokens, and there are %llu",
+                           rules->context_tokens, (unsigned long long)count);
+    for (uint32_t i = 0; i < request->boundary_count; i++) {
+        const struct boundary *boundary = &request->boundaries[i];
+        if (boundary->kind != CHECKPOINT_ROOT && boundary->kind != CHECKPOINT_TURN)
+            return error_input(error, "boundary %u is of an unknown kind", i);
+    }
+    return check_tokens(request->prompt, request->prompt_count, rules->card, error) &&
+           check_tokens(request->reply, request->reply_count, rules->card, error) &&
+           (request->purpose != PURPOSE_REPLY || check_sampling(request, rules->card, error));
+}
+
+static bool fill(struct sequence *sequence, const struct request *request,
+                 const struct sequence_rules *rules, struct error *error)
+{
+    bool foreground = request->purpose == PURPOSE_REPLY;
+    uint32_t room = foreground ? rules->context_tokens - request->prompt_count : 0;
+    uint32_t max_tokens = MAX(MIN(request->max_tokens, room), request->reply_count);
+    struct arena *arena = &sequence->arena;
+    sequence->id = request->id;
+    sequence->purpose = request->purpose;
+    sequence->ignore_eos = request->ignore_eos;
+    sequence->skip_cache = request->skip_cache;
+    sequence->conversation = request->lineage.digest;
+    sequence->prompt_count = request->prompt_count;
+    sequence->max_count = request->prompt_count + max_tokens;
+    sequence->boundary_count = request->boundary_count;
+    sequence->boundaries =
+        arena_copy(arena, request->boundaries, request->boundary_count * sizeof(struct boundary));
+    sequence->tokens = arena_alloc(arena, sequence->max_count, sizeof *sequence->tokens);
+    if (!sequence->boundaries || !sequence->tokens ||
+        (foreground && !sampler_create(&sequence->sampler, request, max_tokens, rules->card)))
+        return error_no_memory(error);
+    if (!steering_plan(&sequence->steering, request, rules->vectors,
+                       request->skip_cache ? NULL : rules->history, arena, error))
+        return false;
+
+    memcpy(sequence->tokens, request->prompt, request->prompt_count * sizeof *request->prompt);
+    for (uint32_t i = 0; i < request->reply_count; i++)
+        sequence->tokens[request->prompt_count + i] = request->reply[i];
+    sequence->prefix = (struct prefix){
+        .tokens = sequence->tokens,
+        .count = request->prompt_count + request->reply_count,
+        .runs = sequence->steering.runs,
+        .run_count = sequence->steering.count,
+    };
+    return true;
+}
+
+struct sequence *sequence_create(const struct request *request, const struct sequence_rules *rules,
+                                 struct error *error)
+{
+    if (!check_request(request, rules, error))
+        return NULL;
+    struct sequence *sequence = calloc(1, sizeof *sequence);
+    if (sequence ? fill(sequence, request, rules, error) : error_no_memory(error))
+        return sequence;
+    sequence_destroy(sequence);
+    return NULL;
+}
+
+void sequence_destroy(struct sequence *sequence)
+{
+    if (!sequence)
+        return;
+    sampler_destroy(&sequence->sampler);
+    arena_free(&sequence->arena);
+    free(sequence);
+}

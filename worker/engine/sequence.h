@@ -1,0 +1,56 @@
+/* One request inside the engine, from its arrival to its last checkpoint. */
+#pragma once
+
+#include "worker/engine/sampler.h"
+#include "worker/engine/steering.h"
+
+struct sequence {
+    TAILQ_ENTRY(sequence) link;
+    uint64_t id;
+    enum purpose purpose;
+    bool ignore_eos;
+    bool skip_cache;
+    uint64_t conversation; /* the digest of its lineage */
+
+    uint32_t *tokens;     /* the prompt, the reply so far, and room for the rest */
+    struct prefix prefix; /* of those */
+    uint32_t prompt_count;
+    uint32_t max_count; /* of the prompt and the reply together */
+    const struct boundary *boundaries;
+    uint32_t boundary_count;
+    struct steering_plan steering;
+    struct sampler sampler;
+
+    bool started;  /* the gateway has been told so */
+    bool finished; /* likewise; it may still run, to feed its last token */
+    bool cancelled;
+    bool cold; /* what it would reuse takes room that it needs */
+
+    /* While it waits: another sequence is about to checkpoint tokens that it needs. */
+    const struct sequence *leader;
+    uint32_t leader_position;
+
+    /* While it runs. */
+    struct lease lease;
+    uint32_t read_end; /* where its prefill ends */
+    struct placements placements;
+
+    struct arena arena;
+};
+
+struct sequence_rules {
+    const struct model_card *card;
+    const struct control_vectors *vectors;
+    struct cache *history; /* see steering_plan */
+    uint32_t context_tokens;
+};
+
+/* Checks everything in the request, and copies what it needs. */
+struct sequence *sequence_create(const struct request *request, const struct sequence_rules *rules,
+                                 struct error *error);
+void sequence_destroy(struct sequence *sequence);
+
+static inline uint32_t sequence_unread_tokens(const struct sequence *sequence)
+{
+    return sequence->prefix.count - sequence->lease.position;
+}

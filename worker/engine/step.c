@@ -1,0 +1,204 @@
+/* One step: shares the rows out, runs the pass, draws tokens, and ends the replies that are done.
+ */
+#include <ctype.h>
+
+#include "worker/engine/state.h"
+
+/* The gateway stops a reply a few tokens after the client's last, so two cover it. */
+enum { ROLLING_PERIOD_TOKENS = 64, ROLLING_KEPT = 2 };
+
+static struct sequence *shortest_reader(struct engine *engine, const struct sequence *except)
+{
+    struct sequence *shortest = NULL;
+    FOR_QUEUE (sequence, &engine->running) {
+        uint32_t unread = sequence_unread_tokens(sequence);
+        if (unread > 1 && sequence != except &&
+            (!shortest || unread < sequence_unread_tokens(shortest)))
+            shortest = sequence;
+    }
+    return shortest;
+}
+
+/* Every reply advances. The chunk goes to the oldest read, but the shortest other one may have up
+ * to half of it, so that a question is not stuck behind a book. What is left goes in order of age.
+ */
+static void fill_batch(struct engine *engine)
+{
+    struct batcher *batcher = &engine->batcher;
+    uint32_t left = engine->budget.chunk_tokens;
+    struct sequence *oldest = NULL;
+    FOR_QUEUE (sequence, &engine->running) {
+        if (sequence_unread_tokens(sequence) <= 1)
+            batcher_add(batcher, sequence, 1);
+        else if (!oldest)
+            oldest = sequence;
+    }
+    if (!oldest)
+        return;
+
+    struct sequence *shortest = shortest_reader(engine, oldest);
+    uint32_t oldest_unread = sequence_unread_tokens(oldest);
+    if (shortest && sequence_unread_tokens(shortest) < oldest_unread && left > 1)
+        left -= batcher_add(batcher, shortest, left - MIN(oldest_unread, left / 2))->row_count;
+    else
+        shortest = NULL;
+    FOR_QUEUE (sequence, &engine->running) {
+        if (left > 0 && sequence != shortest && sequence_unread_tokens(sequence) > 1)
+            left -= batcher_add(batcher, sequence, left)->row_count;
+    }
+}
+
+static bool should_abandon(void *context)
+{
+    struct engine *engine = context;
+    engine->parts.poll(engine->parts.context);
+    return engine->waiting.count > 0;
+}
+
+static void count_reads(struct engine *engine)
+{
+    for (uint32_t i = 0; i < engine->batcher.batch.span_count; i++) {
+        const struct span *span = &engine->batcher.spans[i];
+        const struct sequence *sequence = engine->batcher.span_sequences[i];
+        if (sequence->purpose == PURPOSE_READ_AHEAD)
+            engine->totals.read_ahead_tokens += span->row_count;
+        else if (sequence->purpose == PURPOSE_REPLY && span->start_token < sequence->read_end)
+            engine->totals.read_tokens += span->row_count;
+    }
+}
+
+static size_t trailing_whitespace(struct text text)
+{
+    size_t count = 0;
+    while (count < text.length && isspace((unsigned char)text.bytes[text.length - 1 - count]))
+        count++;
+    return count;
+}
+
+/* Whether a client that trimmed the reply now would cut into its last token, and no further. */
+static bool starts_whitespace(const struct engine *engine, const struct sequence *sequence)
+{
+    const struct vocabulary *vocabulary = &engine->parts.card->vocabulary;
+    const uint32_t *last = &sequence->tokens[sequence->prefix.count - 1];
+    struct text text = vocabulary_text(vocabulary, last[0]);
+    size_t trailing = trailing_whitespace(text);
+    return trailing > 0 && (trailing < text.length ||
+                            trailing_whitespace(vocabulary_text(vocabulary, last[-1])) == 0);
+}
+
+/* The newest token has been appended, and not yet fed. */
+static void checkpoint_reply(struct engine *engine, struct sequence *sequence)
+{
+    struct cache *cache = &engine->cache;
+    uint32_t count = sequence->prefix.count;
+    if (sequence->skip_cache)
+        return;
+    if (cache->layout->recurrent && starts_whitespace(engine, sequence)) {
+        cache_thin(cache, &sequence->lease, CHECKPOINT_REWIND, 0);
+        cache_save(cache, &sequence->lease, CHECKPOINT_REWIND);
+    }
+
+    sequence->placements.count = 0;
+    if (sequence->finished) {
+        placements_insert(&sequence->placements, (struct placement){count, CHECKPOINT_REPLY});
+    } else if ((count - sequence->prompt_count) % ROLLING_PERIOD_TOKENS == 0) {
+        cache_thin(cache, &sequence->lease, CHECKPOINT_ROLLING, ROLLING_KEPT - 1);
+        placements_insert(&sequence->placements, (struct placement){count, CHECKPOINT_ROLLING});
+    }
+}
+
+static void finish(struct engine *engine, struct sequence *sequence, enum finish_reason reason)
+{
+    if (!sequence->finished && sequence->purpose == PURPOSE_REPLY)
+        engine_emit(engine, sequence, EVENT_FINISHED)->reason = reason;
+    sequence->finished = true;
+}
+
+static void accept_token(struct engine *engine, struct sequence *sequence,
+                         const struct drawn *drawn)
+{
+    if (!drawn->finite) {
+        schedule_fail(engine, sequence, "the model's logits are not finite");
+        cache_thin(&engine->cache, &sequence->lease, CHECKPOINT_NONE, 0);
+        schedule_retire(engine, sequence, CHECKPOINT_NONE);
+        return;
+    }
+    struct event *event = engine_emit(engine, sequence, EVENT_TOKEN);
+    event->token = drawn->token;
+    if (sequence->sampler.draw.logprobs) {
+        event->logprob = drawn->logprob;
+        event->top_count = sequence->sampler.draw.top_count;
+        event->top = drawn->top;
+    }
+    engine->totals.generated_tokens++;
+
+    /* A stop token is not part of the text, so the state before it is the one to keep. */
+    if (!sequence->ignore_eos && is_stop_token(engine->parts.card, drawn->token)) {
+        finish(engine, sequence, FINISH_STOP);
+        schedule_retire(engine, sequence, CHECKPOINT_REPLY);
+        return;
+    }
+    sequence->tokens[sequence->prefix.count++] = drawn->token;
+    sampler_accept(&sequence->sampler, drawn->token);
+    if (sequence->prefix.count == sequence->max_count)
+        finish(engine, sequence, FINISH_LENGTH);
+    checkpoint_reply(engine, sequence);
+}
+
+static struct sequence *output_sequence(const struct batcher *batcher, uint32_t output)
+{
+    return batcher->span_sequences[batcher->outputs[output].span];
+}
+
+static void draw_tokens(struct engine *engine)
+{
+    const struct model *model = engine->parts.model;
+    struct sample_op op = {
+        .logits = model->activations.logits,
+        .row_count = engine->batcher.batch.output_count,
+        .width = model->head.rows,
+        .token_count = engine->parts.card->vocabulary.token_count,
+        .draws = engine->draws,
+        .results = engine->results,
+    };
+    if (op.row_count == 0)
+        return;
+    for (uint32_t i = 0; i < op.row_count; i++)
+        engine->draws[i] = sampler_draw(&output_sequence(&engine->batcher, i)->sampler);
+    model->backend->table->sample(model->backend, &op);
+    for (uint32_t i = 0; i < op.row_count; i++)
+        accept_token(engine, output_sequence(&engine->batcher, i), &engine->results[i]);
+}
+
+/* A reply that reached its limit runs one step more, so that continuing it reads nothing. */
+static void retire_complete(struct engine *engine)
+{
+    FOR_QUEUE (sequence, &engine->running) {
+        bool fed = sequence->lease.position == sequence->max_count;
+        if (fed || (sequence->finished && sequence->skip_cache)) {
+            finish(engine, sequence, FINISH_LENGTH);
+            schedule_retire(engine, sequence, CHECKPOINT_NONE);
+        }
+    }
+}
+
+void step_run(struct engine *engine)
+{
+    struct batcher *batcher = &engine->batcher;
+    struct batch *batch = &batcher->batch;
+    batcher_start(batcher);
+    fill_batch(engine);
+    if (batcher->span_sequences[0]->purpose != PURPOSE_REPLY && batch->row_count > 0) {
+        batch->may_abandon = true;
+        batcher->spans[0].slot_out = cache_take_slot(&engine->cache);
+    }
+
+    bool completed = batch->row_count + batch->output_count == 0 ||
+                     model_forward(engine->parts.model, batch, should_abandon, engine);
+    batcher_finish(batcher, completed);
+    if (!completed)
+        return;
+    count_reads(engine);
+    draw_tokens(engine);
+    retire_complete(engine);
+}

@@ -1,0 +1,36 @@
+/* dogear-worker: one device's weights, cache and sampling, behind one socket. */
+#include <signal.h>
+#include <stdlib.h>
+
+#include "common/hub.h"
+#include "common/log.h"
+#include "worker/backend/backend.h"
+#include "worker/server.h"
+
+static bool run(struct settings *settings, struct error *error)
+{
+    if (settings->list_devices) {
+        backend_list_devices(stdout);
+        return true;
+    }
+    const char *source = arena_format(&settings->arena, "worker %s", settings->name);
+    if (!source)
+        return error_no_memory(error);
+    log_start(source, settings->verbose ? LOG_LEVEL_DEBUG : LOG_LEVEL_INFO);
+
+    const char *path = hub_resolve(settings->model, settings, error);
+    return path && server_run(settings, path, error);
+}
+
+int main(int count, char **arguments)
+{
+    struct settings settings;
+    struct error error;
+    signal(SIGPIPE, SIG_IGN);
+    log_start("dogear-worker", LOG_LEVEL_INFO);
+    bool ran = settings_parse(&settings, PROGRAM_WORKER, count - 1, arguments + 1, &error) &&
+               run(&settings, &error);
+    int status = ran ? EXIT_SUCCESS : error_report(&error);
+    settings_free(&settings);
+    return status;
+}

@@ -1,0 +1,46 @@
+/* Qwen3.5, 3.6 and 3.8, dense: gated delta layers, with gated attention in every fourth. */
+#include "worker/model/family.h"
+
+static bool is_attention(struct loader *loader, uint32_t index)
+{
+    const json_t *kinds = loader_setting(loader, NAME("layer_types", "attention.recurrent_layers"));
+    if (!kinds) {
+        struct name interval = NAME("full_attention_interval", "full_attention_interval");
+        return (index + 1) % loader_count(loader, interval, 4) == 0;
+    }
+
+    const json_t *kind = json_array_get(kinds, index);
+    const char *name = json_is_string(kind) ? json_string_value(kind) : "none";
+    if (json_is_false(kind) || strcmp(name, "full_attention") == 0)
+        return true;
+    if (!json_is_true(kind) && strcmp(name, "linear_attention") != 0)
+        loader_fail(loader, "layer %u has the type %s, which is not supported", index, name);
+    return false;
+}
+
+static void describe(struct loader *loader)
+{
+    struct attention_features features = {
+        .gated = true,
+        .head_norms = true,
+        .default_theta = 1e4F,
+        .default_rotary_share = 0.25F,
+    };
+    loader->norms_add_one = !loader->gguf;
+    describe_trunk(loader);
+    struct attention_op attention = describe_attention_shape(loader, &features);
+    struct delta_op delta = describe_delta_shape(loader);
+    /* Conversion reorders the value heads. Undoing that would cut quantised blocks in two. */
+    delta.heads_cycle = loader->gguf;
+
+    for (uint32_t i = 0; i < loader->model->layer_count; i++) {
+        struct layer *layer = describe_layer(loader, i);
+        if (is_attention(loader, i))
+            describe_attention(loader, layer, attention, &features);
+        else
+            describe_delta(loader, layer, delta);
+        describe_feed_forward(loader, layer, "post_attention_norm.weight");
+    }
+}
+
+const struct family family_qwen3_5 = {"qwen3_5", "qwen35", describe};

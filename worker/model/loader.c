@@ -1,0 +1,240 @@
+#include "worker/model/loader.h"
+
+#include <float.h>
+#include <inttypes.h>
+#include <stdarg.h>
+
+#include "common/log.h"
+
+enum { MAX_COUNT = 1 << 24, NAME_BYTES = 256 };
+
+void loader_fail(struct loader *loader, const char *format, ...)
+{
+    if (loader->failed)
+        return;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(loader->error->message, sizeof loader->error->message, format, arguments);
+    va_end(arguments);
+    loader->error->kind = ERROR_INPUT;
+    loader->failed = true;
+}
+
+static const char *spelling(const struct loader *loader, struct name name)
+{
+    return loader->gguf ? name.gguf : name.hugging_face;
+}
+
+static const json_t *follow(const json_t *object, const char *path)
+{
+    const char *dot = strchr(path, '.');
+    const json_t *value =
+        dot ? follow(json_object_getn(object, path, (size_t)(dot - path)), dot + 1)
+            : json_object_get(object, path);
+    return json_is_null(value) ? NULL : value;
+}
+
+const json_t *loader_setting(const struct loader *loader, struct name name)
+{
+    const json_t *config = loader->files->config;
+    if (!spelling(loader, name))
+        return NULL;
+    if (loader->gguf) {
+        char key[NAME_BYTES];
+        snprintf(key, sizeof key, "%s.%s", loader->architecture, name.gguf);
+        return json_object_get(config, key);
+    }
+    /* A model that also takes images keeps its language model's settings one level down. */
+    const json_t *inner = follow(json_object_get(config, "text_config"), name.hugging_face);
+    return inner ? inner : follow(config, name.hugging_face);
+}
+
+static double read_number(struct loader *loader, struct name name, double fallback)
+{
+    const json_t *value = loader_setting(loader, name);
+    if (!value && fallback == REQUIRED)
+        loader_fail(loader, "the setting %s is missing", spelling(loader, name));
+    return value ? json_number_value(value) : fallback;
+}
+
+uint32_t loader_count(struct loader *loader, struct name name, uint32_t fallback)
+{
+    double value = read_number(loader, name, fallback);
+    if (value >= 1 && value <= MAX_COUNT && value == (uint32_t)value)
+        return (uint32_t)value;
+    loader_fail(loader, "the setting %s is not a whole number from 1 to %d", spelling(loader, name),
+                MAX_COUNT);
+    return 1;
+}
+
+float loader_real(struct loader *loader, struct name name, float fallback)
+{
+    double value = read_number(loader, name, fallback);
+    if (value >= FLT_MIN && value <= FLT_MAX)
+        return (float)value;
+    loader_fail(loader, "the setting %s is not a positive number", spelling(loader, name));
+    return 1;
+}
+
+static void name_tensor(char full[NAME_BYTES], const struct loader *loader, struct name name)
+{
+    const char *own = spelling(loader, name);
+    if (loader->layer == NO_LAYER)
+        snprintf(full, NAME_BYTES, "%s%s", loader->trunk, own);
+    else
+        snprintf(full, NAME_BYTES, "%s%s.%d.%s", loader->trunk, loader->gguf ? "blk" : "layers",
+                 loader->layer, own);
+}
+
+const struct tensor *loader_find(const struct loader *loader, struct name name)
+{
+    char full[NAME_BYTES];
+    if (!spelling(loader, name))
+        return NULL;
+    name_tensor(full, loader, name);
+    return model_files_tensor(loader->files, full);
+}
+
+static bool has_shape(const struct tensor *tensor, size_t rows, size_t columns)
+{
+    const size_t wanted[] = {rows, columns};
+    size_t next = 0;
+    for (uint32_t i = 0; i <= tensor->rank; i++) {
+        while (next < COUNT_OF(wanted) && wanted[next] == 1)
+            next++;
+        if (i < tensor->rank && tensor->shape[i] != 1 &&
+            (next == COUNT_OF(wanted) || tensor->shape[i] != wanted[next++]))
+            return false;
+    }
+    return next == COUNT_OF(wanted);
+}
+
+static void refuse_shape(struct loader *loader, const struct tensor *tensor, size_t rows,
+                         size_t columns)
+{
+    struct buffer shape = {0};
+    for (uint32_t i = 0; i < tensor->rank; i++)
+        buffer_format(&shape, "%s%" PRIu64, i > 0 ? ", " : "", tensor->shape[i]);
+    loader_fail(loader, "tensor %s has the shape [%s], but the settings call for [%zu, %zu]",
+                tensor->name, buffer_text(&shape).bytes, rows, columns);
+    buffer_free(&shape);
+}
+
+/* A bias beside a weight would change the result, so it must not pass unnoticed. */
+static void refuse_bias(struct loader *loader, const struct tensor *tensor)
+{
+    char bias[NAME_BYTES];
+    const char *suffix = strrchr(tensor->name, '.');
+    if (!suffix || strcmp(suffix, ".weight") != 0)
+        return;
+    snprintf(bias, sizeof bias, "%.*s.bias", (int)(suffix - tensor->name), tensor->name);
+    if (model_files_tensor(loader->files, bias))
+        loader_fail(loader, "tensor %s is a bias, which this architecture does not have", bias);
+}
+
+static const struct tensor *require(struct loader *loader, struct name name, size_t rows,
+                                    size_t columns)
+{
+    char full[NAME_BYTES];
+    name_tensor(full, loader, name);
+    const struct tensor *tensor = model_files_tensor(loader->files, full);
+    if (!tensor)
+        loader_fail(loader, "tensor %s is missing", full);
+    else if (tensor->type == TENSOR_UNSUPPORTED)
+        loader_fail(loader, "tensor %s has the type %s, which is not supported", full,
+                    tensor->type_name);
+    else if (!has_shape(tensor, rows, columns) || MAX(rows, columns) > MAX_COUNT)
+        refuse_shape(loader, tensor, rows, columns);
+    else
+        refuse_bias(loader, tensor);
+    return loader->failed ? NULL : tensor;
+}
+
+struct matrix loader_matrix(struct loader *loader, struct name name, size_t rows, size_t columns)
+{
+    struct matrix matrix = {0};
+    const struct tensor *found = require(loader, name, rows, columns);
+    if (!found)
+        return matrix;
+    if (columns % tensor_formats[found->type].block_values != 0)
+        refuse_shape(loader, found, rows, columns);
+    loader->model->weight_bytes += found->bytes;
+    if (loader->checking)
+        return matrix;
+
+    struct backend *backend = loader->model->backend;
+    struct tensor tensor = *found;
+    tensor.rank = 2;
+    tensor.shape[0] = rows;
+    tensor.shape[1] = columns;
+    loader->failed = !backend->table->load_matrix(backend, &matrix, &tensor, loader->error);
+    model_files_release(found);
+    return matrix;
+}
+
+float *loader_scratch(struct loader *loader, size_t count)
+{
+    if (loader->failed)
+        return NULL;
+    float *floats = arena_alloc(&loader->scratch, count, sizeof *floats);
+    loader->failed = !floats && !error_no_memory(loader->error);
+    return floats;
+}
+
+float *loader_floats(struct loader *loader, struct name name, size_t rows, size_t columns)
+{
+    const struct tensor *tensor = require(loader, name, rows, columns);
+    float *floats = loader_scratch(loader, rows * columns);
+    if (tensor && floats)
+        tensor_to_floats(floats, tensor->type, tensor->data, rows * columns);
+    return floats;
+}
+
+const float *loader_upload(struct loader *loader, const float *floats, size_t count)
+{
+    struct backend *backend = loader->model->backend;
+    loader->model->weight_bytes += count * sizeof *floats;
+    if (loader->failed || loader->checking)
+        return NULL;
+    float *uploaded = backend->table->allocate(backend, count * sizeof *floats, loader->error);
+    loader->failed = !uploaded;
+    if (uploaded)
+        backend->table->upload(backend, uploaded, floats, count * sizeof *floats);
+    return uploaded;
+}
+
+const float *loader_vector(struct loader *loader, struct name name, size_t count)
+{
+    return loader_upload(loader, loader_floats(loader, name, 1, count), count);
+}
+
+const float *loader_norm(struct loader *loader, struct name name, size_t count)
+{
+    float *weight = loader_floats(loader, name, 1, count);
+    for (size_t i = 0; weight && loader->norms_add_one && i < count; i++)
+        weight[i] += 1;
+    return loader_upload(loader, weight, count);
+}
+
+size_t loader_segment(struct loader *loader, const char *name, enum segment_kind kind, size_t bytes)
+{
+    struct model *model = loader->model;
+    struct layout *layout = &model->layout;
+    if (loader->failed)
+        return 0;
+    CHECK(layout->segment_count <= model->layer_count * MAX_LAYER_SEGMENTS);
+
+    size_t *used_bytes = kind == SEGMENT_PAGED ? &layout->page_bytes : &layout->state_bytes;
+    size_t offset = *used_bytes;
+    *used_bytes += round_up(kind == SEGMENT_PAGED ? PAGE_TOKENS * bytes : bytes, SEGMENT_ALIGNMENT);
+    layout->recurrent |= kind == SEGMENT_RECURRENT;
+    layout->segments[layout->segment_count++] = (struct segment){
+        .name = name,
+        .layer = loader->layer == NO_LAYER ? model->layer_count : (uint32_t)loader->layer,
+        .device = model->backend,
+        .kind = kind,
+        .bytes = bytes,
+        .offset = offset,
+    };
+    return offset;
+}

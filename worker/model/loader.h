@@ -1,0 +1,58 @@
+/* What a family uses to describe itself: settings and tensors, each by its names in both layouts.
+ *
+ * The first failure sticks. Later calls do nothing and return harmless values, so a description
+ * reads straight through with no error handling. It runs twice: to check, and then to load. */
+#pragma once
+
+#include "worker/model/model.h"
+
+/* In config.json or among a folder's tensors, and in GGUF. NULL where a layout has no such thing.
+ */
+struct name {
+    const char *hugging_face;
+    const char *gguf;
+};
+
+#define NAME(hugging_face, gguf) ((struct name){hugging_face, gguf})
+
+enum { NO_LAYER = -1, REQUIRED = 0 };
+
+struct loader {
+    struct model *model;
+    const struct model_files *files;
+    bool gguf;
+    const char *architecture; /* opens GGUF's keys */
+    const char *trunk;        /* opens a folder's tensor names */
+    int layer;                /* whose tensors are being named, or NO_LAYER */
+    bool checking;            /* nothing goes to the device yet */
+    bool norms_add_one;       /* the file's norm weights lack the 1 that the model adds */
+    struct arena scratch;
+    bool failed;
+    struct error *error;
+};
+
+void loader_fail(struct loader *loader, const char *format, ...) PRINTF_LIKE(2);
+
+/* NULL if absent or null. A dot in a folder's name leads into an object. */
+const json_t *loader_setting(const struct loader *loader, struct name name);
+/* At least 1, and small enough that shapes made from it do not overflow. */
+uint32_t loader_count(struct loader *loader, struct name name, uint32_t fallback);
+/* Above 0. */
+float loader_real(struct loader *loader, struct name name, float fallback);
+
+/* NULL if absent. */
+const struct tensor *loader_find(const struct loader *loader, struct name name);
+struct matrix loader_matrix(struct loader *loader, struct name name, size_t rows, size_t columns);
+/* A tensor of [rows, columns], whatever dimensions of 1 it also has, as host floats. They are
+ * valid until the loader is done, and NULL after a failure. */
+float *loader_floats(struct loader *loader, struct name name, size_t rows, size_t columns);
+/* Zeroed host floats, likewise. */
+float *loader_scratch(struct loader *loader, size_t count);
+/* The same floats on the device. */
+const float *loader_upload(struct loader *loader, const float *floats, size_t count);
+const float *loader_vector(struct loader *loader, struct name name, size_t count);
+const float *loader_norm(struct loader *loader, struct name name, size_t count);
+
+/* Declares a segment of the current layer, and returns its offset. */
+size_t loader_segment(struct loader *loader, const char *name, enum segment_kind kind,
+                      size_t bytes);

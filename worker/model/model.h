@@ -1,0 +1,94 @@
+/* A loaded model and its one forward pass. Families differ by what their layers hold, never by
+ * name. */
+#pragma once
+
+#include "common/model_files.h"
+#include "worker/backend/backend.h"
+
+enum mixer_kind { MIXER_ATTENTION, MIXER_DELTA };
+
+/* Each operation is filled in at load, but for its activations. */
+struct attention_mixer {
+    struct matrix query; /* [query_heads * head_dim, twice that if gated; width] */
+    struct matrix key;   /* [kv_heads * head_dim, width] */
+    struct matrix value; /* [kv_heads * head_dim, width] */
+    struct attention_op attention;
+};
+
+struct delta_mixer {
+    struct matrix qkv;      /* [convolution.channels, width] */
+    struct matrix gate;     /* [value_heads * value_dim, width] */
+    struct matrix decay;    /* [value_heads, width] */
+    struct matrix strength; /* [value_heads, width] */
+    struct convolution_op convolution;
+    struct delta_op delta;
+};
+
+struct feed_forward {
+    const float *norm;  /* [width] */
+    struct matrix gate; /* [inner, width] */
+    struct matrix up;   /* [inner, width] */
+    struct matrix down; /* [width, inner] */
+};
+
+struct layer {
+    enum mixer_kind kind;
+    const float *mixer_norm; /* [width] */
+    union {
+        struct attention_mixer attention;
+        struct delta_mixer delta;
+    };
+    struct matrix mixer_out; /* [width, what the mixer yields] */
+    struct feed_forward feed_forward;
+    const float *directions; /* [control vectors, width] that steer this layer's result, or NULL */
+};
+
+enum { MAX_LAYERS = 1024, MAX_LAYER_SEGMENTS = 2 };
+
+/* Device memory. A row of `inner` has room for all that one half of a layer computes. */
+struct activations {
+    float *residual; /* [rows, width] */
+    float *normed;   /* [rows or outputs, width] */
+    float *inner;    /* [rows, inner_width] */
+    float *logits;   /* [outputs, embedding.rows] */
+};
+
+struct model {
+    struct backend *backend;
+    const char *family;
+    uint32_t width;
+    uint32_t context_tokens; /* that it was made for */
+    float epsilon;
+    size_t weight_bytes;
+
+    struct matrix embedding; /* [vocabulary, width] */
+    uint32_t layer_count;
+    struct layer *layers;
+    const float *final_norm; /* [width] */
+    struct matrix head;      /* [vocabulary, width]; may be the embedding */
+    bool steer_by_projection;
+
+    struct layout layout;
+    size_t last_row_offset;
+    struct activations activations;
+    struct arena arena;
+};
+
+/* Checks every setting and tensor before it loads any. The files may be closed afterwards. Free the
+ * model whether or not this succeeds. */
+bool model_load(struct model *model, const struct model_files *files, struct backend *backend,
+                struct error *error);
+/* The device memory goes when the backend closes. */
+void model_free(struct model *model);
+
+/* Allocates activations and prepares the backend. The caller sets the limits that concern batches,
+ * and the model adds its own. */
+bool model_prepare(struct model *model, struct backend_limits limits, struct error *error);
+
+typedef bool abandon_function(void *context);
+
+/* Leaves the batch's outputs in activations.logits. If the batch may be abandoned, `abandon` is
+ * asked between layers. False if it said yes; the spans' slot_out and snapshots are then garbage.
+ */
+bool model_forward(const struct model *model, const struct batch *batch, abandon_function *abandon,
+                   void *context);

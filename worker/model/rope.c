@@ -1,0 +1,157 @@
+/* RoPE's frequencies, with the ways that models stretch them for long contexts. They are computed
+ * in f32, as transformers does: more precision would drift from it at large positions. */
+#include <math.h>
+
+#include "worker/model/family.h"
+
+/* A folder has a RoPE setting in one of three places, by the age of the library that wrote it. */
+struct rope_name {
+    char path[96];
+    const char *gguf;
+};
+
+static struct rope_name locate(const struct loader *loader, const char *key, const char *gguf)
+{
+    static const char *const parents[] = {"rope_scaling.", "rope_parameters.", ""};
+    struct rope_name name = {.gguf = gguf};
+    for (size_t i = 0; i < COUNT_OF(parents); i++) {
+        snprintf(name.path, sizeof name.path, "%s%s", parents[i], key);
+        if (loader_setting(loader, NAME(name.path, NULL)))
+            break;
+    }
+    return name;
+}
+
+static const json_t *rope_setting(const struct loader *loader, const char *key, const char *gguf)
+{
+    struct rope_name name = locate(loader, key, gguf);
+    return loader_setting(loader, NAME(name.path, name.gguf));
+}
+
+static float rope_real(struct loader *loader, const char *key, const char *gguf, float fallback)
+{
+    struct rope_name name = locate(loader, key, gguf);
+    return loader_real(loader, NAME(name.path, name.gguf), fallback);
+}
+
+struct spectrum {
+    float *frequencies;
+    uint32_t count;
+    float theta;
+    float magnitude;
+};
+
+static float read_factor(struct loader *loader)
+{
+    return rope_real(loader, "factor", "rope.scaling.factor", REQUIRED);
+}
+
+static float read_original_context(struct loader *loader)
+{
+    return rope_real(loader, "original_max_position_embeddings",
+                     "rope.scaling.original_context_length", (float)loader->model->context_tokens);
+}
+
+/* Slows a frequency by `factor` where `share` is 1 or more, and not at all where it is 0 or less.
+ */
+static float stretch(float frequency, float factor, float share)
+{
+    share = fminf(fmaxf(share, 0), 1);
+    return frequency / factor * share + frequency * (1 - share);
+}
+
+/* The pair that turns `turns` times over `context` tokens. */
+static double pair_with_turns(const struct spectrum *spectrum, double turns, double context)
+{
+    return spectrum->count * log(context / (turns * 2 * M_PI)) / log((double)spectrum->theta);
+}
+
+static void stretch_yarn(struct loader *loader, struct spectrum *spectrum)
+{
+    float factor = read_factor(loader);
+    float context = read_original_context(loader);
+    float fast = rope_real(loader, "beta_fast", "rope.scaling.yarn_beta_fast", 32);
+    float slow = rope_real(loader, "beta_slow", "rope.scaling.yarn_beta_slow", 1);
+    if (rope_setting(loader, "mscale", NULL) ||
+        json_is_false(rope_setting(loader, "truncate", NULL)))
+        loader_fail(loader, "YaRN with mscale, or without truncation, is not supported");
+
+    double low = fmax(floor(pair_with_turns(spectrum, fast, context)), 0);
+    double high = fmin(ceil(pair_with_turns(spectrum, slow, context)), 2.0 * spectrum->count - 1);
+    for (uint32_t i = 0; i < spectrum->count; i++)
+        spectrum->frequencies[i] =
+            stretch(spectrum->frequencies[i], factor, (float)((i - low) / fmax(high - low, 1e-3)));
+    spectrum->magnitude = rope_real(loader, "attention_factor", "rope.scaling.yarn_attn_factor",
+                                    1 + 0.1F * logf(fmaxf(factor, 1)));
+
+    /* Positions past 2^24 have no exact f32. */
+    struct model *model = loader->model;
+    model->context_tokens = MAX(model->context_tokens, (uint32_t)fminf(factor * context, 0x1p24F));
+}
+
+static void stretch_llama3(struct loader *loader, struct spectrum *spectrum)
+{
+    float factor = read_factor(loader);
+    float context = read_original_context(loader);
+    float low = rope_real(loader, "low_freq_factor", NULL, 1);
+    float high = rope_real(loader, "high_freq_factor", NULL, 4);
+    for (uint32_t i = 0; i < spectrum->count; i++) {
+        float turns = context * spectrum->frequencies[i] / (2 * (float)M_PI);
+        spectrum->frequencies[i] =
+            stretch(spectrum->frequencies[i], factor, (high - turns) / (high - low));
+    }
+}
+
+static void stretch_as_configured(struct loader *loader, struct spectrum *spectrum)
+{
+    const json_t *setting = rope_setting(loader, "rope_type", "rope.scaling.type");
+    const char *type = json_string_value(setting ? setting : rope_setting(loader, "type", NULL));
+    if (!type || strcmp(type, "default") == 0 || strcmp(type, "none") == 0)
+        return;
+    if (strcmp(type, "yarn") == 0) {
+        stretch_yarn(loader, spectrum);
+    } else if (strcmp(type, "llama3") == 0) {
+        stretch_llama3(loader, spectrum);
+    } else if (strcmp(type, "linear") == 0) {
+        for (uint32_t i = 0; i < spectrum->count; i++)
+            spectrum->frequencies[i] /= read_factor(loader);
+    } else {
+        loader_fail(loader, "RoPE scaling of type %s is not supported", type);
+    }
+}
+
+/* GGUF stores Llama 3's stretching ready-made. */
+static void stretch_as_stored(struct loader *loader, struct spectrum *spectrum)
+{
+    struct name name = NAME(NULL, "rope_freqs.weight");
+    if (!loader_find(loader, name))
+        return;
+    const float *divisors = loader_floats(loader, name, 1, spectrum->count);
+    for (uint32_t i = 0; divisors && i < spectrum->count; i++)
+        spectrum->frequencies[i] /= divisors[i];
+}
+
+struct rope describe_rope(struct loader *loader, const struct attention_features *features,
+                          uint32_t head_dim)
+{
+    float share = rope_real(loader, "partial_rotary_factor", NULL, features->default_rotary_share);
+    uint32_t turning = (uint32_t)fmaxf((float)head_dim * fminf(share, 1), 1);
+    turning = loader_count(loader, NAME(NULL, "rope.dimension_count"), turning);
+    if (turning % 2 != 0 || turning > head_dim)
+        loader_fail(loader, "RoPE cannot turn %u values of a head of %u", turning, head_dim);
+
+    struct spectrum spectrum = {
+        .frequencies = loader_scratch(loader, turning / 2),
+        .count = turning / 2,
+        .theta = rope_real(loader, "rope_theta", "rope.freq_base", features->default_theta),
+        .magnitude = 1,
+    };
+    if (!spectrum.frequencies)
+        return (struct rope){0};
+    for (uint32_t i = 0; i < spectrum.count; i++)
+        spectrum.frequencies[i] = 1 / powf(spectrum.theta, (float)(2 * i) / (float)turning);
+    stretch_as_configured(loader, &spectrum);
+    stretch_as_stored(loader, &spectrum);
+    return (struct rope){loader_upload(loader, spectrum.frequencies, spectrum.count),
+                         spectrum.count, features->adjacent_pairs, spectrum.magnitude};
+}

@@ -1,0 +1,7 @@
+/* A worker's life: it loads the model, and serves whichever gateway is connected to its socket. */
+#pragma once
+
+#include "common/settings.h"
+
+/* Returns true after SIGTERM or SIGINT. */
+bool server_run(const struct settings *settings, const char *model_path, struct error *error);
