@@ -1,0 +1,52 @@
+"""Fixtures for tests of the worker: devices to run on, and random-weight models."""
+
+import functools
+import itertools
+
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from support import models
+from support.devices import DEVICES
+from support.shapes import QUANTISABLE, SHAPES, TINY
+
+
+@pytest.fixture(scope="session", params=DEVICES, ids=lambda device: device.label)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(
+    scope="session",
+    params=[device for device in DEVICES if device.main],
+    ids=lambda device: device.label,
+)
+def main_device(request):
+    return request.param
+
+
+class Zoo:
+    """Writes each model when it is first asked for."""
+
+    def __init__(self, directory):
+        self.directory = directory
+        self.folder = functools.cache(self.folder)
+        self.gguf = functools.cache(self.gguf)
+        self.quantised = functools.cache(self.quantised)
+
+    def folder(self, name):
+        return models.write_folder(self.directory / name, (SHAPES | {"tiny": TINY})[name])
+
+    def gguf(self, name):
+        return models.write_gguf(self.directory / f"{name}.gguf", SHAPES[name])
+
+    def quantised(self, dequantised=False):
+        """Has every quantised type."""
+        turns = itertools.cycle(Type[name] for name in models.QUANTISED)
+        path = self.directory / f"quantised-{dequantised}.gguf"
+        return models.write_gguf(path, QUANTISABLE, lambda name: next(turns), dequantised)
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    return Zoo(tmp_path_factory.mktemp("models"))

@@ -1,0 +1,61 @@
+"""The devices that the worker's tests run on. Tests take one through the `device` fixture."""
+
+import os
+import subprocess
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from support.servers import program
+
+
+@dataclass(frozen=True)
+class Device:
+    label: str
+    name: str  # for --device
+    # The largest error in a logit, as a share of the logits' standard deviation.
+    float_tolerance: float = 0.01  # keys and values are stored as f16
+    rounding_tolerance: float = 0.05  # one quantised matrix, whose inputs are rounded to bytes
+    quantised_tolerance: float = 0.15  # a whole model of them
+    # Within the build.
+    worker: str = "worker/dogear-worker"
+    tools: str = "tests/tools"
+    environment: dict[str, str] = field(default_factory=dict)
+    # Whether the long tests of the engine and the cache run on it. They cover no more kernels.
+    main: bool = False
+
+    def run(self, tool, model, *arguments, options=()):
+        """Runs a tool of tests/tools, which takes its arguments, "--", and a worker's options."""
+        command = [program(self.tools) / tool, *arguments, "--", "--model", model]
+        command += ["--device", self.name, "--numerics", "exact", *options]
+        done = subprocess.run(
+            [str(word) for word in command],
+            env=os.environ | self.environment,
+            capture_output=True,
+            check=False,
+        )
+        assert done.returncode == 0, (
+            done.stdout[-4000:].decode(errors="replace") + done.stderr.decode()
+        )
+        return done.stdout
+
+    def logits(self, model, tokens, chunks="4096", companions=0, resume_at=0, options=()):
+        """[token, vocabulary]. See tools/logits.c."""
+        listed = ",".join(map(str, tokens))
+        output = self.run("logits", model, listed, chunks, companions, resume_at, options=options)
+        return np.frombuffer(output, np.float32).reshape(len(tokens), -1)
+
+
+def cpu_devices():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    needs = {
+        "avx512": {"avx512bw", "avx512vl", "avx512dq", "avx512_vnni"},
+        "avx2": {"avx2", "fma"},
+        "portable": set(),
+    }
+    sets = [name for name, needed in needs.items() if needed <= flags]
+    return [Device(name, f"cpu:{name}", main=name == sets[0]) for name in sets]
+
+
+DEVICES = cpu_devices()

@@ -1,0 +1,303 @@
+"""Writes seeded random-weight models, as Hugging Face folders and as GGUF files.
+
+A shape gives the same model in both layouts. Token N is byte N; then come MERGED and ADDED, and the
+rest of the rows are padding.
+"""
+
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from support.shapes import Shape
+
+MERGED = ["\n\n", "QZ"]
+CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+ADDED = [*CONTROL, "<think>", "</think>", "<tool_call>", "</tool_call>"]
+TOKEN = {text: 256 + index for index, text in enumerate(MERGED + ADDED)}
+TEMPLATE = Path(__file__).with_name("chat.jinja").read_text()
+SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+EPSILON = 1e-5
+QUANTISED = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
+
+VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+INVISIBLE = [byte for byte in range(256) if byte not in VISIBLE]
+LETTERS = [chr(byte if byte in VISIBLE else 256 + INVISIBLE.index(byte)) for byte in range(256)]
+MERGES = [[LETTERS[byte] for byte in text.encode()] for text in MERGED]
+ORDINARY = LETTERS + ["".join(pair) for pair in MERGES]
+
+
+def generator(name: str) -> np.random.Generator:
+    return np.random.default_rng(zlib.crc32(name.encode()))
+
+
+def adds_one(shape: Shape, name: str) -> bool:
+    return shape.hybrid and name.endswith("norm.weight") and "linear_attn" not in name
+
+
+def random_tensor(shape: Shape, name: str, size: tuple[int, ...]) -> np.ndarray:
+    """Nothing keeps its usual first value of 0 or 1, which would hide mistakes."""
+    noise = generator(name).standard_normal(size, dtype=np.float32)
+    if name.endswith("A_log"):
+        return noise - 3  # so that the state remembers dozens of tokens
+    if name.endswith("norm.weight"):
+        return 0.2 * noise + (0 if adds_one(shape, name) else 1)
+    return noise / np.float32(np.sqrt(size[-1]))
+
+
+def config_of(shape: Shape) -> dict[str, Any]:
+    config = {
+        "model_type": shape.family,
+        "hidden_size": shape.width,
+        "intermediate_size": shape.inner,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_dim,
+        "vocab_size": shape.vocabulary,
+        "max_position_embeddings": shape.context,
+        "rms_norm_eps": EPSILON,
+        "hidden_act": "silu",
+        "tie_word_embeddings": shape.tied,
+        "rope_parameters": shape.rope_parameters,
+        "eos_token_id": TOKEN["<|im_end|>"],
+    }
+    if shape.hybrid:
+        kinds = ("linear_attention", "full_attention")
+        config |= {
+            "model_type": "qwen3_5_text",
+            "layer_types": [kinds[shape.is_attention(layer)] for layer in range(shape.layers)],
+            "linear_num_key_heads": shape.key_heads,
+            "linear_num_value_heads": shape.value_heads,
+            "linear_key_head_dim": shape.key_dim,
+            "linear_value_head_dim": shape.value_dim,
+            "linear_conv_kernel_dim": 4,
+        }
+    return config
+
+
+def tokenizer_json() -> dict[str, Any]:
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    byte_level = {"type": "ByteLevel"} | dict.fromkeys(
+        ("add_prefix_space", "trim_offsets", "use_regex"), False
+    )
+    split = {"type": "Split", "pattern": {"Regex": SPLIT}, "behavior": "Isolated", "invert": False}
+    return {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": TOKEN[text], "content": text, "special": text in CONTROL} | flags
+            for text in ADDED
+        ],
+        "normalizer": {"type": "NFC"},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, byte_level]},
+        "decoder": byte_level,
+        "model": {
+            "type": "BPE",
+            "vocab": {text: token for token, text in enumerate(ORDINARY)},
+            "merges": MERGES,
+        },
+    }
+
+
+def write_safetensors(path: Path, tensors: dict[str, np.ndarray], dtype: str = "F32") -> None:
+    header, data = {}, b""
+    for name, values in tensors.items():
+        stored = gguf.quantize(values, Type[dtype]).tobytes()
+        offsets = [len(data), len(data) + len(stored)]
+        header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": offsets}
+        data += stored
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+
+def random_tensors(shape: Shape) -> dict[str, np.ndarray]:
+    return {name: random_tensor(shape, name, size) for name, size in shape.tensors().items()}
+
+
+def write_folder(
+    path: Path, shape: Shape, dtype: str = "F32", shards: int = 1, wrapped: bool = False
+) -> Path:
+    """A wrapped one is laid out as published models that also take images are."""
+    tensors, config = random_tensors(shape), config_of(shape)
+    if wrapped:
+        tensors = {re.sub(r"^model", "model.language_model", n): t for n, t in tensors.items()}
+        tensors["model.visual.unused.weight"] = np.ones((2, 2, 2, 2, 2), np.float32)
+        config = {"model_type": shape.family, "text_config": config}
+    documents = {
+        "config.json": config,
+        "tokenizer.json": tokenizer_json(),
+        "tokenizer_config.json": {"eos_token": "<|im_end|>", "chat_template": TEMPLATE},
+    }
+    path.mkdir()
+    if shards == 1:
+        write_safetensors(path / "model.safetensors", tensors, dtype)
+    else:
+        files = [f"model-{index + 1:05}-of-{shards:05}.safetensors" for index in range(shards)]
+        homes = dict(zip(tensors, itertools.cycle(files)))
+        documents["model.safetensors.index.json"] = {"metadata": {}, "weight_map": homes}
+        for file in files:
+            write_safetensors(
+                path / file, {n: t for n, t in tensors.items() if homes[n] == file}, dtype
+            )
+    for name, document in documents.items():
+        (path / name).write_text(json.dumps(document))
+    return path
+
+
+def cycle_value_heads(shape: Shape, values: np.ndarray, axis: int, head_size: int) -> np.ndarray:
+    """Reorders the value heads at the end of an axis, so that they go round the key heads."""
+    count = shape.value_heads * head_size
+    start = values.shape[axis] - count
+    order = np.arange(count).reshape(shape.key_heads, -1, head_size).swapaxes(0, 1).ravel()
+    return values.take(np.concatenate([np.arange(start), start + order]), axis)
+
+
+def convert_tensor(shape: Shape, name: str, values: np.ndarray) -> np.ndarray:
+    """What conversion to GGUF does to a tensor."""
+    if adds_one(shape, name):
+        return values + 1
+    if shape.family == "llama" and re.search(r"[qk]_proj", name):
+        halves = values.reshape(-1, 2, shape.head_dim // 2, shape.width)
+        return halves.swapaxes(1, 2).reshape(values.shape)
+    if re.search(r"in_proj_(qkv|z)|conv1d", name):
+        return cycle_value_heads(shape, values.squeeze(), 0, shape.value_dim)
+    if re.search(r"in_proj_[ab]|dt_bias|A_log", name):
+        return cycle_value_heads(shape, -np.exp(values) if "A_log" in name else values, 0, 1)
+    if "out_proj" in name:
+        return cycle_value_heads(shape, values, 1, shape.value_dim)
+    return values
+
+
+def random_blocks(name: str, size: tuple[int, ...], kind: Type) -> np.ndarray:
+    """Random bits, with scales that give the spread of random_tensor and a mean near 0."""
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    count = size[0] * size[1] // block_values
+    blocks = np.frombuffer(generator(name).bytes(count * block_bytes), np.uint8)
+    halves = blocks.reshape(count, block_bytes).view(np.float16).copy()
+    minimum = {Type.Q4_1: -7.5, Type.Q5_1: -15.5, Type.Q4_K: 7.5, Type.Q5_K: 15.5}.get(kind)
+
+    def set_scales(scale: float) -> None:
+        scales = scale * generator(name).uniform(0.5, 1.5, count)
+        halves[:, -1 if kind == Type.Q6_K else 0] = scales
+        if minimum:
+            halves[:, 1] = minimum * scales
+
+    set_scales(1)
+    set_scales(1 / gguf.dequantize(halves[:256].view(np.uint8), kind).std() / np.sqrt(size[1]))
+    return halves.view(np.uint8).reshape(size[0], -1)
+
+
+def describe_rope(writer: gguf.GGUFWriter, shape: Shape) -> None:
+    rope = shape.rope_parameters
+    turning = int(shape.head_dim * rope.get("partial_rotary_factor", 1))
+    writer.add_rope_dimension_count(turning)
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if rope["rope_type"] == "llama3":
+        frequencies = rope["rope_theta"] ** (-np.arange(0, turning, 2) / turning)
+        turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
+        limits = [rope["low_freq_factor"], rope["high_freq_factor"]]
+        divisors = 1 / np.interp(turns, limits, [1 / rope["factor"], 1])
+        writer.add_tensor("rope_freqs.weight", divisors.astype(np.float32))
+    elif rope["rope_type"] != "default":
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
+        writer.add_rope_scaling_factor(rope["factor"])
+        writer.add_rope_scaling_orig_ctx_len(rope.get("original_max_position_embeddings", 1))
+
+
+def describe_model(writer: gguf.GGUFWriter, shape: Shape) -> None:
+    writer.add_block_count(shape.layers)
+    writer.add_context_length(shape.context)
+    writer.add_embedding_length(shape.width)
+    writer.add_feed_forward_length(shape.inner)
+    writer.add_head_count(shape.heads)
+    writer.add_head_count_kv(shape.kv_heads)
+    writer.add_key_length(shape.head_dim)
+    writer.add_value_length(shape.head_dim)
+    writer.add_layer_norm_rms_eps(EPSILON)
+    describe_rope(writer, shape)
+    if shape.hybrid:
+        writer.add_rope_dimension_sections([11, 11, 10, 0])
+        writer.add_full_attention_interval(shape.attention_every)
+        writer.add_ssm_conv_kernel(4)
+        writer.add_ssm_state_size(shape.key_dim)
+        writer.add_ssm_group_count(shape.key_heads)
+        writer.add_ssm_time_step_rank(shape.value_heads)
+        writer.add_ssm_inner_size(shape.value_heads * shape.value_dim)
+
+
+def describe_tokenizer(writer: gguf.GGUFWriter, shape: Shape, padded: bool) -> None:
+    kinds = gguf.TokenType
+    rest = range(shape.vocabulary - len(ORDINARY) - len(ADDED))
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen35")
+    writer.add_token_list(ORDINARY + ADDED + [f"~{index}" for index in rest])
+    writer.add_token_types(
+        [kinds.NORMAL] * len(ORDINARY)
+        + [kinds.CONTROL if text in CONTROL else kinds.USER_DEFINED for text in ADDED]
+        + [kinds.UNUSED if padded else kinds.NORMAL] * len(rest)
+    )
+    writer.add_token_merges([" ".join(pair) for pair in MERGES])
+    writer.add_bos_token_id(TOKEN["<|endoftext|>"])
+    writer.add_eos_token_id(TOKEN["<|im_end|>"])
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(TEMPLATE)
+
+
+def finish_gguf(writer: gguf.GGUFWriter) -> Path:
+    """Returns the first file."""
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return writer.format_shard_names(writer.path)[0]
+
+
+def write_gguf(
+    path: Path,
+    shape: Shape,
+    type_of: Callable[[str], Type] = lambda name: Type.F32,
+    dequantised: bool = False,
+    tensors_a_file: int = 0,
+    padded: bool = True,
+) -> Path:
+    """`type_of` gets each matrix's name. A quantised matrix is random blocks, not the folder's;
+    `dequantised` stores the values of those same blocks as F32."""
+    architecture = {"qwen3_5": gguf.MODEL_ARCH.QWEN35, "qwen3": gguf.MODEL_ARCH.QWEN3}.get(
+        shape.family, gguf.MODEL_ARCH.LLAMA
+    )
+    names = gguf.TensorNameMap(architecture, shape.layers)
+    writer = gguf.GGUFWriter(
+        path, gguf.MODEL_ARCH_NAMES[architecture], split_max_tensors=tensors_a_file
+    )
+    describe_model(writer, shape)
+    describe_tokenizer(writer, shape, padded)
+    for name, size in shape.tensors().items():
+        new_name = names.get_name(name.replace("dt_bias", "dt_proj.bias"), (".weight", ".bias"))
+        kind = type_of(new_name) if len(size) == 2 else Type.F32
+        if gguf.GGML_QUANT_SIZES[kind][0] > 1:
+            stored = random_blocks(name, size, kind)
+        else:
+            stored = gguf.quantize(
+                convert_tensor(shape, name, random_tensor(shape, name, size)), kind
+            )
+        if dequantised:
+            stored, kind = gguf.dequantize(stored, kind), Type.F32
+        writer.add_tensor(new_name, stored, raw_dtype=kind)
+    return finish_gguf(writer)
+
+
+def write_control_vector(path: Path, directions: dict[int, np.ndarray]) -> Path:
+    writer = gguf.GGUFWriter(path, "controlvector")
+    for layer, direction in directions.items():
+        writer.add_tensor(f"direction.{layer}", direction.astype(np.float32))
+    return finish_gguf(writer)

@@ -1,0 +1,42 @@
+"""What transformers says, and how results are held against it."""
+
+import functools
+
+import numpy as np
+
+
+@functools.cache
+def reference_model(path):
+    # Imported late, since that takes seconds.
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model, loading = AutoModelForCausalLM.from_pretrained(
+        path, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(loading.values()), loading
+    return model.eval().requires_grad_(False)
+
+
+def reference_logits(path, tokens):
+    import torch
+
+    return reference_model(path)(torch.tensor([list(tokens)]), use_cache=False).logits[0].numpy()
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, count).tolist()
+
+
+def assert_close(logits, expected, tolerance):
+    """The tolerance is a share of the logits' standard deviation. NaN fails."""
+    assert logits.shape == expected.shape
+    error = np.abs(logits - expected).max() / expected.std()
+    assert error <= tolerance
+
+
+def assert_identical(logits, expected):
+    assert np.isfinite(expected).all()
+    assert logits.shape == expected.shape
+    differing = np.flatnonzero((logits.view(np.uint32) != expected.view(np.uint32)).any(axis=1))
+    assert differing.size == 0, f"the logits differ after tokens {differing}"

@@ -1,0 +1,95 @@
+"""Logits against transformers, for every family and file layout."""
+
+import json
+import shutil
+from pydoc_data.topics import topics
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
+
+from support import models
+from support.devices import cpu_devices
+from support.oracle import assert_close, assert_identical, random_tokens, reference_logits
+from support.shapes import QUANTISABLE, SHAPES
+
+# Over two page edges.
+TOKENS = random_tokens(135)
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.mark.parametrize("layout", ["folder", "gguf"])
+@pytest.mark.parametrize("name", SHAPES)
+def test_family_matches_transformers(device, zoo, name, layout):
+    logits = device.logits(getattr(zoo, layout)(name), TOKENS)
+    assert_close(logits, reference_logits(zoo.folder(name), TOKENS), device.float_tolerance)
+
+
+@pytest.mark.parametrize("dtype", ["F16", "BF16"])
+def test_16_bit_folder_matches_transformers(device, tmp_path, dtype):
+    folder = models.write_folder(tmp_path / "model", SHAPES["hybrid-odd"], dtype)
+    expected = reference_logits(folder, TOKENS)
+    assert_close(device.logits(folder, TOKENS), expected, device.float_tolerance)
+
+
+@pytest.mark.parametrize("kind", ["F16", "BF16", *models.QUANTISED])
+def test_gguf_type_matches_its_values_as_floats(device, tmp_path, kind):
+    """The `gguf` package decides what the bits mean. Only the embedding and the head have the type,
+    so inputs are rounded once, and no random layers amplify that."""
+
+    def logits(dequantised):
+        types = {"token_embd.weight": Type[kind], "output.weight": Type[kind]}
+        path = tmp_path / f"{dequantised}.gguf"
+        models.write_gguf(path, QUANTISABLE, lambda name: types.get(name, Type.F32), dequantised)
+        return device.logits(path, TOKENS[:20])
+
+    tolerance = device.rounding_tolerance if kind in models.QUANTISED else device.float_tolerance
+    assert_close(logits(dequantised=False), logits(dequantised=True), tolerance)
+
+
+def test_quantised_model_matches_its_values_as_floats(device, zoo):
+    expected = device.logits(zoo.quantised(dequantised=True), TOKENS[:20])
+    assert_close(device.logits(zoo.quantised(), TOKENS[:20]), expected, device.quantised_tolerance)
+
+
+def test_shards_and_wrappers_change_nothing(main_device, zoo, tmp_path):
+    shape, tokens = SHAPES["hybrid-odd"], TOKENS[:8]
+    folder = models.write_folder(tmp_path / "model", shape, shards=3, wrapped=True)
+    expected = main_device.logits(zoo.folder("hybrid-odd"), tokens)
+    assert_identical(main_device.logits(folder, tokens), expected)
+
+    models.write_gguf(tmp_path / "split.gguf", shape, tensors_a_file=30)
+    parts = sorted(tmp_path.glob("split-*-of-00002.gguf"))
+    expected = main_device.logits(zoo.gguf("hybrid-odd"), tokens)
+    assert len(parts) == 2
+    for part in parts:
+        assert_identical(main_device.logits(part, tokens), expected)
+
+
+def test_older_config_reads_alike(main_device, zoo, tmp_path):
+    folder = shutil.copytree(zoo.folder("llama3"), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["rope_scaling"] = config.pop("rope_parameters")
+    config["rope_theta"] = config["rope_scaling"].pop("rope_theta")
+    config["head_dim"] = None
+    saved_on_windows = "\ufeff" + json.dumps(config, indent=2).replace("\n", "\r\n")
+    (folder / "config.json").write_bytes(saved_on_windows.encode())
+    expected = main_device.logits(zoo.folder("llama3"), TOKENS[:8])
+    assert_identical(main_device.logits(folder, TOKENS[:8]), expected)
+
+
+@pytest.mark.slow
+def test_real_model_picks_the_tokens_that_transformers_does():
+    folder = snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.safetensors"])
+    # English prose that every machine with Python has.
+    text = topics["execmodel"] + topics["objects"]
+    tokens = Tokenizer.from_file(f"{folder}/tokenizer.json").encode(text).ids[:2000]
+    assert len(tokens) == 2000
+
+    logits = cpu_devices()[0].logits(folder, tokens, chunks="128")
+    assert np.isfinite(logits).all()
+    agreement = np.mean(logits.argmax(axis=1) == reference_logits(folder, tokens).argmax(axis=1))
+    print(f"the top token agrees at {agreement:.2%} of positions")
+    assert agreement >= 0.99

@@ -1,0 +1,235 @@
+/* logits TOKENS CHUNKS COMPANIONS RESUME_AT -- WORKER OPTIONS
+ *
+ * Writes the logits after every token to standard output, as f32. The tokens are read in chunks
+ * whose sizes cycle through CHUNKS, in batches with that many other sequences. If RESUME_AT is not
+ * 0, the read passes that position, starts again from a checkpoint written there, and recomputes
+ * the logits at the checkpoint too. Lists have commas between their numbers. */
+#include <stdlib.h>
+
+#include "common/log.h"
+#include "tests/tools/worker_tool.h"
+
+enum { MAX_TOKENS = 4096, MAX_READERS = 4, MAX_BLOCK_IDS = 4096 };
+
+struct list {
+    uint32_t count;
+    uint32_t items[MAX_TOKENS];
+};
+
+struct reader {
+    uint32_t tokens[MAX_TOKENS];
+    struct prefix prefix;
+    struct lease lease;
+};
+
+static struct {
+    struct model model;
+    struct cache cache;
+    struct control_vectors vectors;
+    struct list tokens;
+    struct list chunks;
+    uint32_t resume_at;
+    uint32_t reader_count;
+    struct reader readers[MAX_READERS];
+    struct reader *subject; /* between the others */
+    float *logits;
+} run;
+
+static struct {
+    struct batch batch;
+    uint32_t tokens[MAX_READERS * MAX_TOKENS];
+    uint32_t positions[MAX_READERS * MAX_TOKENS];
+    uint32_t row_spans[MAX_READERS * MAX_TOKENS];
+    float steering[MAX_READERS * MAX_TOKENS * MAX_CONTROL_VECTORS];
+    struct span spans[MAX_READERS];
+    struct snapshot snapshot;
+    struct output outputs[MAX_TOKENS];
+    uint32_t block_ids[MAX_BLOCK_IDS];
+} work;
+
+static void parse_list(struct list *list, char *text)
+{
+    for (char *item; (item = strsep(&text, ","));) {
+        CHECK(list->count < MAX_TOKENS);
+        list->items[list->count++] = (uint32_t)strtoul(item, NULL, 10);
+    }
+}
+
+static void start_batch(void)
+{
+    work.batch = (struct batch){
+        .storage = run.cache.storage,
+        .tokens = work.tokens,
+        .positions = work.positions,
+        .row_spans = work.row_spans,
+        .spans = work.spans,
+        .snapshots = &work.snapshot,
+        .outputs = work.outputs,
+        .block_ids = work.block_ids,
+        .steering_count = run.vectors.count,
+        .steering = work.steering,
+    };
+}
+
+static uint32_t add_ids(const uint32_t *ids, uint32_t count)
+{
+    CHECK(work.batch.block_id_count + count <= MAX_BLOCK_IDS);
+    memcpy(work.block_ids + work.batch.block_id_count, ids, count * sizeof *ids);
+    work.batch.block_id_count += count;
+    return work.batch.block_id_count - count;
+}
+
+static struct span *add_span(struct reader *reader, uint32_t row_count)
+{
+    struct batch *batch = &work.batch;
+    struct lease *lease = &reader->lease;
+    uint32_t index = batch->span_count++;
+    work.spans[index] = (struct span){
+        .first_row = batch->row_count,
+        .row_count = MIN(row_count, run.tokens.count - lease->position),
+        .start_token = lease->position,
+        .first_page = add_ids(lease->pages, lease->page_count),
+        .slot_in = lease->slot,
+        .slot_out = lease->slot,
+    };
+    for (uint32_t i = 0; i < work.spans[index].row_count; i++) {
+        uint32_t row = batch->row_count++;
+        work.tokens[row] = reader->tokens[lease->position];
+        work.positions[row] = lease->position++;
+        work.row_spans[row] = index;
+        for (uint32_t v = 0; v < run.vectors.count; v++)
+            work.steering[row * run.vectors.count + v] = run.vectors.defaults[v].scale;
+        if (reader == run.subject)
+            work.outputs[batch->output_count++] = (struct output){index, row};
+    }
+    return &work.spans[index];
+}
+
+/* The outputs are those after the subject's latest tokens. */
+static void run_batch(void)
+{
+    struct backend *backend = run.model.backend;
+    size_t width = run.model.head.rows;
+    size_t first = run.subject->lease.position - work.batch.output_count;
+    model_forward(&run.model, &work.batch, NULL, NULL);
+    backend->table->download(backend, run.logits + first * width, run.model.activations.logits,
+                             work.batch.output_count * width * sizeof(float));
+}
+
+static void start_reader(struct reader *reader, uint32_t expected_reuse)
+{
+    struct claim claim = {.prefix = &reader->prefix};
+    struct cache_report report;
+    CHECK(cache_lease(&run.cache, &reader->lease, &claim, &report));
+    CHECK(report.reused_tokens == expected_reuse);
+}
+
+static void resume_subject(struct checkpoint *checkpoint)
+{
+    struct reader *subject = run.subject;
+    cache_commit(&run.cache, &subject->lease, checkpoint);
+    cache_end_lease(&run.cache, &subject->lease);
+    poison_free_memory(&run.cache);
+    start_reader(subject, run.resume_at);
+
+    start_batch();
+    add_span(subject, 0);
+    work.outputs[work.batch.output_count++] = (struct output){0, ROW_STORED};
+    run_batch();
+    run.resume_at = 0;
+}
+
+static void read_chunk(uint32_t step)
+{
+    struct checkpoint *checkpoint = NULL;
+    start_batch();
+    for (uint32_t i = 0; i < run.reader_count; i++) {
+        struct reader *reader = &run.readers[i];
+        uint32_t size = run.chunks.items[step % run.chunks.count];
+        struct span *span = add_span(reader, reader == run.subject ? size : 1 + (step + i) % 3 * 3);
+        if (reader != run.subject || run.resume_at == 0 || reader->lease.position < run.resume_at)
+            continue;
+        struct placement placement = {run.resume_at, CHECKPOINT_TURN};
+        checkpoint = cache_reserve(&run.cache, &reader->lease, placement, 0);
+        CHECK(checkpoint);
+        work.snapshot = (struct snapshot){span->first_row + run.resume_at - 1 - span->start_token,
+                                          add_ids(checkpoint->blocks, checkpoint->block_count)};
+        work.batch.snapshot_count = span->snapshot_count = 1;
+    }
+    run_batch();
+    if (checkpoint)
+        resume_subject(checkpoint);
+}
+
+static void read_all(void)
+{
+    static const struct variant_run variant = {0};
+    uint32_t count = run.tokens.count;
+    run.subject = &run.readers[run.reader_count / 2];
+    poison_free_memory(&run.cache);
+    for (uint32_t i = 0; i < run.reader_count; i++) {
+        struct reader *reader = &run.readers[i];
+        for (uint32_t t = 0; t < count; t++)
+            reader->tokens[t] = run.tokens.items[reader == run.subject ? t : (t * 7 + i) % count];
+        reader->prefix = (struct prefix){reader->tokens, count, &variant, 1};
+        start_reader(reader, 0);
+    }
+    for (uint32_t step = 0; run.subject->lease.position < count; step++)
+        read_chunk(step);
+    for (uint32_t i = 0; i < run.reader_count; i++)
+        cache_end_lease(&run.cache, &run.readers[i].lease);
+}
+
+static bool load(struct backend *backend, const struct settings *settings, struct error *error)
+{
+    struct model_files files;
+    bool loaded = model_files_open(&files, settings->model, error) &&
+                  model_load(&run.model, &files, backend, error) &&
+                  control_vectors_load(&run.vectors, &run.model, settings, error);
+    model_files_close(&files);
+    if (!loaded)
+        return false;
+
+    const struct layout *layout = &run.model.layout;
+    struct backend_limits limits = {
+        .rows = run.reader_count * run.tokens.count,
+        .spans = run.reader_count,
+        .outputs = run.tokens.count,
+        .snapshots = 1,
+        .block_ids = MAX_BLOCK_IDS,
+        .steering_count = run.vectors.count,
+        .context_tokens = run.tokens.count,
+    };
+    size_t blocks = (run.reader_count + 1) * pages_for(run.tokens.count) +
+                    divide_up(layout->state_bytes, cache_block_bytes(layout));
+    return model_prepare(&run.model, limits, error) &&
+           cache_create(&run.cache, backend, layout, (uint32_t)blocks, run.reader_count, error);
+}
+
+int main(int count, char **arguments)
+{
+    struct settings settings;
+    struct error error;
+    parse_worker_options(&settings, count, arguments, 4);
+    parse_list(&run.tokens, arguments[1]);
+    parse_list(&run.chunks, arguments[2]);
+    run.reader_count = 1 + (uint32_t)strtoul(arguments[3], NULL, 10);
+    run.resume_at = (uint32_t)strtoul(arguments[4], NULL, 10);
+    CHECK(run.reader_count <= MAX_READERS);
+
+    struct backend *backend = worker_open_backend(&settings, &error);
+    if (!backend || !load(backend, &settings, &error))
+        exit(error_report(&error));
+    size_t values = (size_t)run.tokens.count * run.model.head.rows;
+    run.logits = calloc(values, sizeof *run.logits);
+    CHECK(run.logits);
+    read_all();
+    CHECK(run.resume_at == 0 && fwrite(run.logits, sizeof(float), values, stdout) == values);
+
+    free(run.logits);
+    cache_destroy(&run.cache);
+    model_free(&run.model);
+    backend->table->close(backend);
+    settings_free(&settings);
+    return EXIT_SUCCESS;
+}

@@ -1,0 +1,36 @@
+/* For the tools that drive a worker's insides: TOOL ARGUMENTS -- WORKER OPTIONS. */
+#pragma once
+
+#include <stdlib.h>
+
+#include "common/log.h"
+#include "worker/worker.h"
+
+static inline void parse_worker_options(struct settings *settings, int count, char **arguments,
+                                        int own_count)
+{
+    struct error error;
+    int first = own_count + 2;
+    CHECK(count >= first && strcmp(arguments[first - 1], "--") == 0);
+    if (!settings_parse(settings, PROGRAM_WORKER, count - first, arguments + first, &error))
+        exit(error_report(&error));
+}
+
+/* Fills every free block and slot with bits that are NaN as f16 and as f32. */
+static inline void poison_free_memory(struct cache *cache)
+{
+    struct backend *backend = cache->backend;
+    const struct storage *storage = &cache->storage;
+    size_t bytes = MAX(storage->block_bytes, storage->slot_bytes);
+    void *poison = malloc(bytes);
+    CHECK(poison);
+    memset(poison, 0xff, bytes);
+    for (uint32_t i = 0; i < cache->blocks.free_count; i++)
+        backend->table->upload(backend,
+                               storage->blocks + cache->blocks.free_ids[i] * storage->block_bytes,
+                               poison, storage->block_bytes);
+    for (uint32_t i = 0; i < cache->free_slot_count; i++)
+        backend->table->upload(backend, storage->slots + cache->free_slots[i] * storage->slot_bytes,
+                               poison, storage->slot_bytes);
+    free(poison);
+}
