@@ -34,24 +34,39 @@ def test_16_bit_folder_matches_transformers(device, tmp_path, dtype):
     assert_close(device.logits(folder, TOKENS), expected, device.float_tolerance)
 
 
+def with_one_tensor_as(device, directory, tensor, kind):
+    """Logits with the tensor in that type, and with the floats that `gguf` says its bits mean."""
+
+    def type_of(name):
+        return Type[kind] if name == tensor else Type.F32
+
+    paths = [
+        models.write_gguf(directory / f"{dequantised}.gguf", QUANTISABLE, type_of, dequantised)
+        for dequantised in (False, True)
+    ]
+    return [device.logits(path, TOKENS[:20]) for path in paths]
+
+
+def typical_error(logits, expected):
+    return np.sqrt(np.mean((logits - expected) ** 2)) / expected.std()
+
+
 @pytest.mark.parametrize("kind", ["F16", "BF16", *models.QUANTISED])
-def test_gguf_type_matches_its_values_as_floats(device, tmp_path, kind):
-    """The `gguf` package decides what the bits mean. Only the embedding and the head have the type,
-    so inputs are rounded once, and no random layers amplify that."""
+def test_gguf_type_is_read_exactly(device, tmp_path, kind):
+    assert_identical(*with_one_tensor_as(device, tmp_path, "token_embd.weight", kind))
 
-    def logits(dequantised):
-        types = {"token_embd.weight": Type[kind], "output.weight": Type[kind]}
-        path = tmp_path / f"{dequantised}.gguf"
-        models.write_gguf(path, QUANTISABLE, lambda name: types.get(name, Type.F32), dequantised)
-        return device.logits(path, TOKENS[:20])
 
-    tolerance = device.rounding_tolerance if kind in models.QUANTISED else device.float_tolerance
-    assert_close(logits(dequantised=False), logits(dequantised=True), tolerance)
+@pytest.mark.parametrize("kind", ["F16", "BF16", *models.QUANTISED])
+def test_gguf_type_multiplies_within_the_rounding_of_its_inputs(device, tmp_path, kind):
+    error = typical_error(*with_one_tensor_as(device, tmp_path, "output.weight", kind))
+    assert error <= device.rounding_error
 
 
 def test_quantised_model_matches_its_values_as_floats(device, zoo):
+    roundings = 4 * QUANTISABLE.layers + 1
+    logits = device.logits(zoo.quantised(), TOKENS[:20])
     expected = device.logits(zoo.quantised(dequantised=True), TOKENS[:20])
-    assert_close(device.logits(zoo.quantised(), TOKENS[:20]), expected, device.quantised_tolerance)
+    assert typical_error(logits, expected) <= roundings * device.rounding_error
 
 
 def test_shards_and_wrappers_change_nothing(main_device, zoo, tmp_path):

@@ -14,10 +14,12 @@ from support.servers import program
 class Device:
     label: str
     name: str  # for --device
-    # The largest error in a logit, as a share of the logits' standard deviation.
-    float_tolerance: float = 0.01  # keys and values are stored as f16
-    rounding_tolerance: float = 0.05  # one quantised matrix, whose inputs are rounded to bytes
-    quantised_tolerance: float = 0.15  # a whole model of them
+    # The largest error in a logit of a float model, as a share of the logits' standard deviation.
+    # It comes from storing keys and values as f16.
+    float_tolerance: float = 0.01
+    # The root-mean-square error, likewise, of one product with a quantised matrix. Rounding inputs
+    # to bytes gives largest / 127 / sqrt(12), and the largest of 256 is within 4.4 deviations.
+    rounding_error: float = 0.01
     # Within the build.
     worker: str = "worker/dogear-worker"
     tools: str = "tests/tools"
