@@ -1,5 +1,7 @@
-# All that serves requests. It needs the prompt library too.
-serving_deps = [proto, libevent]
+subdir('prompt')
+
+# All that serves requests.
+serving_deps = [prompt, proto, libevent]
 serving = declare_dependency(
   link_with: static_library('serving',
     'api/answer.c',

@@ -39,3 +39,8 @@ struct chat {
     json_t *variables; /* an object of further template variables, or NULL */
     enum chat_ending ending;
 };
+
+static inline bool chat_awaits(const struct chat *chat)
+{
+    return chat->ending == ENDING_AWAIT_USER || chat->ending == ENDING_AWAIT_TOOL;
+}

@@ -1,6 +1,7 @@
 # Each NAME.c is a small driver for the Python tests, listed with what it links.
 tools = {
   'logits': worker,
+  'make_prompts': prompt,
   'resolve_model': common,
 }
 

@@ -1,0 +1,27 @@
+# From chats and text to tokens.
+prompt_deps = [common, pcre2]
+prompt = declare_dependency(
+  link_with: static_library('prompt',
+    'added_tokens.c',
+    'bpe.c',
+    'prompt.c',
+    'rendering.c',
+    'template/builtins.c',
+    'template/format.c',
+    'template/lexer.c',
+    'template/list_builtins.c',
+    'template/operators.c',
+    'template/parse_expressions.c',
+    'template/parse_statements.c',
+    'template/predicates.c',
+    'template/sandbox.c',
+    'template/spell.c',
+    'template/string.c',
+    'template/string_builtins.c',
+    'template/template.c',
+    'template/value.c',
+    'tokenizer.c',
+    'turns.c',
+    'unicode.c',
+    dependencies: prompt_deps),
+  dependencies: prompt_deps)

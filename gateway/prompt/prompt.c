@@ -1,0 +1,263 @@
+/* Renders a chat, tokenizes the text with the trust that each byte's origin earns, and turns the
+ * places where messages start into boundaries. */
+#include "gateway/prompt/prompt.h"
+
+#include <stdlib.h>
+
+#include "gateway/prompt/tokenizer.h"
+#include "gateway/prompt/turns.h"
+
+struct prompter {
+    const struct model_card *card;
+    struct tokenizer *tokenizer;
+    struct chat_template *template; /* NULL if there is none to use */
+    struct error template_error;    /* says why not */
+    struct chat_format format;
+};
+
+/* One chat on its way to a prompt. */
+struct job {
+    const struct prompter *prompter;
+    const struct chat *chat;
+    size_t preamble_count; /* of leading system messages */
+    struct rendering rendering;
+    struct marked_text input;
+    size_t *starts; /* [message_count + 1]: offsets; the last is of what follows the messages */
+    /* Its landmarks are the starts, with the root after that of the first turn, and the end. */
+    struct tokenized tokenized;
+};
+
+static struct text token_text(const struct vocabulary *vocabulary, uint32_t token)
+{
+    return token == TOKEN_NONE ? (struct text){0} : vocabulary_text(vocabulary, token);
+}
+
+static bool load_template(struct prompter *prompter, struct text source, struct error *error)
+{
+    if (!source.bytes)
+        return error_input(error, "the model has no chat template; give one with --chat-template");
+    prompter->template = template_compile(source, error);
+    const struct vocabulary *vocabulary = &prompter->card->vocabulary;
+    prompter->format = (struct chat_format){
+        .template = prompter->template,
+        .bos_token = token_text(vocabulary, vocabulary->bos_token),
+        .eos_token = token_text(vocabulary, vocabulary->eos_token),
+    };
+    return prompter->template && chat_format_probe(&prompter->format, error);
+}
+
+static bool build(struct prompter *prompter, struct text override, struct error *error)
+{
+    const struct model_card *card = prompter->card;
+    prompter->tokenizer = tokenizer_create(&card->vocabulary, error);
+    if (!prompter->tokenizer)
+        return false;
+    if (load_template(prompter, override.bytes ? override : card->chat_template, error))
+        return true;
+    prompter->template_error = *error;
+    return !override.bytes && error->kind == ERROR_INPUT;
+}
+
+struct prompter *prompter_create(const struct model_card *card, struct text chat_template,
+                                 struct error *error)
+{
+    struct prompter *prompter = calloc(1, sizeof *prompter);
+    if (!prompter) {
+        error_no_memory(error);
+        return NULL;
+    }
+    prompter->card = card;
+    if (!build(prompter, chat_template, error)) {
+        prompter_destroy(prompter);
+        return NULL;
+    }
+    return prompter;
+}
+
+void prompter_destroy(struct prompter *prompter)
+{
+    if (!prompter)
+        return;
+    template_destroy(prompter->template);
+    tokenizer_destroy(prompter->tokenizer);
+    free(prompter);
+}
+
+bool prompt_check_template(struct text chat_template, struct error *error)
+{
+    struct chat_template *template = template_compile(chat_template, error);
+    bool compiled = template != NULL;
+    template_destroy(template);
+    return compiled;
+}
+
+static enum trust trust_of(const struct chat *chat, uint32_t origin)
+{
+    if (origin == ORIGIN_TEMPLATE)
+        return TRUST_TEMPLATE;
+    if (origin >= ORIGIN_MESSAGES &&
+        chat->messages[origin - ORIGIN_MESSAGES].role == ROLE_ASSISTANT)
+        return TRUST_MODEL;
+    return TRUST_CLIENT;
+}
+
+static void mark_passages(struct sandbox *sandbox, struct job *job)
+{
+    struct string text = job->rendering.text;
+    struct passage *passages = NULL;
+    size_t count = 0;
+    size_t capacity = 0;
+    for (size_t at = 0; at < text.length; at = passages[count - 1].end) {
+        struct run run = string_run(text, at);
+        passages = sandbox_grow(sandbox, passages, count, &capacity, count + 1, sizeof *passages);
+        passages[count++] = (struct passage){run.end, trust_of(job->chat, run.origin)};
+    }
+    job->input = (struct marked_text){string_text(text), passages, count};
+}
+
+/* The root ends where the first turn starts, unless the template puts the tools inside that. */
+static size_t find_root(const struct job *job)
+{
+    size_t first_turn = job->preamble_count;
+    size_t start = job->starts[first_turn];
+    if (first_turn == job->chat->message_count)
+        return start;
+    size_t first_byte = job->rendering.messages[first_turn].first;
+    bool holds_tools = job->rendering.tools_end > start && job->rendering.tools_end <= first_byte;
+    return holds_tools ? MIN(first_byte, job->starts[first_turn + 1]) : start;
+}
+
+static size_t landmark_of(const struct job *job, size_t message)
+{
+    return message + (message > job->preamble_count);
+}
+
+static void prepare_input(struct sandbox *sandbox, void *context)
+{
+    struct job *job = context;
+    size_t count = job->chat->message_count;
+    mark_passages(sandbox, job);
+    job->starts = sandbox_alloc(sandbox, count + 1, sizeof *job->starts);
+    const struct turn_finder finder = {
+        job->prompter->card, tokenizer_added_tokens(job->prompter->tokenizer), &job->input};
+    turns_find(&finder, job->rendering.messages, count + 1, job->starts);
+    if (job->preamble_count > 0)
+        job->starts[0] = 0;
+
+    struct landmark *landmarks = sandbox_alloc(sandbox, count + 3, sizeof *landmarks);
+    for (size_t i = 0; i <= count; i++)
+        landmarks[landmark_of(job, i)].offset = job->starts[i];
+    landmarks[job->preamble_count + 1].offset = find_root(job);
+    landmarks[count + 2].offset = job->input.text.length;
+    job->tokenized = (struct tokenized){.landmarks = landmarks, .landmark_count = count + 3};
+}
+
+static bool starts_with_at(struct text text, size_t at, const char *tag)
+{
+    return text_is((struct text){text.bytes + at, MIN(text.length - at, strlen(tag))}, tag);
+}
+
+/* Only the turn in which the reply goes on can hold an open block. */
+static bool ends_in_reasoning(const struct job *job)
+{
+    size_t count = job->chat->message_count;
+    struct text text = job->input.text;
+    size_t from = text.length;
+    if (job->chat->ending == ENDING_GENERATE)
+        from = job->starts[count] < text.length ? job->starts[count]
+                                                : job->rendering.messages[count].previous;
+    if (job->chat->ending == ENDING_CONTINUE &&
+        job->chat->messages[count - 1].role == ROLE_ASSISTANT)
+        from = job->starts[count - 1];
+
+    for (size_t at = text.length; at-- > from;) {
+        if (starts_with_at(text, at, "</think>"))
+            return false;
+        if (starts_with_at(text, at, "<think>"))
+            return true;
+    }
+    return false;
+}
+
+/* `boundaries` has room for one a landmark. */
+static uint32_t collect_boundaries(const struct job *job, const struct prompt *prompt,
+                                   struct boundary *boundaries)
+{
+    /* A checkpoint after nothing but BOS and its like would save no time. */
+    uint32_t passed = 0;
+    while (passed < prompt->token_count &&
+           vocabulary_is_added(&job->prompter->card->vocabulary, prompt->tokens[passed]))
+        passed++;
+
+    const struct landmark *landmarks = job->tokenized.landmarks;
+    uint32_t root = landmarks[job->preamble_count + 1].position;
+    uint32_t count = 0;
+    for (size_t i = job->preamble_count; landmarks[i].offset < job->input.text.length; i++) {
+        uint32_t position = landmarks[i].position;
+        if (position > passed && position < prompt->token_count) {
+            boundaries[count++] =
+                (struct boundary){position, position == root ? CHECKPOINT_ROOT : CHECKPOINT_TURN};
+            passed = position;
+        }
+    }
+    return count;
+}
+
+static bool assemble(struct prompt *prompt, const struct job *job, struct arena *arena,
+                     struct error *error)
+{
+    const struct chat *chat = job->chat;
+    const struct tokenized *tokenized = &job->tokenized;
+    uint32_t *starts = arena_alloc(arena, chat->message_count, sizeof *starts);
+    struct boundary *boundaries = arena_alloc(arena, tokenized->landmark_count, sizeof *boundaries);
+    if (!starts || !boundaries)
+        return error_no_memory(error);
+    for (size_t i = 0; i < chat->message_count; i++)
+        starts[i] = tokenized->landmarks[landmark_of(job, i)].position;
+
+    uint32_t settled_count = tokenized->landmarks[tokenized->landmark_count - 1].position;
+    *prompt = (struct prompt){
+        .token_count = chat_awaits(chat) ? settled_count : tokenized->token_count,
+        .tokens = tokenized->tokens,
+        .boundaries = boundaries,
+        .message_count = chat->message_count,
+        .message_starts = starts,
+        .in_reasoning = ends_in_reasoning(job),
+    };
+    prompt->boundary_count = collect_boundaries(job, prompt, boundaries);
+    return prompt->token_count > 0 || chat_awaits(chat) ||
+           error_input(error, "chat template: it writes nothing for this chat");
+}
+
+bool prompt_from_chat(struct prompt *prompt, const struct prompter *prompter,
+                      const struct chat *chat, struct arena *arena, struct error *error)
+{
+    if (!prompter->template) {
+        *error = prompter->template_error;
+        return false;
+    }
+    struct job job = {.prompter = prompter, .chat = chat};
+    while (job.preamble_count < chat->message_count &&
+           chat->messages[job.preamble_count].role == ROLE_SYSTEM)
+        job.preamble_count++;
+
+    struct sandbox sandbox = {0};
+    bool made = rendering_make(&job.rendering, &prompter->format, chat, &sandbox, error) &&
+                sandbox_run(&sandbox, prepare_input, &job, error) &&
+                tokenizer_encode(prompter->tokenizer, &job.input, &job.tokenized, arena, error) &&
+                assemble(prompt, &job, arena, error);
+    arena_free(&sandbox.arena);
+    return made;
+}
+
+bool prompt_from_text(struct prompt *prompt, const struct prompter *prompter, struct text text,
+                      bool add_special, struct arena *arena, struct error *error)
+{
+    const struct passage whole = {text.length, TRUST_TEMPLATE};
+    struct tokenized tokenized = {.add_bos = add_special && prompter->card->vocabulary.add_bos};
+    if (!tokenizer_encode(prompter->tokenizer, &(struct marked_text){text, &whole, 1}, &tokenized,
+                          arena, error))
+        return false;
+    *prompt = (struct prompt){.token_count = tokenized.token_count, .tokens = tokenized.tokens};
+    return true;
+}

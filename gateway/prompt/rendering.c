@@ -1,0 +1,320 @@
+/* An ending that stops short of the template's own is found by rendering a placeholder, of
+ * ORIGIN_UNKNOWN, where the unknown text will go, and cutting there. A placeholder also keeps the
+ * template from trimming the whitespace before it. */
+#include "gateway/prompt/rendering.h"
+
+/* Where the placeholder goes in a message that is continued. */
+enum continuation { CONTINUE_CONTENT, CONTINUE_REASONING, CONTINUE_REASONING_IN_CONTENT };
+
+struct renderer {
+    struct sandbox *sandbox;
+    const struct chat_format *format;
+    const struct chat *chat;
+    struct rendering *result;
+    enum continuation continuation;
+};
+
+static struct value literal(struct sandbox *sandbox, const char *text)
+{
+    return value_string(string_literal(sandbox, text));
+}
+
+static void set_text(struct sandbox *sandbox, struct dict *dict, const char *name, struct text text,
+                     uint32_t origin)
+{
+    if (text.bytes)
+        dict_set_named(sandbox, dict, name, value_string(string_borrow(sandbox, text, origin)));
+}
+
+static struct string *content_of(struct sandbox *sandbox, const struct dict *message)
+{
+    return &dict_find(sandbox, message, literal(sandbox, "content"))->string;
+}
+
+static struct value describe_call(struct sandbox *sandbox, const struct tool_call *call,
+                                  uint32_t origin)
+{
+    struct dict *function = dict_create(sandbox);
+    set_text(sandbox, function, "name", call->name, origin);
+    dict_set_named(sandbox, function, "arguments",
+                   call->arguments ? value_from_json(sandbox, call->arguments, origin)
+                                   : value_dict(dict_create(sandbox)));
+    struct dict *described = dict_create(sandbox);
+    set_text(sandbox, described, "id", call->id, origin);
+    dict_set_named(sandbox, described, "type", literal(sandbox, "function"));
+    dict_set_named(sandbox, described, "function", value_dict(function));
+    return value_dict(described);
+}
+
+/* Roles count as the template's text, since some templates build control tokens from them.
+ * Absent content is empty, since many would fail on none, or write "None". */
+static struct dict *describe_message(struct sandbox *sandbox, const struct chat_message *message,
+                                     enum role role, uint32_t origin)
+{
+    static const char *const roles[] = {[ROLE_SYSTEM] = "system",
+                                        [ROLE_USER] = "user",
+                                        [ROLE_ASSISTANT] = "assistant",
+                                        [ROLE_TOOL] = "tool"};
+    struct dict *described = dict_create(sandbox);
+    dict_set_named(sandbox, described, "role", literal(sandbox, roles[role]));
+    dict_set_named(sandbox, described, "content",
+                   value_string(string_borrow(sandbox, message->content, origin)));
+    set_text(sandbox, described, "reasoning_content", message->reasoning, origin);
+    set_text(sandbox, described, "name", message->name, origin);
+    set_text(sandbox, described, "tool_call_id", message->tool_call_id, origin);
+
+    struct list calls = {0};
+    for (size_t i = 0; i < message->tool_call_count; i++)
+        list_append(sandbox, &calls, describe_call(sandbox, &message->tool_calls[i], origin));
+    if (calls.count > 0)
+        dict_set_named(sandbox, described, "tool_calls", value_list(calls));
+    return described;
+}
+
+static void leave_open(const struct renderer *renderer, struct dict *described, size_t index)
+{
+    struct sandbox *sandbox = renderer->sandbox;
+    uint32_t origin = ORIGIN_MESSAGES + (uint32_t)index;
+    struct string *open = content_of(sandbox, described);
+    if (renderer->continuation != CONTINUE_CONTENT) {
+        struct value *reasoning =
+            dict_find(sandbox, described, literal(sandbox, "reasoning_content"));
+        if (renderer->continuation == CONTINUE_REASONING) {
+            open = &reasoning->string;
+        } else {
+            string_append_text(sandbox, open, text_of("<think>\n"), origin);
+            string_append(sandbox, open, reasoning->string);
+            reasoning->string = (struct string){0};
+        }
+    }
+    string_append_text(sandbox, open, text_of("x"), ORIGIN_UNKNOWN);
+}
+
+/* A result answers the first call of the last assistant message that has no result yet. Templates
+ * may look that call up, or check the form of its id. */
+static struct chat_message awaited_message(const struct chat *chat)
+{
+    struct chat_message awaited = {.role = ROLE_USER, .content = text_of("x")};
+    if (chat->ending == ENDING_AWAIT_USER)
+        return awaited;
+    awaited.role = ROLE_TOOL;
+    size_t end = chat->message_count;
+    while (end > 0 && chat->messages[end - 1].role == ROLE_TOOL)
+        end--;
+    if (end > 0 && chat->messages[end - 1].tool_call_count > 0) {
+        const struct chat_message *caller = &chat->messages[end - 1];
+        size_t answered = MIN(chat->message_count - end, caller->tool_call_count - 1);
+        awaited.tool_call_id = caller->tool_calls[answered].id;
+        awaited.name = caller->tool_calls[answered].name;
+    }
+    return awaited;
+}
+
+/* The messages as the template is given them. */
+struct transcript {
+    struct list messages;
+    bool past_preamble; /* a message that is not the system's has come */
+    enum role last_role;
+    bool last_was_system; /* whatever role it was given */
+};
+
+static void add_message(const struct renderer *renderer, struct transcript *transcript,
+                        const struct chat_message *message, size_t index)
+{
+    struct sandbox *sandbox = renderer->sandbox;
+    const struct chat_format *format = renderer->format;
+    const struct chat *chat = renderer->chat;
+    bool is_system = message->role == ROLE_SYSTEM;
+    transcript->past_preamble |= !is_system;
+    bool shown =
+        transcript->past_preamble ? format->shows_later_system : format->shows_first_system;
+    enum role role = is_system && !shown ? ROLE_USER : message->role;
+
+    uint32_t origin = index < chat->message_count ? ORIGIN_MESSAGES + index : ORIGIN_UNKNOWN;
+    struct dict *described = describe_message(sandbox, message, role, origin);
+    described->written_at = &renderer->result->messages[index].turn;
+    if (chat->ending == ENDING_CONTINUE && index + 1 == chat->message_count)
+        leave_open(renderer, described, index);
+
+    bool crowds_user = role == ROLE_USER && transcript->last_role == ROLE_USER &&
+                       (is_system || transcript->last_was_system) && !format->shows_repeated_user;
+    if (index > 0 && (!transcript->past_preamble || crowds_user)) {
+        struct value last = list_at(transcript->messages, transcript->messages.count - 1);
+        struct string *joined = content_of(sandbox, last.dict);
+        string_append_literal(sandbox, joined, "\n\n");
+        string_append(sandbox, joined, *content_of(sandbox, described));
+    } else {
+        list_append(sandbox, &transcript->messages, value_dict(described));
+    }
+    transcript->last_role = role;
+    transcript->last_was_system = is_system;
+}
+
+/* Also forgets where an earlier rendering put the messages. */
+static struct dict *describe_chat(const struct renderer *renderer)
+{
+    struct sandbox *sandbox = renderer->sandbox;
+    const struct chat *chat = renderer->chat;
+    for (size_t i = 0; i <= chat->message_count; i++)
+        renderer->result->messages[i] = (struct whereabouts){NOWHERE, NOWHERE, NOWHERE};
+
+    struct transcript transcript = {0};
+    for (size_t i = 0; i < chat->message_count; i++)
+        add_message(renderer, &transcript, &chat->messages[i], i);
+    if (chat_awaits(chat)) {
+        struct chat_message awaited = awaited_message(chat);
+        add_message(renderer, &transcript, &awaited, chat->message_count);
+    }
+
+    struct dict *variables = json_is_object(chat->variables)
+                                 ? value_from_json(sandbox, chat->variables, ORIGIN_VARIABLES).dict
+                                 : dict_create(sandbox);
+    json_t *tools = json_array_size(chat->tools) > 0 ? chat->tools : NULL;
+    if (!dict_find(sandbox, variables, literal(sandbox, "documents")))
+        dict_set_named(sandbox, variables, "documents", VALUE_OF_NONE);
+    set_text(sandbox, variables, "bos_token", renderer->format->bos_token, ORIGIN_TEMPLATE);
+    set_text(sandbox, variables, "eos_token", renderer->format->eos_token, ORIGIN_TEMPLATE);
+    dict_set_named(sandbox, variables, "tools", value_from_json(sandbox, tools, ORIGIN_TOOLS));
+    dict_set_named(sandbox, variables, "messages", value_list(transcript.messages));
+    return variables;
+}
+
+static struct string render(const struct renderer *renderer, struct dict *variables,
+                            bool add_generation_prompt)
+{
+    dict_set_named(renderer->sandbox, variables, "add_generation_prompt",
+                   value_boolean(add_generation_prompt));
+    return template_render(renderer->format->template, renderer->sandbox, variables);
+}
+
+/* False if the template did not show the placeholder. */
+static bool render_until_unknown(const struct renderer *renderer)
+{
+    struct string text = render(renderer, describe_chat(renderer), chat_awaits(renderer->chat));
+    for (size_t at = 0; at < text.length; at = string_run(text, at).end) {
+        if (string_run(text, at).origin == ORIGIN_UNKNOWN) {
+            renderer->result->text = string_cut(text, 0, at);
+            return true;
+        }
+    }
+    return false;
+}
+
+static void render_continued(struct renderer *renderer)
+{
+    const struct chat *chat = renderer->chat;
+    const struct chat_message *last = &chat->messages[chat->message_count - 1];
+    if (last->tool_call_count > 0)
+        sandbox_fail(renderer->sandbox, "a message with tool calls cannot be continued");
+
+    if (last->content.length == 0 && last->reasoning.length > 0) {
+        renderer->continuation = CONTINUE_REASONING;
+        if (render_until_unknown(renderer))
+            return;
+        renderer->continuation = CONTINUE_REASONING_IN_CONTENT;
+    }
+    if (!render_until_unknown(renderer))
+        sandbox_fail(renderer->sandbox, "it leaves out the message that is to be continued");
+}
+
+/* The generation prompt starts where the text parts from the one without it. */
+static void render_with_generation_prompt(const struct renderer *renderer)
+{
+    struct rendering *result = renderer->result;
+    struct dict *variables = describe_chat(renderer);
+    struct text closed = string_text(render(renderer, variables, false));
+    result->text = render(renderer, variables, true);
+
+    struct text text = string_text(result->text);
+    size_t shared = 0;
+    while (shared < MIN(closed.length, text.length) && closed.bytes[shared] == text.bytes[shared])
+        shared++;
+    if (shared < text.length)
+        result->messages[renderer->chat->message_count].turn = shared;
+}
+
+static void locate_origins(struct rendering *rendering, size_t message_count)
+{
+    size_t previous = 0;
+    for (size_t at = 0; at < rendering->text.length;) {
+        struct run run = string_run(rendering->text, at);
+        if (run.origin == ORIGIN_TOOLS)
+            rendering->tools_end = run.end;
+        if (run.origin >= ORIGIN_MESSAGES) {
+            struct whereabouts *message = &rendering->messages[run.origin - ORIGIN_MESSAGES];
+            if (message->first == NOWHERE)
+                *message = (struct whereabouts){message->turn, at, previous};
+            previous = run.end;
+        }
+        at = run.end;
+    }
+    rendering->messages[message_count].first = rendering->text.length;
+    rendering->messages[message_count].previous = previous;
+}
+
+static void render_chat(struct sandbox *sandbox, void *context)
+{
+    struct renderer *renderer = context;
+    struct rendering *result = renderer->result;
+    const struct chat *chat = renderer->chat;
+    *result = (struct rendering){
+        .messages = sandbox_alloc(sandbox, chat->message_count + 1, sizeof *result->messages)};
+
+    if (chat->ending == ENDING_GENERATE)
+        render_with_generation_prompt(renderer);
+    else if (chat->ending == ENDING_CLOSED)
+        result->text = render(renderer, describe_chat(renderer), false);
+    else if (chat->ending == ENDING_CONTINUE)
+        render_continued(renderer);
+    else if (!render_until_unknown(renderer))
+        sandbox_fail(sandbox, "it leaves out the message that is awaited");
+    locate_origins(result, chat->message_count);
+}
+
+bool rendering_make(struct rendering *rendering, const struct chat_format *format,
+                    const struct chat *chat, struct sandbox *sandbox, struct error *error)
+{
+    if (chat->message_count == 0 && !chat_awaits(chat))
+        return error_input(error, "the chat has no messages");
+    struct renderer renderer = {sandbox, format, chat, rendering, CONTINUE_CONTENT};
+    return sandbox_run(sandbox, render_chat, &renderer, error);
+}
+
+/* Clears `*shown` unless the template shows a chat of these roles, by initial, in order. */
+static bool probe(const struct chat_format *format, const char *roles, bool *shown,
+                  struct error *error)
+{
+    struct chat_message messages[8];
+    struct chat chat = {.messages = messages, .message_count = strlen(roles)};
+    for (size_t i = 0; i < chat.message_count; i++) {
+        enum role role = roles[i] == 's'   ? ROLE_SYSTEM
+                         : roles[i] == 'u' ? ROLE_USER
+                                           : ROLE_ASSISTANT;
+        messages[i] = (struct chat_message){.role = role, .content = text_of("text")};
+    }
+    struct sandbox sandbox = {0};
+    struct rendering rendering;
+    bool rendered = rendering_make(&rendering, format, &chat, &sandbox, error);
+    *shown &= rendered;
+    for (size_t i = 0; rendered && i < chat.message_count; i++)
+        *shown &= rendering.messages[i].first < rendering.messages[i + 1].first;
+    arena_free(&sandbox.arena);
+    return rendered || error->kind == ERROR_INPUT;
+}
+
+bool chat_format_probe(struct chat_format *format, struct error *error)
+{
+    format->shows_first_system = true;
+    format->shows_later_system = true;
+    format->shows_repeated_user = true;
+    const struct chat_format unadapted = *format;
+
+    /* A template that needs tools or variables says nothing by failing without them. */
+    bool shows_plain_chat = true;
+    if (!probe(&unadapted, "u", &shows_plain_chat, error))
+        return false;
+    return !shows_plain_chat || (probe(&unadapted, "su", &format->shows_first_system, error) &&
+                                 probe(&unadapted, "suasu", &format->shows_later_system, error) &&
+                                 probe(&unadapted, "uaus", &format->shows_later_system, error) &&
+                                 probe(&unadapted, "uu", &format->shows_repeated_user, error));
+}

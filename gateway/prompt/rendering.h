@@ -1,0 +1,45 @@
+/* A chat as its template shows it, with the origin of every byte. */
+#pragma once
+
+#include "gateway/prompt/chat.h"
+#include "gateway/prompt/template/template.h"
+
+enum {
+    ORIGIN_TOOLS = ORIGIN_TEMPLATE + 1,
+    ORIGIN_VARIABLES,
+    ORIGIN_UNKNOWN,  /* stands for text that is yet to come */
+    ORIGIN_MESSAGES, /* plus the message's index */
+};
+
+#define NOWHERE SIZE_MAX /* as an offset */
+
+/* A template, and what it was found to do with messages that not all templates take. */
+struct chat_format {
+    const struct chat_template *template;
+    struct text bos_token; /* either may be absent */
+    struct text eos_token;
+    bool shows_first_system;
+    bool shows_later_system; /* in its place */
+    bool shows_repeated_user;
+};
+
+/* Where a message stands. Each offset may be NOWHERE. */
+struct whereabouts {
+    size_t turn;     /* where the template began on it, as far as that shows */
+    size_t first;    /* its first byte */
+    size_t previous; /* the end of the last bytes of any message before `first` */
+};
+
+struct rendering {
+    struct string text;
+    /* [message_count + 1]. The last is of what comes next, whose first byte is the text's end. */
+    struct whereabouts *messages;
+    size_t tools_end;
+};
+
+/* Renders a few small chats to fill in the rest of a format that has its template and tokens. */
+bool chat_format_probe(struct chat_format *format, struct error *error);
+
+/* Renders the chat up to its ending. The result lives in the sandbox. */
+bool rendering_make(struct rendering *rendering, const struct chat_format *format,
+                    const struct chat *chat, struct sandbox *sandbox, struct error *error);

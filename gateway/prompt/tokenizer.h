@@ -1,0 +1,31 @@
+/* Byte-level BPE that gives the ids of the `tokenizers` library, in near-linear time. */
+#pragma once
+
+#include "gateway/prompt/added_tokens.h"
+
+/* It never changes, so threads may share it. */
+struct tokenizer;
+
+/* Asks how many tokens are settled by the text before `offset`, whatever follows it. */
+struct landmark {
+    size_t offset;
+    uint32_t position; /* the answer */
+};
+
+struct tokenized {
+    bool add_bos;
+    struct landmark *landmarks; /* by ascending offset */
+    size_t landmark_count;
+
+    const uint32_t *tokens; /* the result, in the arena */
+    uint32_t token_count;
+};
+
+/* Borrows the vocabulary, which must have passed vocabulary_check. */
+struct tokenizer *tokenizer_create(const struct vocabulary *vocabulary, struct error *error);
+void tokenizer_destroy(struct tokenizer *tokenizer);
+
+const struct added_tokens *tokenizer_added_tokens(const struct tokenizer *tokenizer);
+
+bool tokenizer_encode(const struct tokenizer *tokenizer, const struct marked_text *input,
+                      struct tokenized *result, struct arena *arena, struct error *error);

@@ -1,0 +1,17 @@
+/* Finds where each message's turn opens in a rendered chat, knowing no template in particular. */
+#pragma once
+
+#include "common/model_card.h"
+#include "gateway/prompt/added_tokens.h"
+#include "gateway/prompt/rendering.h"
+
+struct turn_finder {
+    const struct model_card *card;
+    const struct added_tokens *added;
+    const struct marked_text *input; /* the rendering's text */
+};
+
+/* Fills `starts[count]` with offsets that never descend, one for each of `messages`. A message that
+ * the template leaves out starts where the next one does. */
+void turns_find(const struct turn_finder *finder, const struct whereabouts *messages, size_t count,
+                size_t *starts);
