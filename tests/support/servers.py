@@ -169,17 +169,12 @@ class Cluster(ExitStack):
         return gateway
 
     def start_worker(self, model, *options, name="cpu"):
-        """Returns once its socket exists."""
+        """Returns once it listens."""
         device = [] if "--device" in options else ["--device", "cpu"]
         command = [program("worker/dogear-worker"), "--model", model, "--name", name]
         worker = self.start(Process, name, [*command, *device, *options])
         self.workers.append(worker)
-
-        def listening():
-            assert worker.process.poll() is None, f"the worker exited:\n{worker.log()}"
-            return (self.runtime_dir / f"{name}.sock").exists()
-
-        wait_for(listening, f"the socket of worker {name}")
+        worker.wait_for_log("listening on")
         return worker
 
 
