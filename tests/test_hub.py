@@ -13,6 +13,7 @@ import pytest
 from huggingface_hub import hf_hub_download, scan_cache_dir
 
 from support.hub import REPOSITORY, Hub, digest
+from support.servers import program
 
 WEIGHTS = "model.safetensors"
 NEEDED = {
@@ -33,10 +34,6 @@ GGUF = {
 }
 
 
-def tool_command(model):
-    return [Path(os.environ["DOGEAR_BUILD"], "tests/tools/resolve_model"), "--model", model]
-
-
 class Client:
     """Resolves models against the mock hub, with a Hugging Face home of its own."""
 
@@ -48,9 +45,10 @@ class Client:
         self.environment = sanitizers | {"HF_HOME": str(home), "HF_ENDPOINT": hub.url() + "/"}
 
     def start(self, model=f"hf:{REPOSITORY}", stderr=subprocess.PIPE, **variables):
+        command = [program("tests/tools/resolve_model"), "--model", model]
         environment = self.environment | variables
         return subprocess.Popen(
-            tool_command(model), env=environment, stdout=subprocess.PIPE, stderr=stderr, text=True
+            command, env=environment, stdout=subprocess.PIPE, stderr=stderr, text=True
         )
 
     def resolve(self, *arguments, **variables):

@@ -1,0 +1,45 @@
+"""A running `dogear serve`, seen from outside: its children, their options and its port."""
+
+import re
+from pathlib import Path
+
+from support.servers import PATIENCE_S, Gateway, wait_for
+
+
+def arguments_of(pid):
+    """Empty once the process has ended."""
+    try:
+        return Path(f"/proc/{pid}/cmdline").read_text().split("\0")[:-1]
+    except (FileNotFoundError, ProcessLookupError):
+        return []
+
+
+def options_of(pid):
+    """A child's options, once it runs its own program."""
+    wait_for(lambda: "serve" not in (arguments_of(pid) or ["serve"]), "the child's program")
+    return dict(word[2:].split("=", 1) for word in arguments_of(pid) if word.startswith("--"))
+
+
+class Service(Gateway):
+    """Its children share its log, so it answers as its gateway does."""
+
+    def wait_for_repeat(self, pattern, count):
+        """Returns the match whose groups are those of the `count`th occurrence."""
+        return self.wait_for_log(rf"(?s)\A(?:.*?{pattern}){{{count}}}")
+
+    def pid_of(self, child, start=1):
+        """The process of "the gateway" or "worker NAME" at its first, second, ... start."""
+        pattern = rf"started {re.escape(child)} as process (\d+)\n"
+        return int(self.wait_for_repeat(pattern, start)[1])
+
+    def living_children(self):
+        pids = map(int, re.findall(r"as process (\d+)", self.log()))
+        return [pid for pid in pids if arguments_of(pid)]
+
+    def signal(self, number):
+        self.process.send_signal(number)
+
+    def wait(self):
+        """Returns the exit status, which is then the caller's to judge."""
+        self.killed = True
+        return self.process.wait(PATIENCE_S)

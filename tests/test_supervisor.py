@@ -1,0 +1,227 @@
+"""How `dogear serve` starts, restarts and stops its children. A script stands in for the worker,
+so that a test can decide how it ends; test_serve.py has the real one."""
+
+import itertools
+import os
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from support.servers import program, wait_for
+from support.service import Service, arguments_of, options_of
+
+WORKER = """#!/bin/sh
+[ "$1" = --list-devices ] && printf 'cuda:0\\ncuda:1\\n' && exit
+[ -f exit-status ] && exit "$(cat exit-status)"
+trap '[ -f stubborn ] || { echo "worker stopped cleanly"; exit; }' TERM
+echo "worker is up"
+while :; do sleep 0.05; done
+"""
+
+
+@pytest.fixture
+def dogear(tmp_path):
+    (tmp_path / "dogear-worker").write_text(WORKER)
+    (tmp_path / "dogear-worker").chmod(0o755)
+    return shutil.copy(program("gateway/dogear"), tmp_path)
+
+
+@pytest.fixture
+def runtime_parent(monkeypatch):
+    # pytest's own folders are too deep for a socket's path.
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.setenv("XDG_RUNTIME_DIR", folder)
+        yield Path(folder, "dogear")
+
+
+@pytest.fixture
+def serve(dogear, tmp_path, runtime_parent, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    numbers = itertools.count()
+
+    def start(*options, through=()):
+        command = [*through, dogear, "serve", "--model=m", "--port=0", "--devices=cpu", *options]
+        service = Service(command, tmp_path / f"{next(numbers)}.log")
+        services.callback(service.stop)
+        return service
+
+    with ExitStack() as services:
+        yield start
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_stops_cleanly(serve, runtime_parent, number):
+    service = serve("--devices=cpu,cpu")
+    service.wait_for_repeat("worker is up", 2)
+    service.signal(number)
+    assert service.wait() == 0
+    assert service.log().count("worker stopped cleanly") == 2
+    assert service.living_children() == []
+    assert list(runtime_parent.iterdir()) == []
+
+
+def test_a_second_signal_kills_what_will_not_stop(serve, tmp_path):
+    (tmp_path / "stubborn").touch()
+    service = serve()
+    service.wait_for_log("worker is up")
+    service.signal(signal.SIGTERM)
+    service.wait_for_log("serve: stopping")
+    service.stop()
+    assert "worker cpu has not stopped; killing it" in service.log()
+    assert service.living_children() == []
+
+
+def test_leaves_no_orphans_when_killed(serve):
+    service = serve()
+    service.wait_for_log("worker is up")
+    service.connect()
+    assert len(service.living_children()) == 2
+    service.kill()
+    wait_for(lambda: not service.living_children(), "the children to end")
+
+
+def test_stops_when_its_terminal_closes(serve):
+    screen, terminal = os.openpty()
+    service = serve(through=["sh", "-c", 'exec "$@" 2>"$0"', os.ttyname(terminal)])
+    service.wait_for_log("worker is up")
+    os.close(terminal)
+    os.close(screen)
+    service.signal(signal.SIGHUP)
+    assert service.wait() == 0
+
+
+def test_restarts_only_the_child_that_died(serve):
+    service = serve()
+    os.kill(service.pid_of("worker cpu"), signal.SIGKILL)
+    worker = service.pid_of("worker cpu", start=2)
+    os.kill(service.pid_of("the gateway"), signal.SIGKILL)
+    gateway = service.pid_of("the gateway", start=2)
+    wait_for(lambda: service.living_children() == [worker, gateway], "just those two")
+
+
+def test_backs_off_in_a_crash_loop(serve, tmp_path):
+    (tmp_path / "exit-status").write_text("1")
+    service = serve()
+    service.wait_for_repeat("starting it again", 4)
+    pauses = re.findall(r"worker cpu: exit status 1; starting it again in (\S+) s", service.log())
+    assert pauses[:4] == ["0.1", "0.2", "0.4", "0.8"]
+
+
+def test_a_hopeless_first_start_ends_everything(serve, tmp_path):
+    (tmp_path / "exit-status").write_text("78")
+    service = serve()
+    assert service.wait() == 78
+    assert service.log().count("started worker") == 1
+    assert service.living_children() == []
+
+
+def test_goes_on_while_any_worker_can_run(serve, tmp_path):
+    service = serve("--devices=cpu,cpu")
+    service.wait_for_repeat("worker is up", 2)
+    (tmp_path / "exit-status").write_text("78")
+    os.kill(service.pid_of("worker cpu"), signal.SIGKILL)
+    service.wait_for_log("worker cpu stays down")
+    os.kill(service.pid_of("worker cpu.2"), signal.SIGKILL)
+    assert service.wait() == 78
+
+
+def test_sighup_restarts_the_gateway_and_survives_a_mistake(serve, tmp_path):
+    keys = tmp_path / "keys"
+    keys.write_text("secret\n")
+    service = serve("--api-key-file=keys")
+    service.connect()
+    worker = service.pid_of("worker cpu")
+
+    keys.unlink()
+    service.signal(signal.SIGHUP)
+    service.wait_for_log("the gateway stays down")
+    keys.write_text("other\n")
+    service.signal(signal.SIGHUP)
+    service.wait_for_repeat(f"listening on {service.url}\n", 2)
+    assert service.living_children() == [worker, service.pid_of("the gateway", start=3)]
+
+
+def test_passes_each_child_its_options(serve, tmp_path):
+    (tmp_path / "my.conf").write_text("chunk = 64\nno-read-ahead\nmodel-name = a b\n")
+    service = serve("--config=my.conf", "--devices=auto")
+    gateway = options_of(service.pid_of("the gateway"))
+    worker = options_of(service.pid_of("worker cuda-1"))
+    assert gateway["no-read-ahead"] == "true"
+    assert worker == {
+        "model": "m",
+        "model-name": "a b",
+        "device": "cuda:1",
+        "name": "cuda-1",
+        "chunk": "64",
+        "checkpoint-every": "8192",
+        "runtime-dir": gateway["runtime-dir"],
+    }
+
+
+def test_cpu_workers_divide_the_host(serve):
+    service = serve("--devices=cpu,cuda:0,cpu:portable")
+    names = ("cpu", "cpu-portable", "cuda-0")
+    *cpus, gpu = (options_of(service.pid_of(f"worker {name}")) for name in names)
+    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+    assert 2 <= sum(int(cpu["threads"]) for cpu in cpus) <= max(len(os.sched_getaffinity(0)), 2)
+    assert 0 < sum(int(cpu["device-cache"].removesuffix("B")) for cpu in cpus) <= memory_bytes / 2
+    assert "device-cache" not in gpu
+
+    given = options_of(serve("--devices=cpu,cpu", "--threads=5").pid_of("worker cpu.2"))
+    assert given["threads"] == "5"
+
+
+def test_two_services_do_not_collide(serve):
+    first, second = serve(), serve()
+    directory = options_of(first.pid_of("worker cpu"))["runtime-dir"]
+    assert options_of(second.pid_of("worker cpu"))["runtime-dir"] != directory
+
+    first.connect()
+    for option, cause in [
+        (f"--port={first.port}", f"port {first.port} is in use"),
+        (f"--runtime-dir={directory}", "another dogear serve uses"),
+    ]:
+        refused = serve(option)
+        assert refused.wait() == 78
+        assert cause in refused.log()
+    assert Path(directory).is_dir()
+    assert arguments_of(first.pid_of("worker cpu"))
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [
+        ("--devices=cpu,gpu", "'gpu' is not a device"),
+        ("--devices=,", "no device is named"),
+        ("--model=hf:name", "hf:name: not of the form"),
+    ],
+)
+def test_starts_nothing_after_a_wrong_option(serve, option, cause):
+    service = serve(option)
+    assert service.wait() == 78
+    assert cause in service.log()
+    assert len(service.log().splitlines()) == 1
+
+
+def test_names_a_missing_worker_program(serve, tmp_path):
+    (tmp_path / "dogear-worker").unlink()
+    service = serve()
+    assert service.wait() == 78
+    assert "there is no dogear-worker beside" in service.log()
+
+
+def test_commands(dogear):
+    def run(*arguments):
+        return subprocess.run([dogear, *arguments], capture_output=True, text=True, check=False)
+
+    assert re.fullmatch(r"dogear \d+\.\d+\.\d+\n", run("--version").stdout)
+    assert "gateway" in run("--help").stdout
+    assert "--port" in run("gateway", "--help").stdout
+    assert "--model" not in run("gateway", "--help").stdout
+    assert run().returncode == run("sevre").returncode == 78
