@@ -33,3 +33,10 @@ serving = declare_dependency(
     'route/served_model.c',
     dependencies: serving_deps),
   dependencies: serving_deps)
+
+dogear = executable('dogear',
+  'cli/main.c',
+  'cli/process.c',
+  'cli/serve.c',
+  'cli/supervisor.c',
+  dependencies: serving, install: true)
