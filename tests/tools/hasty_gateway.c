@@ -1,0 +1,25 @@
+/* A gateway whose limits are so small that a test reaches each of them in a moment. */
+#include <stdlib.h>
+
+#include "common/log.h"
+#include "gateway/bounds.h"
+
+static const struct gateway_limits LIMITS = {
+    .http = {.upload_bytes = 2 * MIB,
+             .backlog_bytes = 64 * KIB,
+             .idle_ms = 1500,
+             .keep_alive_ms = 100},
+    .calls = {.body_bytes = MIB, .held_bytes = 2 * MIB},
+    .worker_wait_ms = 500,
+};
+
+int main(int count, char **arguments)
+{
+    struct settings settings;
+    struct error error;
+    log_start("gateway", LOG_LEVEL_INFO);
+    bool served = settings_parse(&settings, PROGRAM_GATEWAY, count - 1, arguments + 1, &error) &&
+                  gateway_run_within(&settings, &LIMITS, &error);
+    settings_free(&settings);
+    return served ? EXIT_SUCCESS : error_report(&error);
+}
