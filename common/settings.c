@@ -34,6 +34,9 @@ static const struct option table[] = {
            "cpu, cpu:portable, cpu:avx2, cpu:avx512 or cuda:N", .preset = "cpu"),
     OPTION("name", STRING, name, PROGRAM_WORKER, "NAME",
            "names the worker's socket and log lines (default: from --device)"),
+    OPTION("host-workers", COUNT, host_workers, PROGRAM_WORKER, "N",
+           "CPU workers that divide the automatic cache between them", .preset = "1", .least = 1,
+           .most = 1024),
     OPTION("list-devices", FLAG, list_devices, PROGRAM_WORKER, NULL,
            "print the devices that --devices auto would use"),
 

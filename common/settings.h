@@ -47,6 +47,7 @@ struct settings {
     const char *device;     /* "cpu", "cpu:portable", "cpu:avx2", "cpu:avx512" or "cuda:N" */
     const char *name;       /* safe as a file name; derived from `device` by default */
     bool list_devices;      /* `model` may then be NULL */
+    uint32_t host_workers;  /* the CPU workers that divide this host's memory; at least 1 */
     uint32_t threads;
     uint32_t max_context;
     uint32_t parallel;

@@ -66,10 +66,9 @@ class Client:
 
 @pytest.fixture
 def hub():
-    hub = Hub()
-    hub.files = UNNEEDED | NEEDED
-    yield hub
-    hub.close()
+    with Hub() as hub:
+        hub.files = UNNEEDED | NEEDED
+        yield hub
 
 
 @pytest.fixture

@@ -1,20 +1,17 @@
 """How `dogear serve` starts, restarts and stops its children. A script stands in for the worker,
 so that a test can decide how it ends; test_serve.py has the real one."""
 
-import itertools
 import os
 import re
 import shutil
 import signal
 import subprocess
-import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from support.servers import program, wait_for
-from support.service import Service, arguments_of, options_of
+from support.service import Services, arguments_of, options_of
 
 WORKER = """#!/bin/sh
 [ "$1" = --list-devices ] && printf 'cuda:0\\ncuda:1\\n' && exit
@@ -33,37 +30,31 @@ def dogear(tmp_path):
 
 
 @pytest.fixture
-def runtime_parent(monkeypatch):
-    # pytest's own folders are too deep for a socket's path.
-    with tempfile.TemporaryDirectory() as folder:
-        monkeypatch.setenv("XDG_RUNTIME_DIR", folder)
-        yield Path(folder, "dogear")
+def services(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with Services(monkeypatch) as services:
+        yield services
 
 
 @pytest.fixture
-def serve(dogear, tmp_path, runtime_parent, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    numbers = itertools.count()
-
+def serve(dogear, services):
     def start(*options, through=()):
-        command = [*through, dogear, "serve", "--model=m", "--port=0", "--devices=cpu", *options]
-        service = Service(command, tmp_path / f"{next(numbers)}.log")
-        services.callback(service.stop)
-        return service
+        return services.start(
+            *through, dogear, "serve", "--model=m", "--port=0", "--devices=cpu", *options
+        )
 
-    with ExitStack() as services:
-        yield start
+    return start
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_stops_cleanly(serve, runtime_parent, number):
+def test_stops_cleanly(serve, services, number):
     service = serve("--devices=cpu,cpu")
     service.wait_for_repeat("worker is up", 2)
     service.signal(number)
     assert service.wait() == 0
     assert service.log().count("worker stopped cleanly") == 2
     assert service.living_children() == []
-    assert list(runtime_parent.iterdir()) == []
+    assert list(services.runtime_dir.iterdir()) == []
 
 
 def test_a_second_signal_kills_what_will_not_stop(serve, tmp_path):
@@ -158,6 +149,7 @@ def test_passes_each_child_its_options(serve, tmp_path):
         "model-name": "a b",
         "device": "cuda:1",
         "name": "cuda-1",
+        "host-workers": "1",
         "chunk": "64",
         "checkpoint-every": "8192",
         "runtime-dir": gateway["runtime-dir"],
@@ -168,10 +160,9 @@ def test_cpu_workers_divide_the_host(serve):
     service = serve("--devices=cpu,cuda:0,cpu:portable")
     names = ("cpu", "cpu-portable", "cuda-0")
     *cpus, gpu = (options_of(service.pid_of(f"worker {name}")) for name in names)
-    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
     assert 2 <= sum(int(cpu["threads"]) for cpu in cpus) <= max(len(os.sched_getaffinity(0)), 2)
-    assert 0 < sum(int(cpu["device-cache"].removesuffix("B")) for cpu in cpus) <= memory_bytes / 2
-    assert "device-cache" not in gpu
+    assert [worker["host-workers"] for worker in (*cpus, gpu)] == ["2", "2", "1"]
+    assert "threads" not in gpu
 
     given = options_of(serve("--devices=cpu,cpu", "--threads=5").pid_of("worker cpu.2"))
     assert given["threads"] == "5"

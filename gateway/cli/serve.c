@@ -1,5 +1,5 @@
 /* Decides once what each child is to run with, and hands the commands to the supervisor. A child
- * that is started again therefore finds the same model files, port and budget. */
+ * that is started again therefore finds the same model files and port. */
 #include "gateway/cli/serve.h"
 
 #include <dirent.h>
@@ -173,8 +173,7 @@ static void share_host(const struct service *service, size_t index, struct setti
     size_t cores = machine_cores();
     if (worker->threads == 0)
         worker->threads = (uint32_t)MAX(cores / sharers + (rank < cores % sharers), 1);
-    if (worker->device_cache == SIZE_AUTOMATIC)
-        worker->device_cache = machine_free_bytes() / 2 / sharers;
+    worker->host_workers = (uint32_t)sharers;
 }
 
 static bool plan_worker(const struct service *service, size_t index, struct child *child,

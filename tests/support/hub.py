@@ -40,6 +40,12 @@ class Hub:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         return server
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
     def close(self):
         for server in self._servers.values():
             server.shutdown()

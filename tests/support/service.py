@@ -1,6 +1,8 @@
 """A running `dogear serve`, seen from outside: its children, their options and its port."""
 
 import re
+import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 from support.servers import PATIENCE_S, Gateway, wait_for
@@ -43,3 +45,20 @@ class Service(Gateway):
         """Returns the exit status, which is then the caller's to judge."""
         self.killed = True
         return self.process.wait(PATIENCE_S)
+
+
+class Services(ExitStack):
+    """Starts services under an XDG_RUNTIME_DIR of their own, and stops them at the end."""
+
+    def __init__(self, monkeypatch):
+        super().__init__()
+        self.directory = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="dogear-")))
+        self.runtime_dir = self.directory / "dogear"
+        self.started = 0
+        monkeypatch.setenv("XDG_RUNTIME_DIR", str(self.directory))
+
+    def start(self, *command):
+        self.started += 1
+        service = Service(command, self.directory / f"{self.started}.log")
+        self.callback(service.stop)
+        return service

@@ -41,7 +41,7 @@ bool budget_plan_cache(struct budget *budget, const struct model *model,
     size_t bytes = settings->device_cache;
     if (bytes == SIZE_AUTOMATIC) {
         bytes = model->backend->host_memory
-                    ? room / HOST_SHARE
+                    ? room / HOST_SHARE / settings->host_workers
                     : room - MIN(MAX(room / DEVICE_MARGIN_SHARE, DEVICE_MARGIN_BYTES), room / 2);
         bytes = MAX(bytes, MIN(settings->max_context > 0 ? context_bytes : block_bytes, room));
     } else if (bytes > room) {

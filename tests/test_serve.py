@@ -1,0 +1,110 @@
+"""`dogear serve` with the real worker: from the build, once installed, and from the quickstart."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support.hub import REPOSITORY, Hub
+from support.servers import program, wait_for
+from support.service import Services, options_of
+
+ROOT = Path(__file__).parent.parent
+REQUEST = {"prompt": list(range(20, 120)), "max_tokens": 4, "temperature": 0, "ignore_eos": True}
+
+
+@pytest.fixture
+def services(monkeypatch):
+    with Services(monkeypatch) as services:
+        yield services
+
+
+@pytest.fixture
+def serve(services):
+    def start(model, *options, dogear=None):
+        dogear = dogear or program("gateway/dogear")
+        service = services.start(dogear, "serve", "--model", model, "--port=0", *options)
+        service.connect()
+        service.wait_until_ready()
+        return service
+
+    return start
+
+
+def answer(service):
+    """The text, and how many tokens came from the cache."""
+    reply = service.complete(**REQUEST)
+    return reply["choices"][0]["text"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_the_cache_outlives_a_gateway_and_the_service_a_worker(serve, zoo):
+    service = serve(zoo.folder("tiny"), "--devices=cpu")
+    text, cached = answer(service)
+    assert cached == 0
+
+    service.signal(signal.SIGHUP)
+    service.wait_for_repeat("listening on http", 2)
+    service.wait_until_ready()
+    assert answer(service) == (text, len(REQUEST["prompt"]))
+
+    os.kill(service.pid_of("worker cpu"), signal.SIGKILL)
+    service.pid_of("worker cpu", start=2)
+    service.wait_until_ready()
+    assert answer(service) == (text, 0)
+
+
+def test_two_cpu_workers_share_a_download(serve, zoo, tmp_path, monkeypatch):
+    with Hub() as hub:
+        hub.files = {path.name: path.read_bytes() for path in zoo.folder("tiny").iterdir()}
+        monkeypatch.setenv("HF_ENDPOINT", hub.url())
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+        service = serve(f"hf:{REPOSITORY}", "--devices=cpu,cpu")
+    assert [model["id"] for model in service.http.get("/v1/models").json()["data"]] == [REPOSITORY]
+    for name in ("cpu", "cpu.2"):
+        assert Path(options_of(service.pid_of(f"worker {name}"))["model"]).is_relative_to(tmp_path)
+    assert answer(service)[1] == 0
+
+
+def test_a_broken_model_stops_the_service(services, tmp_path):
+    (tmp_path / "broken.gguf").write_bytes(b"GGUF")
+    command = [program("gateway/dogear"), "serve", "--port=0", "--model", tmp_path / "broken.gguf"]
+    service = services.start(*command)
+    assert service.wait() == 78
+    assert re.search(r"error: .*broken\.gguf", service.log())
+    assert service.living_children() == []
+
+
+def test_installed_programs_run_from_anywhere(serve, zoo, tmp_path, monkeypatch):
+    install = ["meson", "install", "--no-rebuild", "-C", program(""), "--destdir", tmp_path / "to"]
+    subprocess.run(install, check=True, capture_output=True)
+    installed = sorted(path for path in tmp_path.rglob("*") if path.is_file())
+    assert [path.parts[-2:] for path in installed] == [("bin", "dogear"), ("bin", "dogear-worker")]
+
+    (tmp_path / "dogear").symlink_to(installed[0])
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.chdir("/")
+    service = serve(zoo.folder("tiny"), dogear="dogear")
+    assert service.complete(**REQUEST)["usage"]["completion_tokens"] == 4
+
+
+@pytest.mark.slow
+def test_quickstart_prints_a_curl_line_that_works(services):
+    service = services.start(ROOT / "deploy/quickstart", "--port", "0")
+
+    def has_started():
+        return "listening on" in service.log() or service.process.poll() is not None
+
+    wait_for(has_started, "the build and the download", timeout_s=900)
+    line = service.wait_for_log(r"(?m)^curl .*\n")[0]
+    output = subprocess.run(["sh", "-c", line], check=True, capture_output=True).stdout
+    assert json.loads(output)["choices"][0]["message"]["content"].strip()
+
+    service.connect()
+    busy = services.start(ROOT / "deploy/quickstart", "--port", service.port)
+    assert busy.wait() == 78
+    assert f"port {service.port} is in use" in busy.log()
