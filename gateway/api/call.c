@@ -58,6 +58,8 @@ void call_refuse(struct exchange *exchange, const struct dialect *dialect,
 {
     struct buffer body = {0};
     int status = dialect->write_failure(&body, failure);
+    if (failure->kind == FAILURE_BAD_KEY)
+        exchange_add_header(exchange, "WWW-Authenticate", "Bearer");
     /* The message may quote the client's text, so it stays out of the log. */
     log_debug("refused a request with status %d", status);
     call_reply(exchange, status, JSON_TYPE, &body);

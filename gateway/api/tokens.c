@@ -3,6 +3,9 @@
 #include "gateway/api/openai_messages.h"
 #include "gateway/api/writer.h"
 
+/* A short list of long tokens could otherwise ask for gigabytes. */
+enum { MAX_TEXT_BYTES = 32 * MIB };
+
 static bool tokenize_chat(struct prompt *prompt, const struct value *body)
 {
     const struct reading *reading = body->reading;
@@ -61,6 +64,10 @@ bool tokens_to_text(struct buffer *out, const struct value *body)
     for (uint32_t i = 0; i < count; i++) {
         struct text spelling = served_model_spell(body->reading->model, tokens[i]);
         buffer_append(&text, spelling.bytes, spelling.length);
+        if (text.length > MAX_TEXT_BYTES) {
+            buffer_free(&text);
+            return value_refuse(list, "must spell at most %d bytes", MAX_TEXT_BYTES);
+        }
     }
     write_object(out, NULL);
     write_text(out, "prompt", buffer_text(&text));

@@ -93,7 +93,6 @@ static enum access_verdict check_key(const struct access *access, struct exchang
     const char *bearer = after_prefix(exchange_header(exchange, "Authorization"), "Bearer ");
     if (knows_key(access, bearer) || knows_key(access, exchange_header(exchange, "x-api-key")))
         return ACCESS_GRANTED;
-    exchange_add_header(exchange, "WWW-Authenticate", "Bearer");
     return ACCESS_BAD_KEY;
 }
 

@@ -1,0 +1,223 @@
+"""A scripted worker, for what a random model cannot be made to say or do.
+
+It speaks nng's pair1 framing itself, so it also checks the protocol from outside. Its vocabulary
+has a token for each byte, so a test reads prompts as text and cuts replies wherever it likes.
+"""
+
+import queue
+import re
+import socket
+import struct
+import threading
+from contextlib import suppress
+from itertools import accumulate
+
+import msgpack
+
+from support.servers import PATIENCE_S
+
+HELLO, WELCOME, REQUEST, CANCEL, EVENTS = range(1, 6)
+STARTED, TOKEN, FINISHED, FAILED = range(1, 5)
+STOP, LENGTH = 1, 2
+DELIVERED, READ_AHEAD = 1, 2
+
+GREETING = b"\0SP\0\0\x11\0\0"
+FRAME = struct.Struct(">BQI")  # kind, length from the hop count on, hop count
+
+WORDS = [b"<s>", b"<|turn|>", b"<|end|>", b"<think>", b"</think>", b"<long>" + b"-" * 2000]
+SPELLINGS = [bytes([byte]) for byte in range(256)] + WORDS
+KINDS = bytes([0] * 256 + [2, 2, 2, 1, 1, 1])
+BOS, TURN, END, THINK, END_THINK, LONG = range(256, 262)
+
+# Like the templates of reasoning models, it drops the reasoning before the latest user message.
+TEMPLATE = """\
+{%- set latest = namespace(user=-1) %}
+{%- for message in messages %}
+  {%- if message.role == 'user' %}{% set latest.user = loop.index0 %}{% endif %}
+{%- endfor %}
+{%- if tools %}{{ '<|turn|>tools\\n' + tools | tojson + '<|end|>' }}{% endif %}
+{%- for message in messages %}
+  {%- if message.content == 'forbidden' %}{{ raise_exception('A forbidden word') }}{% endif %}
+  {{- '<|turn|>' + message.role + '\\n' }}
+  {%- if message.reasoning_content and (loop.index0 > latest.user or keep_reasoning) %}
+    {{- '<think>\\n' + message.reasoning_content + '\\n</think>\\n\\n' }}
+  {%- endif %}
+  {{- (message.content or '') | trim }}
+  {%- for call in message.tool_calls or [] %}
+    {{- '[' + call.function.name + ' ' + call.function.arguments | tojson + ']' }}
+  {%- endfor %}
+  {{- '<|end|>' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+  {{- '<|turn|>assistant\\n' + ('<think>\\n' if enable_thinking else '') }}
+{%- endif %}"""
+
+
+def pack_ids(ids):
+    return struct.pack(f"<{len(ids)}I", *ids)
+
+
+def unpack_ids(packed):
+    return [item for (item,) in struct.iter_unpack("<I", packed)]
+
+
+def encode(text):
+    data = text.encode() if isinstance(text, str) else text
+    pieces = re.findall(b"|".join(map(re.escape, WORDS)) + b"|.", data, re.DOTALL)
+    return [SPELLINGS.index(piece) for piece in pieces]
+
+
+def decode(ids):
+    return b"".join(SPELLINGS[token] for token in ids).decode()
+
+
+def card(template):
+    vocabulary = {
+        "kinds": KINDS,
+        "ends": pack_ids(list(accumulate(map(len, SPELLINGS)))),
+        "bytes": b"".join(SPELLINGS),
+        "splits": [r"\s+"],
+        "bos_token": BOS,
+        "eos_token": END,
+        "add_bos": True,
+    }
+    defaults = {"repetition_penalty": 1.0, "temperature": 0.5, "top_k": 20, "top_p": 0.75}
+    return {
+        "vocabulary": vocabulary,
+        "chat_template": template,
+        "defaults": defaults,
+        "stop_tokens": pack_ids([END]),
+    }
+
+
+class Request:
+    """One that the gateway sent, with the means to answer it."""
+
+    def __init__(self, worker, fields):
+        self.worker = worker
+        self.fields = fields
+        self.prompt = unpack_ids(fields["prompt"])
+        self.reply = unpack_ids(fields.get("reply", b""))
+        self.purpose = fields.get("purpose", 0)
+        self.cancelled = threading.Event()
+
+    @property
+    def text(self):
+        return decode(self.prompt)
+
+    def send(self, *events):
+        self.worker.send_events([{"id": self.fields["id"]} | event for event in events])
+        return self
+
+    def start(self, reused=0, **cache):
+        report = {"reused_tokens": reused, "read_tokens": len(self.prompt) - reused, "exact": True}
+        return self.send({"kind": STARTED, "cache": report | cache})
+
+    def say(self, reply):
+        """Takes text, bytes or token ids."""
+        ids = reply if isinstance(reply, list) else encode(reply)
+        return self.send(*({"kind": TOKEN, "token": token} for token in ids))
+
+    def score(self, token, logprob, top=()):
+        packed = b"".join(struct.pack("<If", *entry) for entry in top)
+        return self.send({"kind": TOKEN, "token": token, "logprob": logprob, "top": packed})
+
+    def finish(self, reason=STOP):
+        if reason == STOP:
+            self.say([END])
+        return self.send({"kind": FINISHED, "reason": reason})
+
+    def fail(self, message, request_at_fault=False):
+        return self.send({"kind": FAILED, "failure": message, "request_at_fault": request_at_fault})
+
+    def wait_for_cancel(self):
+        assert self.cancelled.wait(PATIENCE_S), "the request was not cancelled"
+
+
+class StandIn:
+    """Requests wait for `take`, and `script`, if it is set, answers each as it comes."""
+
+    def __init__(self, runtime_dir, name="stand-in", template=TEMPLATE, deaf_hellos=0, **welcome):
+        self.path = runtime_dir / f"{name}.sock"
+        self.deaf_hellos = deaf_hellos
+        self.welcome = {
+            "model_name": "scripted",
+            "max_context_tokens": 4096,
+            "parallel": 4,
+            "card": card(template),
+            "steering": [{"name": "calm", "scale": 1.0}],
+        } | welcome
+        self.script = None
+        self.statistics = {}
+        self.requests = queue.Queue()
+        self.background = queue.Queue()
+        self.by_id = {}
+        self.epoch = 0
+        self.connection = None
+        self.sending = threading.Lock()
+
+        self.path.unlink(missing_ok=True)
+        self.listener = socket.socket(socket.AF_UNIX)
+        self.listener.bind(str(self.path))
+        self.listener.listen()
+        self.thread = threading.Thread(target=self.accept, daemon=True)
+        self.thread.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.die()
+
+    def die(self):
+        """As a killed process does: the socket's file stays."""
+        for end in self.listener, self.connection:
+            with suppress(OSError, AttributeError):
+                end.shutdown(socket.SHUT_RDWR)
+        self.thread.join()
+        self.listener.close()
+
+    def says(self, reply, reason=STOP):
+        self.script = lambda request: request.start().say(reply).finish(reason)
+
+    def take(self):
+        return self.requests.get(timeout=PATIENCE_S)
+
+    def take_background(self):
+        return self.background.get(timeout=PATIENCE_S)
+
+    def send(self, **message):
+        body = msgpack.packb({"version": 1, "epoch": self.epoch} | message)
+        with self.sending:
+            self.connection.sendall(FRAME.pack(1, len(body) + 4, 1) + body)
+
+    def send_events(self, items):
+        self.send(kind=EVENTS, events={"items": items, "statistics": self.statistics})
+
+    def accept(self):
+        with suppress(OSError):
+            while True:
+                self.connection, _ = self.listener.accept()
+                with suppress(OSError), self.connection, self.connection.makefile("rb") as stream:
+                    self.converse(stream)
+
+    def converse(self, stream):
+        self.connection.sendall(GREETING)
+        stream.read(len(GREETING))
+        while header := stream.read(FRAME.size):
+            self.receive(msgpack.unpackb(stream.read(FRAME.unpack(header)[1] - 4)))
+
+    def receive(self, message):
+        if message["kind"] == HELLO and self.deaf_hellos > 0:
+            self.deaf_hellos -= 1
+        elif message["kind"] == HELLO and message["epoch"] != self.epoch:
+            self.epoch = message["epoch"]
+            self.send(kind=WELCOME, welcome=self.welcome)
+        elif message["kind"] == CANCEL:
+            self.by_id[message["cancel_id"]].cancelled.set()
+        elif message["kind"] == REQUEST:
+            request = Request(self, message["request"])
+            self.by_id[request.fields["id"]] = request
+            (self.background if request.purpose else self.requests).put(request)
+            if self.script and not request.purpose:
+                self.script(request)

@@ -1,0 +1,153 @@
+"""A real gateway before real workers."""
+
+import itertools
+
+import openai
+import pytest
+from huggingface_hub import snapshot_download
+
+from support import scripted
+from support.scripted import CHAT, TEXT, assistant, deltas, user
+from support.servers import serve, wait_for
+
+cluster = scripted.cluster
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STORY = [user("Tell me a story about a lighthouse. " * 4)]
+
+
+@pytest.fixture(scope="module")
+def gateway(zoo):
+    with serve(zoo.folder("tiny"), "--threads", "1") as gateway:
+        yield gateway
+
+
+@pytest.fixture(scope="module")
+def in_letters(gateway):
+    """Fields that make the random model write letters that tokenize as they were drawn."""
+    letters = [gateway.post("/tokenize", content=letter)["tokens"][0] for letter in "BCDFGJKL"]
+    return {"logit_bias": dict.fromkeys(map(str, letters), 100), "temperature": 5, "seed": 1}
+
+
+def wait_until_idle(gateway):
+    gauges = ["gateway_held_bytes", "waiting_requests", "running_requests", "background_requests"]
+    wait_for(lambda: gateway.metric(gauges[0]) == 0, "the gateway")
+    # Its reply comes after the worker has taken every background request.
+    gateway.complete(prompt=[1], max_tokens=0, cache_prompt=False)
+    wait_for(lambda: not any(map(gateway.metric, gauges)), "the worker")
+
+
+@pytest.mark.slow
+def test_the_sdk_holds_a_streamed_chat_with_a_real_model():
+    folder = snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.safetensors"])
+    turns = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo"}
+    with serve(folder, "--max-context", "1024") as gateway:
+        client = openai.OpenAI(base_url=gateway.url + "/v1", api_key="-", http_client=gateway.http)
+        messages, seen_tokens = [], 0
+        for country, capital in turns.items():
+            messages.append(user(f"What is the capital of {country}?"))
+            *chunks, last = client.chat.completions.create(
+                model=client.models.list().data[0].id,
+                messages=messages,
+                temperature=0,
+                max_tokens=24,
+                stream=True,
+                stream_options={"include_usage": True},
+            )
+            text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+            cached_tokens = last.usage.prompt_tokens_details.cached_tokens
+            assert capital in text
+            assert cached_tokens >= seen_tokens and (cached_tokens > 0) == (len(messages) > 1)
+            messages.append(assistant(text))
+            seen_tokens = last.usage.total_tokens - 1
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_hang_up_stops_the_worker(gateway, stream):
+    before = gateway.metric("generated_tokens_total")
+    endless = {"prompt": [5, 6], "max_tokens": 60_000, "ignore_eos": True, "stream": stream}
+    with scripted.connect(gateway) as client:
+        client.sendall(scripted.post_bytes(TEXT, **endless))
+        wait_for(lambda: gateway.metric("generated_tokens_total") > before, "a token")
+    wait_until_idle(gateway)
+    assert gateway.metric("generated_tokens_total") - before < endless["max_tokens"] / 2
+
+
+def test_choices_share_one_read_and_equal_their_lone_selves(gateway):
+    fields = {"prompt": list(range(200)), "seed": 3, "logprobs": 2, "ignore_eos": True}
+    before = gateway.metric("read_tokens_total")
+    choices = gateway.complete(**fields, n=3)["choices"]
+    assert gateway.metric("read_tokens_total") - before == 200
+    assert len({tuple(choice["logprobs"]["token_ids"]) for choice in choices}) == 3
+    assert choices[0] == gateway.complete(**fields, cache_prompt=False)["choices"][0]
+
+
+def test_warming_salts_and_opting_out(gateway):
+    def reused(**fields):
+        return gateway.complete(prompt=[9] * 100, **fields)["cache"]["reused"]
+
+    assert reused(cache_salt="a", cache_prompt=False) == 0
+    assert reused(cache_salt="a", max_tokens=0) == 0
+    assert reused(cache_salt="a") == 100
+    assert reused(cache_salt="a", cache_prompt=False) == 0
+    assert reused(cache_salt="b") == 0
+
+
+def test_after_a_pause_only_the_new_message_is_read(gateway, in_letters):
+    fields = in_letters | {"max_tokens": 40, "cache_salt": "pause"}
+    messages = [*STORY, gateway.chat(STORY, **fields)["choices"][0]["message"], user("Go on")]
+    wait_until_idle(gateway)
+    used = gateway.metric("read_ahead_used_tokens_total")
+    warm = gateway.chat(messages, **fields, logprobs=True)
+
+    new = "Go on<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+    assert warm["cache"]["read"] <= gateway.post("/tokenize", content=new)["count"] + 1
+    assert gateway.metric("read_ahead_used_tokens_total") - used >= 40
+    cold = gateway.chat(messages, **fields, logprobs=True, cache_prompt=False)
+    assert warm["choices"] == cold["choices"]
+
+    messages[1] = assistant("Edited")
+    assert gateway.chat(messages, **fields)["cache"]["diverged_at"]["message"] == 1
+
+
+@pytest.mark.parametrize("cut", ["length", "stop", "hang-up"])
+def test_continuing_reads_almost_nothing(gateway, in_letters, cut):
+    fields = in_letters | {"max_tokens": 60, "cache_salt": cut}
+    whole = gateway.chat(STORY, **fields, cache_prompt=False)["choices"][0]["message"]["content"]
+    stop = whole[40:46] if cut == "stop" else None
+    with gateway.stream(CHAT, messages=STORY, **fields, stop=stop) as events:
+        text = "".join(deltas(itertools.islice(events, 30 if cut == "hang-up" else None)))
+    assert text == whole[: {"length": 60, "stop": 40, "hang-up": 30}[cut]]
+    wait_until_idle(gateway)
+    cache = gateway.chat([*STORY, assistant(text)], **fields)["cache"]
+    # A client that hangs up has usually not read all that was sent to it.
+    assert cache["read"] <= (64 if cut == "hang-up" else 0)
+
+
+def test_a_reply_survives_its_worker_unchanged(cluster, zoo):
+    model = zoo.folder("tiny")
+    worker = cluster.start_worker(model, "--threads", "1")
+    gateway = cluster.start_gateway()
+    gateway.wait_until_ready()
+    fields = {"prompt": [7] * 30, "max_tokens": 1500, "ignore_eos": True, "seed": 5, "logprobs": 0}
+    with gateway.stream(TEXT, **fields) as stream:
+        events = [next(stream)]
+        worker.kill()
+        cluster.start_worker(model, "--threads", "1")
+        events += stream
+    assert gateway.metric("generated_tokens_total") > 0, "the first worker was killed too late"
+
+    whole = gateway.complete(**fields)["choices"][0]
+    chunks = [event["choices"][0] for event in events[:-1]]
+    assert "".join(chunk["text"] for chunk in chunks) == whole["text"]
+    logprobs = [value for chunk in chunks for value in chunk["logprobs"]["token_logprobs"]]
+    assert logprobs == whole["logprobs"]["token_logprobs"]
+
+
+def test_the_cache_outlives_a_gateway(cluster, zoo):
+    cluster.start_worker(zoo.folder("tiny"), "--threads", "1")
+    for expected in [0, 100]:
+        gateway = cluster.start_gateway()
+        gateway.wait_until_ready()
+        assert gateway.complete(prompt=[8] * 100)["cache"]["reused"] == expected
+        gateway.kill()
