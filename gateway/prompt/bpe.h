@@ -27,7 +27,7 @@ struct bpe_output {
 bool bpe_build(struct bpe *bpe, const struct vocabulary *vocabulary, struct error *error);
 void bpe_free(struct bpe *bpe);
 
-/* Appends the tokens of a piece that is shorter than 4 GiB. They are false when memory ran out. */
+/* Each appends to the tokens, and is false when memory ran out. A piece is shorter than 4 GiB. */
 bool bpe_encode(const struct bpe *bpe, struct text piece, struct bpe_output *output);
 bool bpe_append(struct bpe_output *output, uint32_t token);
 void bpe_output_free(struct bpe_output *output);

@@ -206,7 +206,7 @@ static bool normalise_segment(struct encoder *encoder)
 
 /* Patterns read to the end of a run of whitespace before they split it. Otherwise they look at
  * most three characters ahead, as in "'ll". So no piece that ends by the offset returned depends
- * on what follows `text`. `floor` is the answer for a shorter text, and keeps this linear. */
+ * on what follows `text`. `floor` is the answer for its first `floor_length` bytes. */
 static size_t settled_offset(struct text text, size_t floor, size_t floor_length)
 {
     enum { LOOKAHEAD_CHARACTERS = 3 };

@@ -3,6 +3,7 @@ unit_tests = {
   'machine': common,
   'paths': common,
   'placement': serving,
+  'prompt': prompt,
   'reply': serving,
   'settings': common,
 }

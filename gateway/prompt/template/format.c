@@ -8,7 +8,7 @@ static void copy_until(struct sandbox *sandbox, struct string *result, struct st
 {
     struct text text = string_text(*format);
     size_t at = 0;
-    while (at < text.length && !memchr(marks, text.bytes[at], strlen(marks)))
+    while (at < text.length && (text.bytes[at] == '\0' || !strchr(marks, text.bytes[at])))
         at++;
     sandbox_step(sandbox, 1 + at / SANDBOX_BYTES_PER_STEP);
     string_append(sandbox, result, string_cut(*format, 0, at));

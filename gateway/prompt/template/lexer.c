@@ -67,7 +67,7 @@ static struct lexeme *emit(struct lexer *lexer, enum lexeme_kind kind, size_t le
     return &lexer->lexemes[lexer->count++];
 }
 
-/* Reads `least` to `most` digits of a base up to 16. */
+/* Reads `least` to `most` octal or hexadecimal digits. */
 static int32_t read_code(struct lexer *lexer, size_t *at, int base, size_t least, size_t most)
 {
     char digits[9] = {0};

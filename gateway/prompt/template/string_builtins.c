@@ -79,6 +79,7 @@ static struct value test_affix(const struct call *call)
     if (affixes.type != VALUE_TUPLE)
         return value_boolean(has_affix(call, value_as_string(call->sandbox, affixes)));
     bool found = false;
+    sandbox_step(call->sandbox, affixes.list.count);
     for (size_t i = 0; i < affixes.list.count && !found; i++)
         found = has_affix(call, value_as_string(call->sandbox, list_at(affixes.list, i)));
     return value_boolean(found);
@@ -245,7 +246,7 @@ static struct value find(const struct call *call)
     return value_integer((int64_t)unicode_count(string_text(string_cut(string, 0, at))));
 }
 
-/* `previous` is 0 at the start. The title filter and method differ in what a word is. */
+/* The title filter and method differ in what a word is. */
 static bool wants_capital(enum letter_case letter_case, int32_t previous, bool first)
 {
     switch (letter_case) {

@@ -217,7 +217,10 @@ int value_compare(struct sandbox *sandbox, struct value a, struct value b)
         size_t same = count_equal_items(sandbox, a.list, b.list);
         if (same == MIN(a.list.count, b.list.count))
             return ORDER(a.list.count, b.list.count);
-        return value_compare(sandbox, list_at(a.list, same), list_at(b.list, same));
+        sandbox_enter(sandbox);
+        int order = value_compare(sandbox, list_at(a.list, same), list_at(b.list, same));
+        sandbox_leave(sandbox);
+        return order;
     }
     double left = value_as_float(sandbox, a);
     double right = value_as_float(sandbox, b);
