@@ -275,10 +275,11 @@ void cache_commit(struct cache *cache, struct lease *lease, struct checkpoint *c
     }
     if (lease->claim.read_ahead)
         node->ahead_tokens += node->end - base->end;
-    tree_attach(&cache->tree, node, checkpoint);
     lease->base = node;
-    tree_release(&cache->tree, base);
     touch_path(cache, lease);
+    checkpoint->made_at = cache->clock;
+    tree_attach(&cache->tree, node, checkpoint);
+    tree_release(&cache->tree, base);
 }
 
 void cache_discard(struct cache *cache, struct checkpoint *checkpoint)

@@ -18,7 +18,10 @@ static void visit(struct node *node)
 
 static double weigh(const struct cache *cache, const struct node *node)
 {
-    bool leaf = LIST_EMPTY(&node->children) && node->holds == 0;
+    /* The latest prompt may come again, and would then leave the tree at its own end. */
+    bool leaf =
+        (LIST_EMPTY(&node->children) && node->holds == 0) ||
+        (node->checkpoint->kind == CHECKPOINT_PROMPT && node->checkpoint->made_at == cache->clock);
     struct standing standing = {
         .kind = node->checkpoint->kind,
         .position = node->end,

@@ -92,10 +92,11 @@ static double chance_inside(const struct standing *standing)
     }
 }
 
-/* A short request that has never come back is most often a title, a tag or a search. */
+/* A short request that has never come back is most often a title, a tag or a search. The latest has
+ * had no time to, so it gets the benefit of the doubt. */
 static double chance_of_return(const struct standing *standing)
 {
-    if (standing->rounds > 0 || standing->hits > 0)
+    if (standing->rounds > 0 || standing->hits > 0 || standing->age == 0)
         return 1;
     return fmin(fmax(standing->position / 16384.0, 1.0 / 32), 0.5);
 }
@@ -105,6 +106,9 @@ double policy_worth(const struct standing *standing)
     enum { HALF_LIFE_REQUESTS = 64 };
     double chance = chance_of_return(standing) / (1 + (double)standing->age / HALF_LIFE_REQUESTS);
     double saved = standing->saved_tokens;
+    /* A reply is continued more often than its prompt is repeated. */
+    if (standing->leaf && standing->kind == CHECKPOINT_PROMPT)
+        chance /= 2;
     if (standing->leaf)
         return chance * saved / (standing->state_tokens + saved);
     return chance * chance_inside(standing) * saved / standing->state_tokens;

@@ -95,10 +95,13 @@ struct page {
     int32_t first_token;
 };
 
-/* With `whole`, the head is a whole number of loads, which spares the inner loops a test. */
+/* With `whole`, the head is a whole number of vectors, which spares the inner loops a test. A load
+ * past its end then repeats its last vector, into sums that are never used. */
 PRIMITIVE vfloat load_head(const uint16_t *head, const struct page *page, ptrdiff_t at, bool whole)
 {
-    return vfloat_load_halves(head + at, whole ? LANES : page->head_dim - at);
+    if (whole)
+        return vfloat_load_halves(head + MIN(at, page->head_dim - LANES), LANES);
+    return vfloat_load_halves(head + at, page->head_dim - at);
 }
 
 KERNEL vfloat score_keys(const struct quad *quad, const struct page *page, size_t first_key,
@@ -265,7 +268,7 @@ static void attend(const void *context, uint32_t number, UNUSED uint32_t thread)
         for (size_t i = 0; i < quad_count; i++) {
             if (quads[i].ends[QUAD - 1] <= page.first_token)
                 continue;
-            if (op->head_dim % (VALUE_VECTORS * LANES) == 0)
+            if (op->head_dim % LANES == 0)
                 attend_page(&quads[i], &page, op->scale, true);
             else
                 attend_page(&quads[i], &page, op->scale, false);
