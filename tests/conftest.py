@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType as Type
 
 from support import models
 from support.devices import DEVICES
-from support.shapes import QUANTISABLE, SHAPES, TINY
+from support.shapes import QUANTISABLE, SHAPES, TINY_SHAPES
 
 
 @pytest.fixture(scope="session", params=DEVICES, ids=lambda device: device.label)
@@ -35,7 +35,7 @@ class Zoo:
         self.quantised = functools.cache(self.quantised)
 
     def folder(self, name):
-        return models.write_folder(self.directory / name, (SHAPES | {"tiny": TINY})[name])
+        return models.write_folder(self.directory / name, (SHAPES | TINY_SHAPES)[name])
 
     def gguf(self, name):
         return models.write_gguf(self.directory / f"{name}.gguf", SHAPES[name])

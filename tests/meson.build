@@ -1,4 +1,5 @@
 cmocka = dependency('cmocka')
 
 subdir('unit')
+subdir('engine')
 subdir('tools')

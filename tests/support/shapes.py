@@ -118,8 +118,9 @@ SHAPES = {
 QUANTISABLE = replace(
     HYBRID, width=256, inner=512, layers=2, head_dim=64, key_dim=64, value_dim=64, tied=False
 )
-# For long prompts.
-TINY = replace(HYBRID, width=32, inner=32, layers=2, heads=2, kv_heads=1)
+# For long prompts. As in the published hybrids, a checkpoint is the size of about 1,000 tokens.
+TINY = replace(HYBRID, width=32, inner=32, layers=2, heads=2, kv_heads=1, key_dim=64, value_dim=64)
+TINY_SHAPES = {"tiny": TINY, "tiny-llama": replace(TINY, family="llama")}
 
 QWEN3_5_08B = Shape(
     "qwen3_5",

@@ -9,3 +9,7 @@ tools = {
 foreach name, deps : tools
   executable(name, name + '.c', dependencies: deps)
 endforeach
+
+foreach name, sources : engine_suites
+  executable(name, sources, dependencies: [cmocka, worker])
+endforeach

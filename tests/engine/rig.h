@@ -1,0 +1,91 @@
+/* An engine under test, beside a cold one that never reuses anything. After every step the rig
+ * audits the cache's accounts, and it compares replies by their full rows of logits. */
+#pragma once
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "worker/worker.h"
+
+enum { MAX_REPLY_TOKENS = 256, MAX_BOUNDARIES = 512, MAX_PROMPT_TOKENS = 40000 };
+
+/* A prompt under construction. */
+struct talk {
+    uint32_t count;
+    uint32_t boundary_count;
+    struct boundary boundaries[MAX_BOUNDARIES];
+    uint32_t tokens[MAX_PROMPT_TOKENS];
+};
+
+/* A request, and what has come of it. */
+struct job {
+    struct request request;
+    struct cache_report report;
+    uint32_t count;
+    uint32_t tokens[MAX_REPLY_TOKENS];
+    uint64_t logit_digests[MAX_REPLY_TOKENS];
+    bool started;
+    bool ended;
+    bool failed;
+};
+
+struct rig_options {
+    uint32_t tokens;      /* the budget is pages for these, */
+    uint32_t checkpoints; /* and this many states */
+    uint32_t parallel;
+    uint32_t chunk_tokens;
+    bool poison; /* free memory is filled with NaN after every step */
+    bool keep_cache;
+};
+
+struct rig {
+    struct settings settings;
+    struct worker worker;
+    bool poison;
+    uint64_t job_count;
+    struct job *jobs[4096];
+    /* Called between the layers of background work. */
+    void (*interruption)(struct rig *rig);
+    struct arena arena;
+};
+
+/* Reads the command line: TEST_PATTERN SKIP_PATTERN -- WORKER OPTIONS. */
+void rigs_start(int count, char **arguments);
+void rigs_stop(void);
+bool model_is_recurrent(void);
+
+struct rig *rig_open(struct rig_options options);
+/* Also checks that nothing is left running, and that clearing the tree frees every block. */
+void rig_close(struct rig *rig);
+
+/* Seeded anew by rig_open. */
+uint32_t random_below(uint32_t limit);
+void random_seed(uint64_t seed);
+
+/* An empty one, that lasts as long as the rig. */
+struct talk *talk_new(struct rig *rig);
+struct talk *talk_copy(struct rig *rig, const struct talk *talk, uint32_t count);
+void talk_cut(struct talk *talk, uint32_t count);
+void talk_add_random(struct talk *talk, uint32_t count);
+/* Random tokens with a boundary after them. The first message is a system prompt. */
+void talk_add_message(struct talk *talk, uint32_t count);
+void talk_add_reply(struct talk *talk, const struct job *job);
+
+/* Samples with penalties, and never stops early. */
+struct request request_for(const struct talk *talk, uint32_t max_tokens);
+
+/* Copies the prompt. */
+struct job *rig_submit(struct rig *rig, struct request request);
+void rig_cancel(struct rig *rig, struct job *job);
+void rig_step(struct rig *rig);
+void rig_settle(struct rig *rig);
+/* Submits, settles, and compares with the cold engine. */
+struct job *rig_ask(struct rig *rig, const struct talk *talk, uint32_t max_tokens);
+struct statistics rig_statistics(struct rig *rig);
+
+/* As far as the job got. */
+void assert_equals_cold(const struct job *job);

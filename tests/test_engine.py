@@ -1,0 +1,32 @@
+"""Runs the suites of tests/engine on a hybrid model and on one with attention only."""
+
+import numpy as np
+import pytest
+
+from support import models
+from support.shapes import TINY_SHAPES
+
+LENGTHS = [
+    pytest.param("*", "long_*", id="short"),
+    pytest.param("long_*", "none", id="long", marks=pytest.mark.slow),
+]
+
+
+def run_suite(device, zoo, tmp_path, suite, name, wanted="*", skipped="none"):
+    direction = np.random.default_rng(0).standard_normal(TINY_SHAPES[name].width)
+    vector = models.write_control_vector(tmp_path / "vector.gguf", {0: direction})
+    options = ["--control-vector", f"mood={vector}:0.25", "--threads", "1"]
+    output = device.run(f"engine_{suite}", zoo.folder(name), wanted, skipped, options=options)
+    assert b"[       OK ]" in output
+
+
+@pytest.mark.parametrize("name", TINY_SHAPES)
+def test_scheduling(main_device, zoo, tmp_path, name):
+    run_suite(main_device, zoo, tmp_path, "scheduling", name)
+
+
+@pytest.mark.parametrize(("wanted", "skipped"), LENGTHS)
+@pytest.mark.parametrize("name", TINY_SHAPES)
+@pytest.mark.parametrize("suite", ["reuse", "property"])
+def test_cache(main_device, zoo, tmp_path, suite, name, wanted, skipped):
+    run_suite(main_device, zoo, tmp_path, suite, name, wanted, skipped)
