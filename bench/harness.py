@@ -1,0 +1,65 @@
+"""What the benchmarks share: a model of a real size, and dogear serving it."""
+
+import argparse
+import os
+import re
+import statistics
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+
+from support.models import write_gguf
+from support.servers import Gateway, serve
+from support.shapes import QWEN3_5_08B
+
+__all__ = ["Gateway", "serve"]
+
+
+def q4_k_m_type(name: str) -> Type:
+    """llama.cpp's recipe: more bits for the head, and for some values and down projections."""
+    if name == "token_embd.weight":
+        return Type.Q6_K
+    match = re.fullmatch(r"blk\.(\d+)\.(attn_qkv|attn_v|ffn_down)\.weight", name)
+    if not match:
+        return Type.Q4_K
+    layer, eighth = int(match[1]), QWEN3_5_08B.layers // 8
+    favoured = layer < eighth or layer >= 7 * eighth or (layer - eighth) % 3 == 2
+    return Type.Q6_K if favoured else Type.Q4_K
+
+
+def parser_for(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--build", type=Path, required=True, help="meson's build directory")
+    parser.add_argument(
+        "--model",
+        type=Path,
+        required=True,
+        help="if there is no such file, random weights of Qwen3.5-0.8B's shape are written there",
+    )
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--rounds", type=int, default=5)
+    return parser
+
+
+def prepare(options: argparse.Namespace) -> list[str]:
+    """Returns the worker's options."""
+    os.environ["DOGEAR_BUILD"] = str(options.build)
+    if not options.model.exists():
+        write_gguf(options.model, QWEN3_5_08B, q4_k_m_type, padded=False)
+    return ["--device", options.device, "--threads", str(options.threads)]
+
+
+def fresh_tokens(count: int) -> list[int]:
+    return np.random.default_rng().integers(300, 40000, count).tolist()
+
+
+def spread(values: Sequence[float], digits: int = 1) -> str:
+    """The median, and the range."""
+    low, middle, high = min(values), statistics.median(values), max(values)
+    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
