@@ -72,6 +72,11 @@ def test_a_partial_hit_names_its_message_and_logs_no_text(gateway, worker, messa
     assert not any(word in gateway.log() for word in ["alpha", "bravo", "charlie", "delta"])
 
 
+def test_a_plain_miss_has_not_diverged(gateway, worker):
+    worker.script = lambda request: request.start(diverged=True).finish()
+    assert "diverged_at" not in gateway.chat(HI)["cache"]
+
+
 def test_a_stream_has_the_order_that_clients_need(gateway, worker):
     worker.says("ab", LENGTH)
     with gateway.stream(CHAT, messages=HI, stream_options={"include_usage": True}) as events:

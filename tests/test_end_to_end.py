@@ -129,19 +129,21 @@ def test_a_reply_survives_its_worker_unchanged(cluster, zoo):
     worker = cluster.start_worker(model, "--threads", "1")
     gateway = cluster.start_gateway()
     gateway.wait_until_ready()
-    fields = {"prompt": [7] * 30, "max_tokens": 1500, "ignore_eos": True, "seed": 5, "logprobs": 0}
-    with gateway.stream(TEXT, **fields) as stream:
-        events = [next(stream)]
+    fields = {"prompt": [7] * 30, "ignore_eos": True, "seed": 5, "logprobs": 0}
+    with gateway.stream(TEXT, **fields, max_tokens=60_000) as stream:
+        chunks = (event["choices"][0]["logprobs"]["token_logprobs"] for event in stream)
+        logprobs = next(chunks)
         worker.kill()
         cluster.start_worker(model, "--threads", "1")
-        events += stream
-    assert gateway.metric("generated_tokens_total") > 0, "the first worker was killed too late"
+        wait_for(lambda: gateway.log().count("is ready") == 2, "the second worker")
+        wait_for(lambda: gateway.metric("generated_tokens_total") > 0, "its first token")
+        # It has read all that the first worker wrote, so what lies beyond that is its own.
+        length = gateway.metric("read_tokens_total") + 50
+        while len(logprobs) < length:
+            logprobs += next(chunks)
 
-    whole = gateway.complete(**fields)["choices"][0]
-    chunks = [event["choices"][0] for event in events[:-1]]
-    assert "".join(chunk["text"] for chunk in chunks) == whole["text"]
-    logprobs = [value for chunk in chunks for value in chunk["logprobs"]["token_logprobs"]]
-    assert logprobs == whole["logprobs"]["token_logprobs"]
+    whole = gateway.complete(**fields, max_tokens=len(logprobs), cache_prompt=False)
+    assert logprobs == whole["choices"][0]["logprobs"]["token_logprobs"]
 
 
 def test_the_cache_outlives_a_gateway(cluster, zoo):

@@ -4,6 +4,7 @@ The gateway here is the hasty one: it drops an idle client after 1.5 s, and take
 """
 
 import json
+import queue
 import resource
 import socket
 import struct
@@ -127,36 +128,37 @@ def test_a_long_silence_ends_neither_kind_of_reply(gateway, worker):
     assert body.startswith(b": keep-alive\n\n" * 2) and body.endswith(b"data: [DONE]\n\n")
 
 
-def flood_until_paused(request):
-    request.start()
+def flood_until_stalled(worker):
+    """Each pause ends at once while the kernel's buffers still take what is sent."""
+    request = worker.take().start()
     for _ in range(1000):
-        if request.say([LONG] * 50).cancelled.wait(0.005):
-            return
-    pytest.fail("100 MB went to a client that reads nothing")
+        if request.say([LONG] * 20).cancelled.wait(0.005):
+            try:
+                request = worker.requests.get(timeout=0.2).start()
+            except queue.Empty:
+                return
+    pytest.fail("40 MB went to a client that reads nothing")
 
 
-def test_a_slow_reader_pauses_the_work_and_loses_nothing(gateway, worker):
+def test_a_slow_reader_pauses_the_work_and_loses_nothing(gateway, worker, later):
     with gateway.stream(CHAT, messages=HI, cache_prompt=False) as events:
-        flood_until_paused(worker.take())
-        worker.says("!")
-        text = "".join(deltas(events))
-    resumed = worker.take()
-    assert text == SPELLINGS[LONG].decode() * len(resumed.reply) + "!"
+        flood_until_stalled(worker)
+        texts = later(deltas, events)
+        resumed = worker.take().start().say("!").finish()
+        assert texts.result() == [SPELLINGS[LONG].decode()] * len(resumed.reply) + ["!"]
 
 
 def test_a_stalled_reader_is_dropped(gateway, worker):
     hang_ups = gateway.log().count("hung up")
+
+    def dropped():
+        if not worker.requests.empty():
+            flood_until_stalled(worker)
+        return gateway.log().count("hung up") > hang_ups
+
     with connect(gateway) as client:
         client.sendall(post_bytes(stream=True, cache_prompt=False))
-        flood_until_paused(worker.take())
-        while gateway.log().count("hung up") == hang_ups:
-            # The kernel's buffers may grow, and so take the backlog after all.
-            wait_for(
-                lambda: gateway.log().count("hung up") > hang_ups or not worker.requests.empty(),
-                "the reader to be dropped",
-            )
-            if not worker.requests.empty():
-                flood_until_paused(worker.take())
+        wait_for(dropped, "the reader to be dropped")
         assert b"[DONE]" not in read_to_end(client)
 
 

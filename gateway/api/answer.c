@@ -20,6 +20,7 @@ static const struct cache_report *prompt_cache(const struct answer *answer, uint
 static struct cache_report total_cache(const struct answer *answer)
 {
     struct cache_report total = *prompt_cache(answer, 0);
+    total.diverged &= total.shared_tokens > 0; /* sharing nothing is a plain miss */
     for (uint32_t i = 1; i < answer->completion->prompt_count; i++) {
         total.reused_tokens += prompt_cache(answer, i)->reused_tokens;
         total.read_tokens += prompt_cache(answer, i)->read_tokens;

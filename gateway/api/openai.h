@@ -15,9 +15,11 @@ struct openai_form {
     const char *id_prefix;
     const char *answer_type;
     const char *chunk_type;
-    /* The members of a choice that are the dialect's own. `update` is NULL in a whole answer. */
-    void (*write_choice)(struct buffer *out, const struct answer *answer,
-                         const struct choice *choice, const struct update *update);
+    /* Each writes a member of a choice. `update` is NULL in a whole answer. */
+    void (*write_content)(struct buffer *out, const struct answer *answer,
+                          const struct choice *choice, const struct update *update);
+    void (*write_logprobs)(struct buffer *out, const struct answer *answer,
+                           const struct choice *choice);
 };
 
 void openai_write_answer(struct buffer *out, const struct openai_form *form,

@@ -104,21 +104,17 @@ static void write_delta(struct buffer *out, struct chat_stream *stream, const st
     *role_sent = true;
 }
 
-static void write_choice(struct buffer *out, const struct answer *answer,
-                         const struct choice *choice, const struct update *update)
+static void write_content(struct buffer *out, const struct answer *answer,
+                          const struct choice *choice, const struct update *update)
 {
     if (update)
         write_delta(out, answer->dialect_state, update);
     else
         write_message(out, &choice->reply);
-    if (answer->completion->request.logprobs)
-        write_logprobs(out, answer, choice);
-    else
-        write_null(out, "logprobs");
 }
 
 static const struct openai_form FORM = {"chatcmpl-", "chat.completion", "chat.completion.chunk",
-                                        write_choice};
+                                        write_content, write_logprobs};
 
 static void write_answer(struct buffer *out, const struct answer *answer)
 {

@@ -45,7 +45,11 @@ static void write_choice(struct buffer *out, const struct openai_form *form,
     };
     write_object(out, NULL);
     write_count(out, "index", choice->index);
-    form->write_choice(out, answer, choice, update);
+    form->write_content(out, answer, choice, update);
+    if (answer->completion->request.logprobs)
+        form->write_logprobs(out, answer, choice);
+    else
+        write_null(out, "logprobs");
     write_string(out, "finish_reason", reasons[choice->outcome]);
     write_object_end(out);
 }

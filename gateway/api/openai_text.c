@@ -122,19 +122,15 @@ static void write_logprobs(struct buffer *out, const struct answer *answer,
     buffer_free(&scratch);
 }
 
-static void write_choice(struct buffer *out, const struct answer *answer,
-                         const struct choice *choice, const struct update *update)
+static void write_content(struct buffer *out, const struct answer *answer UNUSED,
+                          const struct choice *choice, const struct update *update)
 {
     struct text text = update ? update->content : buffer_text(&choice->reply.content);
     write_text(out, "text", text.bytes ? text : text_of(""));
-    if (answer->completion->request.logprobs)
-        write_logprobs(out, answer, choice);
-    else
-        write_null(out, "logprobs");
 }
 
 static const struct openai_form FORM = {"cmpl-", "text_completion", "text_completion",
-                                        write_choice};
+                                        write_content, write_logprobs};
 
 static void write_answer(struct buffer *out, const struct answer *answer)
 {

@@ -82,7 +82,11 @@ class Process:
 def events_of(response) -> Iterator:
     """The data of each server-sent event: parsed JSON, and at last "[DONE]"."""
     pending = b""
+    latest = time.monotonic()
     for received in response.iter_bytes():
+        if not received.startswith(b":"):
+            latest = time.monotonic()
+        assert time.monotonic() - latest < PATIENCE_S, "the stream has only keep-alives"
         *frames, pending = (pending + received).split(b"\n\n")
         for frame in frames:
             if not frame.startswith(b":"):
