@@ -32,4 +32,5 @@ subdir('gateway')
 subdir('worker')
 if get_option('tests')
   subdir('tests')
+  subdir('bench')
 endif

@@ -51,7 +51,7 @@ def prepare(options: argparse.Namespace) -> list[str]:
     """Returns the worker's options."""
     os.environ["DOGEAR_BUILD"] = str(options.build)
     if not options.model.exists():
-        write_gguf(options.model, QWEN3_5_08B, q4_k_m_type, padded=False)
+        write_gguf(options.model, QWEN3_5_08B, q4_k_m_type, words=["system", "user", "assistant"])
     return ["--device", options.device, "--threads", str(options.threads)]
 
 

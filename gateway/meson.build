@@ -19,7 +19,7 @@ serving = declare_dependency(
     'api/openai_text.c',
     'api/status.c',
     'api/tokens.c',
-    'api/value.c',
+    'api/param.c',
     'api/writer.c',
     'gateway.c',
     'http/access.c',

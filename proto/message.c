@@ -91,15 +91,15 @@ static const struct field cache_fields[] = {
 };
 
 static const struct field event_fields[] = {
-    SCALAR(event, id),
-    SCALAR(event, kind),
-    RECORD(event, cache, cache_fields),
-    SCALAR(event, token),
-    SCALAR(event, logprob),
-    PACKED(event, top, top_count),
-    SCALAR(event, reason),
-    SCALAR(event, failure),
-    SCALAR(event, request_at_fault),
+    SCALAR(request_event, id),
+    SCALAR(request_event, kind),
+    RECORD(request_event, cache, cache_fields),
+    SCALAR(request_event, token),
+    SCALAR(request_event, logprob),
+    PACKED(request_event, top, top_count),
+    SCALAR(request_event, reason),
+    SCALAR(request_event, failure),
+    SCALAR(request_event, request_at_fault),
     {0},
 };
 

@@ -125,7 +125,7 @@ struct cache_report {
     bool exact;
 };
 
-struct event {
+struct request_event {
     uint64_t id;
     uint32_t kind; /* enum event_kind */
 
@@ -164,7 +164,7 @@ struct statistics {
 /* Also sent with no items, when only the statistics have changed. */
 struct events {
     uint32_t count;
-    const struct event *items;
+    const struct request_event *items;
     struct statistics statistics;
 };
 

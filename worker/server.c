@@ -78,7 +78,7 @@ static void take_request(struct server *server, const struct request *request)
     struct error error;
     if (engine_submit(engine, request, &error) || request->purpose != PURPOSE_REPLY)
         return;
-    struct event refusal = {
+    struct request_event refusal = {
         .id = request->id,
         .kind = EVENT_FAILED,
         .failure = text_of(error.message),

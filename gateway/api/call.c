@@ -253,12 +253,12 @@ static bool prepare(struct call *call)
     if ((length > 0 && !source.bytes) || !call->reading.documents)
         return failure_no_memory(&call->failure);
 
-    struct value body = {.reading = &call->reading};
+    struct param body = {.reading = &call->reading};
     body.json = document_parse(source, &call->reading.document_bytes, &call->failure);
-    if (!body.json || !value_keep(body, body.json))
+    if (!body.json || !param_keep(body, body.json))
         return false;
     if (!json_is_object(body.json))
-        return value_refuse(body, "the body must be a JSON object");
+        return param_refuse(body, "the body must be a JSON object");
     if (call->function)
         return call->function(&call->out, &body);
     return call->dialect->parse(&call->completion, &body) &&

@@ -27,7 +27,7 @@ struct calls {
 };
 
 /* Answers from the body and the model alone, on a helper thread. */
-typedef bool call_function(struct buffer *out, const struct value *body);
+typedef bool call_function(struct buffer *out, const struct param *body);
 
 /* Whether a request sent now would find a worker. */
 bool calls_can_generate(const struct calls *calls, struct failure *failure);

@@ -3,11 +3,11 @@
 #pragma once
 
 #include "gateway/api/answer.h"
-#include "gateway/api/value.h"
+#include "gateway/api/param.h"
 
 struct dialect {
     /* On a helper thread. `completion` holds the defaults. */
-    bool (*parse)(struct completion *completion, const struct value *body);
+    bool (*parse)(struct completion *completion, const struct param *body);
     /* On a helper thread: the body of a reply that is not streamed. */
     void (*write_answer)(struct buffer *out, const struct answer *answer);
     /* Any number of whole server-sent events. */

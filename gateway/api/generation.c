@@ -72,7 +72,7 @@ static void end_choice(struct runner *runner, enum outcome outcome)
         tell(generation, (struct update){.kind = UPDATE_END});
 }
 
-static bool add_score(struct runner *runner, const struct event *event, struct text shown)
+static bool add_score(struct runner *runner, const struct request_event *event, struct text shown)
 {
     struct choice *choice = runner->choice;
     if (!ARRAY_RESERVE(choice->scores, choice->score_capacity, choice->score_count + 1))
@@ -91,7 +91,7 @@ static bool add_score(struct runner *runner, const struct event *event, struct t
     return true;
 }
 
-static void on_token(struct runner *runner, const struct event *event)
+static void on_token(struct runner *runner, const struct request_event *event)
 {
     struct choice *choice = runner->choice;
     const struct job *job = &runner->job;
@@ -123,7 +123,7 @@ static void on_started(struct choice *choice, const struct cache_report *report)
         choice->cache.exact &= report->exact;
 }
 
-static void on_event(void *context, const struct event *event)
+static void on_event(void *context, const struct request_event *event)
 {
     struct runner *runner = context;
     if (event->kind == EVENT_STARTED)

@@ -6,9 +6,9 @@
 #define OPENAI_KEEP_ALIVE ": keep-alive\n\n"
 
 /* Sampling, stops, streaming, and the cache and steering fields. */
-bool openai_parse_options(struct completion *completion, const struct value *body);
+bool openai_parse_options(struct completion *completion, const struct param *body);
 /* Fails if the field is there and is not false or empty. */
-bool openai_refuse_field(const struct value *body, const char *key);
+bool openai_refuse_field(const struct param *body, const char *key);
 
 /* How a dialect names its objects. */
 struct openai_form {

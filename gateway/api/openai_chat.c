@@ -7,36 +7,36 @@ struct chat_stream {
     bool role_sent[MAX_CHOICES]; /* SDKs concatenate a role that is sent twice */
 };
 
-static bool refuse_unsupported(const struct value *body)
+static bool refuse_unsupported(const struct param *body)
 {
     static const char *const budgets[] = {"thinking_token_budget", "thinking_budget_tokens",
                                           "reasoning_budget_tokens"};
     for (size_t i = 0; i < COUNT_OF(budgets); i++) {
-        bool unlimited = json_number_value(value_member(body, budgets[i]).json) < 0;
+        bool unlimited = json_number_value(param_member(body, budgets[i]).json) < 0;
         if (!unlimited && !openai_refuse_field(body, budgets[i]))
             return false;
     }
-    struct value modalities = value_member(body, "modalities");
-    if (!value_array(modalities, SIZE_MAX))
+    struct param modalities = param_member(body, "modalities");
+    if (!param_array(modalities, SIZE_MAX))
         return false;
     for (size_t i = 0; i < json_array_size(modalities.json); i++) {
-        if (!value_is(value_item(&modalities, i), "text"))
-            return value_refuse(modalities, "only \"text\" is supported");
+        if (!param_is(param_item(&modalities, i), "text"))
+            return param_refuse(modalities, "only \"text\" is supported");
     }
     return openai_refuse_field(body, "audio") && openai_refuse_field(body, "web_search_options");
 }
 
-static bool parse(struct completion *completion, const struct value *body)
+static bool parse(struct completion *completion, const struct param *body)
 {
     struct request *request = &completion->request;
-    struct value top = value_member(body, "top_logprobs");
+    struct param top = param_member(body, "top_logprobs");
     if (!openai_parse_chat(&completion->chat, body) || !openai_parse_options(completion, body) ||
         !refuse_unsupported(body) ||
-        !value_bool(value_member(body, "logprobs"), &request->logprobs) ||
-        !value_count(top, 0, MAX_TOP_LOGPROBS, &request->top_logprobs))
+        !param_bool(param_member(body, "logprobs"), &request->logprobs) ||
+        !param_count(top, 0, MAX_TOP_LOGPROBS, &request->top_logprobs))
         return false;
     return request->logprobs || request->top_logprobs == 0 ||
-           value_refuse(top, "needs logprobs: true");
+           param_refuse(top, "needs logprobs: true");
 }
 
 static void write_token(struct buffer *out, const struct served_model *model, uint32_t token,

@@ -4,7 +4,7 @@
 
 enum { MAX_MESSAGES = 100000 };
 
-static bool parse_role(enum role *role, struct value value)
+static bool parse_role(enum role *role, struct param value)
 {
     static const struct {
         const char *name;
@@ -14,57 +14,57 @@ static bool parse_role(enum role *role, struct value value)
         {"assistant", ROLE_ASSISTANT}, {"tool", ROLE_TOOL},
     };
     for (size_t i = 0; i < COUNT_OF(roles); i++) {
-        if (value_is(value, roles[i].name)) {
+        if (param_is(value, roles[i].name)) {
             *role = roles[i].role;
             return true;
         }
     }
-    return value_refuse(value, "must be system, developer, user, assistant or tool");
+    return param_refuse(value, "must be system, developer, user, assistant or tool");
 }
 
-static bool parse_part(struct buffer *joined, struct value part)
+static bool parse_part(struct buffer *joined, struct param part)
 {
-    struct value type = value_member(&part, "type");
-    struct value text = value_member(&part, value_is(type, "refusal") ? "refusal" : "text");
+    struct param type = param_member(&part, "type");
+    struct param text = param_member(&part, param_is(type, "refusal") ? "refusal" : "text");
     struct text piece = {0};
-    if (!value_require(part) || !value_object(part))
+    if (!param_require(part) || !param_object(part))
         return false;
-    if (!value_is(type, "text") && !value_is(type, "refusal"))
-        return value_refuse(type, "must be \"text\": images, audio and files are not supported");
-    if (!value_require(text) || !value_text(text, &piece))
+    if (!param_is(type, "text") && !param_is(type, "refusal"))
+        return param_refuse(type, "must be \"text\": images, audio and files are not supported");
+    if (!param_require(text) || !param_text(text, &piece))
         return false;
     buffer_append(joined, piece.bytes, piece.length);
     return true;
 }
 
 /* Nothing goes between parts, as in the templates that take parts themselves. */
-static bool parse_content(struct text *content, struct value value)
+static bool parse_content(struct text *content, struct param value)
 {
     if (!value.json || json_is_string(value.json))
-        return value_text(value, content);
+        return param_text(value, content);
     if (!json_is_array(value.json))
-        return value_refuse(value, "must be a string or an array of parts");
+        return param_refuse(value, "must be a string or an array of parts");
 
     struct buffer joined = {0};
     bool parsed = true;
     for (size_t i = 0; parsed && i < json_array_size(value.json); i++)
-        parsed = parse_part(&joined, value_item(&value, i));
+        parsed = parse_part(&joined, param_item(&value, i));
     *content = buffer_text(&joined);
     if (parsed)
         parsed =
-            joined.failed ? failure_no_memory(value.reading->failure) : value_copy(value, content);
+            joined.failed ? failure_no_memory(value.reading->failure) : param_copy(value, content);
     buffer_free(&joined);
     return parsed;
 }
 
 /* Templates want an object. A model may have written something else, which history must keep. */
-static bool parse_arguments(json_t **arguments, struct value value)
+static bool parse_arguments(json_t **arguments, struct param value)
 {
     struct text source = {0};
     *arguments = value.json;
     if (json_is_object(value.json))
         return true;
-    if (!value_text(value, &source))
+    if (!param_text(value, &source))
         return false;
 
     struct failure failure = {0};
@@ -74,41 +74,41 @@ static bool parse_arguments(json_t **arguments, struct value value)
     if (!parsed && source.length > 0 && failure.kind == FAILURE_INVALID)
         return true;
     if (failure.kind == FAILURE_TOO_LARGE)
-        return value_refuse(value, "%s", failure.message);
+        return param_refuse(value, "%s", failure.message);
     if (json_is_object(parsed))
         *arguments = parsed;
-    return value_keep(value, parsed);
+    return param_keep(value, parsed);
 }
 
 /* Reads `function` and its name from a tool or a call. */
-static bool parse_function(struct value *function, struct text *name, const struct value *holder)
+static bool parse_function(struct param *function, struct text *name, const struct param *holder)
 {
-    struct value type = value_member(holder, "type");
-    *function = value_member(holder, "function");
-    if (!value_require(*holder) || !value_object(*holder))
+    struct param type = param_member(holder, "type");
+    *function = param_member(holder, "function");
+    if (!param_require(*holder) || !param_object(*holder))
         return false;
-    if (type.json && !value_is(type, "function"))
-        return value_refuse(type, "must be \"function\"");
-    return value_require(*function) && value_object(*function) &&
-           value_require(value_member(function, "name")) &&
-           value_text(value_member(function, "name"), name);
+    if (type.json && !param_is(type, "function"))
+        return param_refuse(type, "must be \"function\"");
+    return param_require(*function) && param_object(*function) &&
+           param_require(param_member(function, "name")) &&
+           param_text(param_member(function, "name"), name);
 }
 
-static bool parse_tool_calls(struct chat_message *message, struct value list)
+static bool parse_tool_calls(struct chat_message *message, struct param list)
 {
     size_t count = json_array_size(list.json);
-    struct tool_call *calls = value_alloc(list, count, sizeof *calls);
-    if (!calls || !value_array(list, SIZE_MAX))
+    struct tool_call *calls = param_alloc(list, count, sizeof *calls);
+    if (!calls || !param_array(list, SIZE_MAX))
         return false;
     if (count > 0 && message->role != ROLE_ASSISTANT)
-        return value_refuse(list, "only an assistant message can have them");
+        return param_refuse(list, "only an assistant message can have them");
 
     for (size_t i = 0; i < count; i++) {
-        struct value item = value_item(&list, i);
-        struct value function;
+        struct param item = param_item(&list, i);
+        struct param function;
         if (!parse_function(&function, &calls[i].name, &item) ||
-            !value_text(value_member(&item, "id"), &calls[i].id) ||
-            !parse_arguments(&calls[i].arguments, value_member(&function, "arguments")))
+            !param_text(param_member(&item, "id"), &calls[i].id) ||
+            !parse_arguments(&calls[i].arguments, param_member(&function, "arguments")))
             return false;
     }
     message->tool_calls = calls;
@@ -116,38 +116,38 @@ static bool parse_tool_calls(struct chat_message *message, struct value list)
     return true;
 }
 
-static bool parse_message(struct chat_message *message, struct value item)
+static bool parse_message(struct chat_message *message, struct param item)
 {
-    struct value content = value_member(&item, "content");
-    if (!value_require(item) || !value_object(item) ||
-        !parse_role(&message->role, value_member(&item, "role")) ||
+    struct param content = param_member(&item, "content");
+    if (!param_require(item) || !param_object(item) ||
+        !parse_role(&message->role, param_member(&item, "role")) ||
         !parse_content(&message->content, content) ||
-        !value_text(value_member(&item, "name"), &message->name) ||
-        !value_text(value_member(&item, "tool_call_id"), &message->tool_call_id) ||
-        !parse_tool_calls(message, value_member(&item, "tool_calls")) ||
+        !param_text(param_member(&item, "name"), &message->name) ||
+        !param_text(param_member(&item, "tool_call_id"), &message->tool_call_id) ||
+        !parse_tool_calls(message, param_member(&item, "tool_calls")) ||
         !openai_refuse_field(&item, "function_call") || !openai_refuse_field(&item, "audio"))
         return false;
     if (message->role != ROLE_ASSISTANT)
-        return value_require(content);
+        return param_require(content);
 
     if (!content.json && message->tool_call_count == 0)
         message->content = text_of(""); /* a reply that ended while it was reasoning */
-    return value_text(value_member(&item, "reasoning_content"), &message->reasoning) &&
-           value_text(value_member(&item, "reasoning"), &message->reasoning);
+    return param_text(param_member(&item, "reasoning_content"), &message->reasoning) &&
+           param_text(param_member(&item, "reasoning"), &message->reasoning);
 }
 
-static bool parse_messages(struct chat *chat, struct value list)
+static bool parse_messages(struct chat *chat, struct param list)
 {
-    if (!value_require(list) || !value_array(list, MAX_MESSAGES))
+    if (!param_require(list) || !param_array(list, MAX_MESSAGES))
         return false;
     size_t count = json_array_size(list.json);
     if (count == 0)
-        return value_refuse(list, "must not be empty");
-    struct chat_message *messages = value_alloc(list, count, sizeof *messages);
+        return param_refuse(list, "must not be empty");
+    struct chat_message *messages = param_alloc(list, count, sizeof *messages);
     if (!messages)
         return false;
     for (size_t i = 0; i < count; i++) {
-        if (!parse_message(&messages[i], value_item(&list, i)))
+        if (!parse_message(&messages[i], param_item(&list, i)))
             return false;
     }
     chat->messages = messages;
@@ -155,71 +155,71 @@ static bool parse_messages(struct chat *chat, struct value list)
     return true;
 }
 
-static bool parse_tools(struct chat *chat, const struct value *body)
+static bool parse_tools(struct chat *chat, const struct param *body)
 {
-    struct value tools = value_member(body, "tools");
-    struct value choice = value_member(body, "tool_choice");
-    if (!value_array(tools, SIZE_MAX))
+    struct param tools = param_member(body, "tools");
+    struct param choice = param_member(body, "tool_choice");
+    if (!param_array(tools, SIZE_MAX))
         return false;
     for (size_t i = 0; i < json_array_size(tools.json); i++) {
-        struct value tool = value_item(&tools, i);
-        struct value function;
+        struct param tool = param_item(&tools, i);
+        struct param function;
         if (!parse_function(&function, &(struct text){0}, &tool) ||
-            !value_object(value_member(&function, "parameters")))
+            !param_object(param_member(&function, "parameters")))
             return false;
     }
-    if (choice.json && !value_is(choice, "auto") && !value_is(choice, "none"))
-        return value_refuse(choice, "must be \"auto\" or \"none\": a call cannot be forced");
-    if (json_array_size(tools.json) > 0 && !value_is(choice, "none"))
+    if (choice.json && !param_is(choice, "auto") && !param_is(choice, "none"))
+        return param_refuse(choice, "must be \"auto\" or \"none\": a call cannot be forced");
+    if (json_array_size(tools.json) > 0 && !param_is(choice, "none"))
         chat->tools = tools.json;
     return openai_refuse_field(body, "functions");
 }
 
-static bool parse_variables(struct chat *chat, const struct value *body)
+static bool parse_variables(struct chat *chat, const struct param *body)
 {
     static const char *const efforts[] = {"none", "minimal", "low", "medium",
                                           "high", "xhigh",   "max"};
-    struct value variables = value_member(body, "chat_template_kwargs");
-    struct value thinking = value_member(&variables, "enable_thinking");
-    struct value effort = value_member(body, "reasoning_effort");
-    if (!value_object(variables) || !value_bool(thinking, &(bool){false}))
+    struct param variables = param_member(body, "chat_template_kwargs");
+    struct param thinking = param_member(&variables, "enable_thinking");
+    struct param effort = param_member(body, "reasoning_effort");
+    if (!param_object(variables) || !param_bool(thinking, &(bool){false}))
         return false;
     chat->variables = variables.json;
 
     bool known = !effort.json;
     for (size_t i = 0; i < COUNT_OF(efforts); i++)
-        known |= value_is(effort, efforts[i]);
+        known |= param_is(effort, efforts[i]);
     if (!known)
-        return value_refuse(effort, "must be none, minimal, low, medium, high, xhigh or max");
+        return param_refuse(effort, "must be none, minimal, low, medium, high, xhigh or max");
     if (!effort.json || thinking.json)
         return true;
 
-    if (!chat->variables && !value_keep(effort, chat->variables = json_object()))
+    if (!chat->variables && !param_keep(effort, chat->variables = json_object()))
         return false;
-    json_t *enabled = json_boolean(!value_is(effort, "none"));
+    json_t *enabled = json_boolean(!param_is(effort, "none"));
     return json_object_set_new(chat->variables, "enable_thinking", enabled) == 0 ||
            failure_no_memory(body->reading->failure);
 }
 
-static bool parse_ending(struct chat *chat, const struct value *body)
+static bool parse_ending(struct chat *chat, const struct param *body)
 {
     const struct chat_message *last = &chat->messages[chat->message_count - 1];
-    struct value asked = value_member(body, "continue_final_message");
-    struct value generation_prompt = value_member(body, "add_generation_prompt");
+    struct param asked = param_member(body, "continue_final_message");
+    struct param generation_prompt = param_member(body, "add_generation_prompt");
     bool generates = true;
-    if (!value_bool(generation_prompt, &generates))
+    if (!param_bool(generation_prompt, &generates))
         return false;
 
     /* llama-server also takes the name of the part to continue, which the message itself tells. */
-    bool named = value_is(asked, "content") || value_is(asked, "reasoning_content");
+    bool named = param_is(asked, "content") || param_is(asked, "reasoning_content");
     bool unfinished = last->role == ROLE_ASSISTANT && last->tool_call_count == 0;
     bool continues = named || (unfinished && !generation_prompt.json);
-    if (!named && !value_bool(asked, &continues))
+    if (!named && !param_bool(asked, &continues))
         return false;
     if (continues && json_is_true(generation_prompt.json))
-        return value_refuse(asked, "cannot be combined with add_generation_prompt: true");
+        return param_refuse(asked, "cannot be combined with add_generation_prompt: true");
     if (continues && !unfinished)
-        return value_refuse(asked, "the last message must be the assistant's, with no tool calls");
+        return param_refuse(asked, "the last message must be the assistant's, with no tool calls");
 
     if (continues)
         chat->ending = ENDING_CONTINUE;
@@ -228,9 +228,9 @@ static bool parse_ending(struct chat *chat, const struct value *body)
     return true;
 }
 
-bool openai_parse_chat(struct chat *chat, const struct value *body)
+bool openai_parse_chat(struct chat *chat, const struct param *body)
 {
-    return parse_messages(chat, value_member(body, "messages")) && parse_tools(chat, body) &&
+    return parse_messages(chat, param_member(body, "messages")) && parse_tools(chat, body) &&
            parse_variables(chat, body) && parse_ending(chat, body) &&
            openai_refuse_field(body, "chat_template");
 }

@@ -7,16 +7,16 @@
 
 enum { MAX_SALT_BYTES = 1024 };
 
-bool openai_refuse_field(const struct value *body, const char *key)
+bool openai_refuse_field(const struct param *body, const char *key)
 {
-    struct value value = value_member(body, key);
-    bool inert = !value.json || json_is_false(value.json) || value_is(value, "") ||
+    struct param value = param_member(body, key);
+    bool inert = !value.json || json_is_false(value.json) || param_is(value, "") ||
                  (json_is_array(value.json) && json_array_size(value.json) == 0);
-    return inert || value_refuse(value, "is not supported");
+    return inert || param_refuse(value, "is not supported");
 }
 
 /* Ignoring one of these would give a reply that means something else than was asked. */
-static bool refuse_constraints(const struct value *body)
+static bool refuse_constraints(const struct param *body)
 {
     static const char *const keys[] = {
         "grammar",         "json_schema",     "structured_outputs", "guided_json",
@@ -28,38 +28,38 @@ static bool refuse_constraints(const struct value *body)
         if (!openai_refuse_field(body, keys[i]))
             return false;
     }
-    struct value format = value_member(body, "response_format");
-    if (format.json && !value_is(value_member(&format, "type"), "text"))
-        return value_refuse(format, "only {\"type\": \"text\"} is supported");
+    struct param format = param_member(body, "response_format");
+    if (format.json && !param_is(param_member(&format, "type"), "text"))
+        return param_refuse(format, "only {\"type\": \"text\"} is supported");
     return true;
 }
 
-static bool parse_sampling(struct sampling *sampling, const struct value *body)
+static bool parse_sampling(struct sampling *sampling, const struct param *body)
 {
-    struct value top_k = value_member(body, "top_k");
+    struct param top_k = param_member(body, "top_k");
     if (json_number_value(top_k.json) == -1) /* vLLM's spelling of "off" */
         sampling->top_k = 0;
-    else if (!value_count(top_k, 0, UINT32_MAX, &sampling->top_k))
+    else if (!param_count(top_k, 0, UINT32_MAX, &sampling->top_k))
         return false;
-    if (!value_float(value_member(body, "top_p"), 0, 1, &sampling->top_p))
+    if (!param_float(param_member(body, "top_p"), 0, 1, &sampling->top_p))
         return false;
     if (sampling->top_p == 0) { /* the smallest nucleus is the likeliest token */
         sampling->top_p = 1;
         sampling->top_k = 1;
     }
-    return value_float(value_member(body, "temperature"), 0, 100, &sampling->temperature) &&
-           value_float(value_member(body, "min_p"), 0, 1, &sampling->min_p) &&
-           value_float(value_member(body, "presence_penalty"), -2, 2,
+    return param_float(param_member(body, "temperature"), 0, 100, &sampling->temperature) &&
+           param_float(param_member(body, "min_p"), 0, 1, &sampling->min_p) &&
+           param_float(param_member(body, "presence_penalty"), -2, 2,
                        &sampling->presence_penalty) &&
-           value_float(value_member(body, "frequency_penalty"), -2, 2,
+           param_float(param_member(body, "frequency_penalty"), -2, 2,
                        &sampling->frequency_penalty) &&
-           value_float(value_member(body, "repeat_penalty"), 0.01, 100,
+           param_float(param_member(body, "repeat_penalty"), 0.01, 100,
                        &sampling->repetition_penalty) &&
-           value_float(value_member(body, "repetition_penalty"), 0.01, 100,
+           param_float(param_member(body, "repetition_penalty"), 0.01, 100,
                        &sampling->repetition_penalty);
 }
 
-static bool parse_seed(uint64_t *seed, struct value value)
+static bool parse_seed(uint64_t *seed, struct param value)
 {
     double real = json_real_value(value.json);
     if (json_is_integer(value.json))
@@ -67,14 +67,14 @@ static bool parse_seed(uint64_t *seed, struct value value)
     else if (json_is_real(value.json) && real == floor(real)) /* as those past 63 bits arrive */
         *seed = (uint64_t)fmod(fabs(real), 0x1p64);
     else if (value.json)
-        return value_refuse(value, "must be an integer");
+        return param_refuse(value, "must be an integer");
     return true;
 }
 
-static bool parse_biases(struct request *request, struct value object)
+static bool parse_biases(struct request *request, struct param object)
 {
-    struct token_score *biases = value_alloc(object, json_object_size(object.json), sizeof *biases);
-    if (!biases || !value_object(object))
+    struct token_score *biases = param_alloc(object, json_object_size(object.json), sizeof *biases);
+    if (!biases || !param_object(object))
         return false;
     request->biases = biases;
 
@@ -82,14 +82,14 @@ static bool parse_biases(struct request *request, struct value object)
     const char *key;
     json_t *member;
     json_object_foreach (object.json, key, member) {
-        struct value bias = value_member(&object, key);
+        struct param bias = param_member(&object, key);
         struct token_score *slot = &biases[request->bias_count++];
         char *end;
         unsigned long token = strtoul(key, &end, 10);
         if (!isdigit((unsigned char)key[0]) || *end != '\0' || token >= token_count)
-            return value_refuse(bias, "the key must be a token id below %u", token_count);
+            return param_refuse(bias, "the key must be a token id below %u", token_count);
         slot->token = (uint32_t)token;
-        if (!value_float(bias, -100, 100, &slot->score))
+        if (!param_float(bias, -100, 100, &slot->score))
             return false;
     }
     return true;
@@ -104,94 +104,94 @@ static bool knows_vector(const struct served_model *model, const char *name)
     return false;
 }
 
-static bool parse_steering(struct request *request, struct value object)
+static bool parse_steering(struct request *request, struct param object)
 {
     struct steering_scale *scales =
-        value_alloc(object, json_object_size(object.json), sizeof *scales);
-    if (!scales || !value_object(object))
+        param_alloc(object, json_object_size(object.json), sizeof *scales);
+    if (!scales || !param_object(object))
         return false;
     request->steering = scales;
 
     const char *key;
     json_t *member;
     json_object_foreach (object.json, key, member) {
-        struct value scale = value_member(&object, key);
+        struct param scale = param_member(&object, key);
         if (!scale.json)
             continue;
         if (!knows_vector(object.reading->model, key))
-            return value_refuse(scale, "the server has no control vector of this name");
+            return param_refuse(scale, "the server has no control vector of this name");
         struct steering_scale *slot = &scales[request->steering_count++];
         slot->name = text_of(key);
-        if (!value_float(scale, -1000, 1000, &slot->scale))
+        if (!param_float(scale, -1000, 1000, &slot->scale))
             return false;
     }
     return true;
 }
 
-static bool parse_stops(struct completion *completion, struct value value)
+static bool parse_stops(struct completion *completion, struct param value)
 {
     bool single = json_is_string(value.json);
     if (!single && value.json && !json_is_array(value.json))
-        return value_refuse(value, "must be a string or an array of strings");
+        return param_refuse(value, "must be a string or an array of strings");
     size_t count = single ? 1 : json_array_size(value.json);
-    struct text *stops = value_alloc(value, MAX_STOPS, sizeof *stops);
-    if (!stops || (!single && !value_array(value, MAX_STOPS)))
+    struct text *stops = param_alloc(value, MAX_STOPS, sizeof *stops);
+    if (!stops || (!single && !param_array(value, MAX_STOPS)))
         return false;
     completion->stops = stops;
 
     for (size_t i = 0; i < count; i++) {
-        struct value item = single ? value : value_item(&value, i);
+        struct param item = single ? value : param_item(&value, i);
         struct text stop = {0};
-        if (!value_text(item, &stop))
+        if (!param_text(item, &stop))
             return false;
         if (stop.length > MAX_STOP_BYTES)
-            return value_refuse(item, "must have at most %d bytes", MAX_STOP_BYTES);
+            return param_refuse(item, "must have at most %d bytes", MAX_STOP_BYTES);
         if (stop.length > 0) /* a form's blank field */
             stops[completion->stop_count++] = stop;
     }
     return true;
 }
 
-static bool parse_lengths(struct request *request, const struct value *body)
+static bool parse_lengths(struct request *request, const struct param *body)
 {
-    struct value min_tokens = value_member(body, "min_tokens");
-    if (!value_count(value_member(body, "max_tokens"), 0, UINT32_MAX, &request->max_tokens) ||
-        !value_count(value_member(body, "max_completion_tokens"), 0, UINT32_MAX,
+    struct param min_tokens = param_member(body, "min_tokens");
+    if (!param_count(param_member(body, "max_tokens"), 0, UINT32_MAX, &request->max_tokens) ||
+        !param_count(param_member(body, "max_completion_tokens"), 0, UINT32_MAX,
                      &request->max_tokens) ||
-        !value_count(min_tokens, 0, UINT32_MAX, &request->min_tokens))
+        !param_count(min_tokens, 0, UINT32_MAX, &request->min_tokens))
         return false;
     if (request->min_tokens > request->max_tokens)
-        return value_refuse(min_tokens, "must not exceed max_tokens, which is %u",
+        return param_refuse(min_tokens, "must not exceed max_tokens, which is %u",
                             request->max_tokens);
-    return value_bool(value_member(body, "ignore_eos"), &request->ignore_eos);
+    return param_bool(param_member(body, "ignore_eos"), &request->ignore_eos);
 }
 
-static bool parse_caching(struct request *request, const struct value *body)
+static bool parse_caching(struct request *request, const struct param *body)
 {
-    struct value salt = value_member(body, "cache_salt");
+    struct param salt = param_member(body, "cache_salt");
     bool cache_prompt = true;
-    if (!value_text(salt, &request->salt) ||
-        !value_bool(value_member(body, "cache_prompt"), &cache_prompt))
+    if (!param_text(salt, &request->salt) ||
+        !param_bool(param_member(body, "cache_prompt"), &cache_prompt))
         return false;
     if (request->salt.length > MAX_SALT_BYTES)
-        return value_refuse(salt, "must have at most %d bytes", MAX_SALT_BYTES);
+        return param_refuse(salt, "must have at most %d bytes", MAX_SALT_BYTES);
     request->skip_cache = !cache_prompt;
     return true;
 }
 
-bool openai_parse_options(struct completion *completion, const struct value *body)
+bool openai_parse_options(struct completion *completion, const struct param *body)
 {
     struct request *request = &completion->request;
-    struct value stream_options = value_member(body, "stream_options");
-    return refuse_constraints(body) && value_text(value_member(body, "model"), &(struct text){0}) &&
+    struct param stream_options = param_member(body, "stream_options");
+    return refuse_constraints(body) && param_text(param_member(body, "model"), &(struct text){0}) &&
            parse_sampling(&request->sampling, body) &&
-           parse_seed(&request->seed, value_member(body, "seed")) &&
-           parse_biases(request, value_member(body, "logit_bias")) &&
-           parse_steering(request, value_member(body, "steering")) &&
-           parse_stops(completion, value_member(body, "stop")) && parse_lengths(request, body) &&
+           parse_seed(&request->seed, param_member(body, "seed")) &&
+           parse_biases(request, param_member(body, "logit_bias")) &&
+           parse_steering(request, param_member(body, "steering")) &&
+           parse_stops(completion, param_member(body, "stop")) && parse_lengths(request, body) &&
            parse_caching(request, body) &&
-           value_count(value_member(body, "n"), 1, MAX_CHOICES, &completion->choices_per_prompt) &&
-           value_bool(value_member(body, "stream"), &completion->stream) &&
-           value_object(stream_options) &&
-           value_bool(value_member(&stream_options, "include_usage"), &completion->stream_usage);
+           param_count(param_member(body, "n"), 1, MAX_CHOICES, &completion->choices_per_prompt) &&
+           param_bool(param_member(body, "stream"), &completion->stream) &&
+           param_object(stream_options) &&
+           param_bool(param_member(&stream_options, "include_usage"), &completion->stream_usage);
 }

@@ -4,27 +4,27 @@
 
 enum { DEFAULT_MAX_TOKENS = 16 };
 
-static bool parse_input(struct raw_input *input, struct value value)
+static bool parse_input(struct raw_input *input, struct param value)
 {
     if (json_is_array(value.json))
-        return value_tokens(value, &input->tokens, &input->token_count);
+        return param_tokens(value, &input->tokens, &input->token_count);
     if (!json_is_string(value.json))
-        return value_refuse(value, "must be a string or an array of token ids");
-    return value_text(value, &input->text);
+        return param_refuse(value, "must be a string or an array of token ids");
+    return param_text(value, &input->text);
 }
 
-static bool parse_inputs(struct completion *completion, struct value prompt)
+static bool parse_inputs(struct completion *completion, struct param prompt)
 {
     const json_t *first = json_array_get(prompt.json, 0);
     bool batch = json_is_string(first) || json_is_array(first);
     size_t count = batch ? json_array_size(prompt.json) : 1;
     if (count * completion->choices_per_prompt > MAX_CHOICES)
-        return value_refuse(prompt, "the prompts times n must be at most %d", MAX_CHOICES);
-    struct raw_input *inputs = value_alloc(prompt, count, sizeof *inputs);
-    if (!inputs || !value_require(prompt))
+        return param_refuse(prompt, "the prompts times n must be at most %d", MAX_CHOICES);
+    struct raw_input *inputs = param_alloc(prompt, count, sizeof *inputs);
+    if (!inputs || !param_require(prompt))
         return false;
     for (size_t i = 0; i < count; i++) {
-        if (!parse_input(&inputs[i], batch ? value_item(&prompt, i) : prompt))
+        if (!parse_input(&inputs[i], batch ? param_item(&prompt, i) : prompt))
             return false;
     }
     completion->inputs = inputs;
@@ -32,25 +32,25 @@ static bool parse_inputs(struct completion *completion, struct value prompt)
     return true;
 }
 
-static bool parse_logprobs(struct request *request, struct value value)
+static bool parse_logprobs(struct request *request, struct param value)
 {
     if (json_is_boolean(value.json))
-        return value_bool(value, &request->logprobs);
+        return param_bool(value, &request->logprobs);
     request->logprobs = value.json != NULL;
-    return value_count(value, 0, MAX_TOP_LOGPROBS, &request->top_logprobs);
+    return param_count(value, 0, MAX_TOP_LOGPROBS, &request->top_logprobs);
 }
 
-static bool parse(struct completion *completion, const struct value *body)
+static bool parse(struct completion *completion, const struct param *body)
 {
     completion->request.max_tokens = DEFAULT_MAX_TOKENS;
     if (!openai_parse_options(completion, body))
         return false;
-    struct value best_of = value_member(body, "best_of");
+    struct param best_of = param_member(body, "best_of");
     if (best_of.json && json_number_value(best_of.json) != completion->choices_per_prompt)
-        return value_refuse(best_of, "is not supported, unless it equals n");
-    return parse_inputs(completion, value_member(body, "prompt")) &&
-           parse_logprobs(&completion->request, value_member(body, "logprobs")) &&
-           value_bool(value_member(body, "add_special_tokens"), &completion->add_special_tokens) &&
+        return param_refuse(best_of, "is not supported, unless it equals n");
+    return parse_inputs(completion, param_member(body, "prompt")) &&
+           parse_logprobs(&completion->request, param_member(body, "logprobs")) &&
+           param_bool(param_member(body, "add_special_tokens"), &completion->add_special_tokens) &&
            openai_refuse_field(body, "suffix");
 }
 

@@ -6,7 +6,7 @@
 /* A short list of long tokens could otherwise ask for gigabytes. */
 enum { MAX_TEXT_BYTES = 32 * MIB };
 
-static bool tokenize_chat(struct prompt *prompt, const struct value *body)
+static bool tokenize_chat(struct prompt *prompt, const struct param *body)
 {
     const struct reading *reading = body->reading;
     struct chat chat = {0};
@@ -17,28 +17,28 @@ static bool tokenize_chat(struct prompt *prompt, const struct value *body)
            failure_from_error(reading->failure, "messages", &error);
 }
 
-static bool tokenize_text(struct prompt *prompt, const struct value *body)
+static bool tokenize_text(struct prompt *prompt, const struct param *body)
 {
     const struct reading *reading = body->reading;
     /* llama-server calls it "content", and adds nothing unless it is asked to. */
-    bool as_content = value_member(body, "content").json != NULL;
-    struct value source = value_member(body, as_content ? "content" : "prompt");
+    bool as_content = param_member(body, "content").json != NULL;
+    struct param source = param_member(body, as_content ? "content" : "prompt");
     struct text text = {0};
     bool add_special = !as_content;
     struct error error;
-    if (!value_require(source) || !value_text(source, &text) ||
-        !value_bool(value_member(body, "add_special"), &add_special) ||
-        !value_bool(value_member(body, "add_special_tokens"), &add_special))
+    if (!param_require(source) || !param_text(source, &text) ||
+        !param_bool(param_member(body, "add_special"), &add_special) ||
+        !param_bool(param_member(body, "add_special_tokens"), &add_special))
         return false;
     return prompt_from_text(prompt, reading->model->prompter, text, add_special, reading->arena,
                             &error) ||
            failure_from_error(reading->failure, source.key, &error);
 }
 
-bool tokens_from_text(struct buffer *out, const struct value *body)
+bool tokens_from_text(struct buffer *out, const struct param *body)
 {
     struct prompt prompt;
-    bool is_chat = value_member(body, "messages").json != NULL;
+    bool is_chat = param_member(body, "messages").json != NULL;
     if (!(is_chat ? tokenize_chat(&prompt, body) : tokenize_text(&prompt, body)))
         return false;
 
@@ -52,12 +52,12 @@ bool tokens_from_text(struct buffer *out, const struct value *body)
     return true;
 }
 
-bool tokens_to_text(struct buffer *out, const struct value *body)
+bool tokens_to_text(struct buffer *out, const struct param *body)
 {
-    struct value list = value_member(body, "tokens");
+    struct param list = param_member(body, "tokens");
     const uint32_t *tokens;
     uint32_t count;
-    if (!value_require(list) || !value_tokens(list, &tokens, &count))
+    if (!param_require(list) || !param_tokens(list, &tokens, &count))
         return false;
 
     struct buffer text = {0};
@@ -66,7 +66,7 @@ bool tokens_to_text(struct buffer *out, const struct value *body)
         buffer_append(&text, spelling.bytes, spelling.length);
         if (text.length > MAX_TEXT_BYTES) {
             buffer_free(&text);
-            return value_refuse(list, "must spell at most %d bytes", MAX_TEXT_BYTES);
+            return param_refuse(list, "must spell at most %d bytes", MAX_TEXT_BYTES);
         }
     }
     write_object(out, NULL);

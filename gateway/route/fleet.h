@@ -34,7 +34,7 @@ struct worker {
 struct fleet_watcher {
     void (*ready)(void *context);
     void (*lost)(void *context, struct worker *worker); /* only of one that was ready */
-    void (*event)(void *context, struct worker *worker, const struct event *event);
+    void (*event)(void *context, struct worker *worker, const struct request_event *event);
     void *context;
 };
 

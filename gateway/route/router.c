@@ -160,7 +160,7 @@ static void start_job(struct router *router, struct job *job, struct worker *wor
 /* False if the job has to go on waiting. */
 static bool dispatch_job(struct router *router, struct job *job)
 {
-    const struct event finished = {.kind = EVENT_FINISHED, .reason = missed_finish(job)};
+    const struct request_event finished = {.kind = EVENT_FINISHED, .reason = missed_finish(job)};
     struct worker *worker = pick_worker(router, job);
     if (finished.reason) {
         end_job(router, job);
@@ -221,7 +221,7 @@ static bool remember_token(struct job *job, uint32_t token)
     return true;
 }
 
-static void on_worker_event(void *context, struct worker *worker, const struct event *event)
+static void on_worker_event(void *context, struct worker *worker, const struct request_event *event)
 {
     struct router *router = context;
     struct job *job = TAILQ_FIRST(&router->running);

@@ -15,7 +15,7 @@ struct job {
     struct request request; /* its id and reply are the router's */
     const struct served_model *model;
     /* As a worker yields them, but STARTED comes again each time that the job is sent. */
-    void (*on_event)(void *context, const struct event *event);
+    void (*on_event)(void *context, const struct request_event *event);
     /* Instead of a last event: no worker took the job, or saw it through. */
     void (*on_stranded)(void *context, const char *cause);
     void *context;

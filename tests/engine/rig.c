@@ -191,7 +191,8 @@ void rig_step(struct rig *rig)
 {
     struct events events = engine_step(rig->worker.engine);
     size_t output = 0;
-    for (const struct event *event = events.items; event < events.items + events.count; event++) {
+    for (const struct request_event *event = events.items; event < events.items + events.count;
+         event++) {
         struct job *job = rig->jobs[event->id];
         assert_false(job->ended);
         assert_int_equal(job->started, event->kind != EVENT_STARTED);

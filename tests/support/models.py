@@ -8,7 +8,7 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -235,18 +235,21 @@ def describe_model(writer: gguf.GGUFWriter, shape: Shape) -> None:
         writer.add_ssm_inner_size(shape.value_heads * shape.value_dim)
 
 
-def describe_tokenizer(writer: gguf.GGUFWriter, shape: Shape, padded: bool) -> None:
+def describe_tokenizer(writer: gguf.GGUFWriter, shape: Shape, words: Sequence[str]) -> None:
+    """With `words`, each becomes one token, and the rows after them are tokens, not padding."""
     kinds = gguf.TokenType
-    rest = range(shape.vocabulary - len(ORDINARY) - len(ADDED))
+    merges = [[word[:end], word[end]] for word in words for end in range(1, len(word))]
+    rest = ["".join(pair) for pair in merges]
+    rest += [f"~{index}" for index in range(shape.vocabulary - len(ORDINARY + ADDED + rest))]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen35")
-    writer.add_token_list(ORDINARY + ADDED + [f"~{index}" for index in rest])
+    writer.add_token_list(ORDINARY + ADDED + rest)
     writer.add_token_types(
         [kinds.NORMAL] * len(ORDINARY)
         + [kinds.CONTROL if text in CONTROL else kinds.USER_DEFINED for text in ADDED]
-        + [kinds.UNUSED if padded else kinds.NORMAL] * len(rest)
+        + [kinds.NORMAL if words else kinds.UNUSED] * len(rest)
     )
-    writer.add_token_merges([" ".join(pair) for pair in MERGES])
+    writer.add_token_merges([" ".join(pair) for pair in MERGES + merges])
     writer.add_bos_token_id(TOKEN["<|endoftext|>"])
     writer.add_eos_token_id(TOKEN["<|im_end|>"])
     writer.add_add_bos_token(False)
@@ -268,7 +271,7 @@ def write_gguf(
     type_of: Callable[[str], Type] = lambda name: Type.F32,
     dequantised: bool = False,
     tensors_a_file: int = 0,
-    padded: bool = True,
+    words: Sequence[str] = (),
 ) -> Path:
     """`type_of` gets each matrix's name. A quantised matrix is random blocks, not the folder's;
     `dequantised` stores the values of those same blocks as F32."""
@@ -280,7 +283,7 @@ def write_gguf(
         path, gguf.MODEL_ARCH_NAMES[architecture], split_max_tensors=tensors_a_file
     )
     describe_model(writer, shape)
-    describe_tokenizer(writer, shape, padded)
+    describe_tokenizer(writer, shape, words)
     for name, size in shape.tensors().items():
         new_name = names.get_name(name.replace("dt_bias", "dt_proj.bias"), (".weight", ".bias"))
         kind = type_of(new_name) if len(size) == 2 else Type.F32

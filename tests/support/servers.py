@@ -190,3 +190,13 @@ def serve(model, *worker_options, gateway_options=()):
         gateway = cluster.start_gateway(*gateway_options)
         gateway.wait_until_ready()
         yield gateway
+
+
+def refusal(model, *options):
+    """The one line with which a worker refuses to start, and asks not to be restarted."""
+    with Cluster() as cluster:
+        command = [program("worker/dogear-worker"), "--model", model, *options]
+        command += ["--runtime-dir", cluster.runtime_dir]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
+    assert done.returncode == os.EX_CONFIG and done.stderr.count("\n") == 1, done.stderr
+    return done.stderr

@@ -165,6 +165,7 @@ static void count_hit(struct cache *cache, struct lease *lease)
     if (!checkpoint)
         return;
     checkpoint->hits++;
+    checkpoint->used_at = cache->clock;
     bool shared = checkpoint->kind == CHECKPOINT_ROOT || checkpoint->kind == CHECKPOINT_FORK;
     if (!shared && lease->position >= lease->claim.prefix->count / 2)
         lease->claim.rounds = MAX(lease->claim.rounds, checkpoint->rounds + 1);
@@ -184,11 +185,11 @@ static bool resume(struct cache *cache, struct lease *lease, uint32_t partial_pa
     else
         cache->backend->table->clear(cache->backend, slot_at(cache, lease->slot),
                                      cache->storage.slot_bytes);
+    touch_path(cache, lease);
     if (!claim->background)
         count_hit(cache, lease);
     else if (checkpoint)
         lease->claim.rounds = MAX(claim->rounds, checkpoint->rounds);
-    touch_path(cache, lease);
 
     if (!cache_extend(cache, lease))
         return false;
@@ -235,6 +236,16 @@ void cache_end_lease(struct cache *cache, struct lease *lease)
     *lease = (struct lease){0};
 }
 
+uint32_t cache_allowance(const struct cache *cache)
+{
+    /* With no recurrent layer, the one at the end keeps the pages, and they serve every branch. */
+    if (!cache->layout->recurrent)
+        return 1;
+    /* Half of the list is left for those that other requests ask for. */
+    uint32_t affordable = (cache->blocks.count - cache->blocks.pinned_count) / cache->state_blocks;
+    return MIN(affordable, MAX_PLACEMENTS / 2);
+}
+
 struct checkpoint *cache_reserve(struct cache *cache, const struct lease *lease,
                                  struct placement placement, uint32_t after)
 {
@@ -277,7 +288,7 @@ void cache_commit(struct cache *cache, struct lease *lease, struct checkpoint *c
         node->ahead_tokens += node->end - base->end;
     lease->base = node;
     touch_path(cache, lease);
-    checkpoint->made_at = cache->clock;
+    checkpoint->used_at = cache->clock;
     tree_attach(&cache->tree, node, checkpoint);
     tree_release(&cache->tree, base);
 }

@@ -72,6 +72,8 @@ void cache_end_lease(struct cache *cache, struct lease *lease);
 uint32_t cache_take_slot(struct cache *cache);
 void cache_return_slot(struct cache *cache, uint32_t slot);
 
+/* How many checkpoints a read that starts now may plan. */
+uint32_t cache_allowance(const struct cache *cache);
 /* Blocks for a checkpoint that a pass will write, if it is worth more than what must go for it.
  * `after` is the position of the lease's checkpoint before it. */
 struct checkpoint *cache_reserve(struct cache *cache, const struct lease *lease,

@@ -21,13 +21,14 @@ static double weigh(const struct cache *cache, const struct node *node)
     /* The latest prompt may come again, and would then leave the tree at its own end. */
     bool leaf =
         (LIST_EMPTY(&node->children) && node->holds == 0) ||
-        (node->checkpoint->kind == CHECKPOINT_PROMPT && node->checkpoint->made_at == cache->clock);
+        (node->checkpoint->kind == CHECKPOINT_PROMPT && node->checkpoint->used_at == cache->clock);
     struct standing standing = {
         .kind = node->checkpoint->kind,
         .position = node->end,
         .rounds = node->checkpoint->rounds,
         .hits = node->checkpoint->hits,
         .age = cache->clock - node->last_used,
+        .idle = cache->clock - node->checkpoint->used_at,
         .leaf = leaf,
         .saved_tokens = node->end - (leaf ? node->branch_start : node->anchor),
         .state_tokens = state_tokens(cache),

@@ -38,7 +38,8 @@ struct standing {
     uint32_t position;
     uint32_t rounds; /* how many times its conversation had come back */
     uint32_t hits;
-    uint64_t age; /* in requests since one last passed through it */
+    uint64_t age;  /* in requests since one last passed through it */
+    uint64_t idle; /* in requests since it was made or resumed from */
     /* Nothing else needs the pages before it, so keeping it keeps a whole branch. */
     bool leaf;
     /* Without it, a request would read again from this many tokens back: to the checkpoint before

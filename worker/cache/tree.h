@@ -28,7 +28,7 @@ struct checkpoint {
     uint32_t position;
     uint32_t rounds; /* how many times its conversation had come back */
     uint32_t hits;
-    uint64_t made_at; /* by the cache's clock */
+    uint64_t used_at; /* when it was made or last resumed from, by the cache's clock */
     struct note note;
     uint32_t block_count;
     uint32_t blocks[];

@@ -117,8 +117,6 @@ static enum checkpoint_kind end_kind(const struct sequence *sequence)
 static void place_checkpoints(struct engine *engine, struct sequence *sequence,
                               const struct cache_report *report)
 {
-    const struct cache *cache = &engine->cache;
-    uint32_t affordable = (cache->blocks.count - cache->blocks.pinned_count) / cache->state_blocks;
     struct read read = {
         .start = report->reused_tokens,
         .shared_tokens = report->shared_tokens,
@@ -127,13 +125,8 @@ static void place_checkpoints(struct engine *engine, struct sequence *sequence,
         .boundaries = sequence->boundaries,
         .boundary_count = sequence->boundary_count,
         .period_tokens = engine->parts.settings->checkpoint_every,
-        /* Leave room for those that followers ask for. */
-        .allowance = MIN(affordable, MAX_PLACEMENTS / 2),
+        .allowance = sequence->skip_cache ? 0 : cache_allowance(&engine->cache),
     };
-    if (!cache->layout->recurrent)
-        read.allowance = 1;
-    if (sequence->skip_cache)
-        read.allowance = 0;
     policy_place(&sequence->placements, &read);
 }
 

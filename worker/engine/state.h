@@ -23,7 +23,7 @@ struct engine {
     struct queue waiting;
     struct queue background;
 
-    struct event *events; /* of this step */
+    struct request_event *events; /* of this step */
     uint32_t event_count;
     struct draw *draws;    /* [parallel] */
     struct drawn *results; /* [parallel] */
@@ -51,11 +51,11 @@ static inline void queue_remove(struct queue *queue, struct sequence *sequence)
     queue->count--;
 }
 
-static inline struct event *engine_emit(struct engine *engine, const struct sequence *sequence,
-                                        enum event_kind kind)
+static inline struct request_event *
+engine_emit(struct engine *engine, const struct sequence *sequence, enum event_kind kind)
 {
-    struct event *event = &engine->events[engine->event_count++];
-    *event = (struct event){.id = sequence->id, .kind = kind};
+    struct request_event *event = &engine->events[engine->event_count++];
+    *event = (struct request_event){.id = sequence->id, .kind = kind};
     return event;
 }
 

@@ -123,7 +123,7 @@ static void accept_token(struct engine *engine, struct sequence *sequence,
         schedule_retire(engine, sequence, CHECKPOINT_NONE);
         return;
     }
-    struct event *event = engine_emit(engine, sequence, EVENT_TOKEN);
+    struct request_event *event = engine_emit(engine, sequence, EVENT_TOKEN);
     event->token = drawn->token;
     if (sequence->sampler.draw.logprobs) {
         event->logprob = drawn->logprob;

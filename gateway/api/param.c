@@ -1,4 +1,4 @@
-#include "gateway/api/value.h"
+#include "gateway/api/param.h"
 
 #include <math.h>
 #include <stdarg.h>
@@ -9,19 +9,19 @@ static json_t *unless_null(json_t *json)
     return json_is_null(json) ? NULL : json;
 }
 
-struct value value_member(const struct value *object, const char *key)
+struct param param_member(const struct param *object, const char *key)
 {
-    return (struct value){unless_null(json_object_get(object->json, key)), object->reading, object,
+    return (struct param){unless_null(json_object_get(object->json, key)), object->reading, object,
                           key, 0};
 }
 
-struct value value_item(const struct value *array, size_t index)
+struct param param_item(const struct param *array, size_t index)
 {
-    return (struct value){unless_null(json_array_get(array->json, index)), array->reading, array,
+    return (struct param){unless_null(json_array_get(array->json, index)), array->reading, array,
                           NULL, index};
 }
 
-static void write_path(struct buffer *path, const struct value *value)
+static void write_path(struct buffer *path, const struct param *value)
 {
     if (!value->parent)
         return;
@@ -32,7 +32,7 @@ static void write_path(struct buffer *path, const struct value *value)
         buffer_format(path, "[%zu]", value->index);
 }
 
-void value_blame(struct value value, const char *format, ...)
+void param_blame(struct param value, const char *format, ...)
 {
     char cause[512];
     va_list arguments;
@@ -46,41 +46,41 @@ void value_blame(struct value value, const char *format, ...)
     buffer_free(&path);
 }
 
-bool value_require(struct value value)
+bool param_require(struct param value)
 {
-    return value.json || value_refuse(value, "is required");
+    return value.json || param_refuse(value, "is required");
 }
 
-bool value_object(struct value value)
+bool param_object(struct param value)
 {
-    return !value.json || json_is_object(value.json) || value_refuse(value, "must be an object");
+    return !value.json || json_is_object(value.json) || param_refuse(value, "must be an object");
 }
 
-bool value_array(struct value value, size_t max_count)
+bool param_array(struct param value, size_t max_count)
 {
     if (value.json && !json_is_array(value.json))
-        return value_refuse(value, "must be an array");
+        return param_refuse(value, "must be an array");
     if (json_array_size(value.json) > max_count)
-        return value_refuse(value, "must have at most %zu items", max_count);
+        return param_refuse(value, "must have at most %zu items", max_count);
     return true;
 }
 
-bool value_bool(struct value value, bool *result)
+bool param_bool(struct param value, bool *result)
 {
     if (!value.json)
         return true;
     if (!json_is_boolean(value.json))
-        return value_refuse(value, "must be true or false");
+        return param_refuse(value, "must be true or false");
     *result = json_is_true(value.json);
     return true;
 }
 
-bool value_text(struct value value, struct text *result)
+bool param_text(struct param value, struct text *result)
 {
     if (!value.json)
         return true;
     if (!json_is_string(value.json))
-        return value_refuse(value, "must be a string");
+        return param_refuse(value, "must be a string");
     *result = (struct text){json_string_value(value.json), json_string_length(value.json)};
     return true;
 }
@@ -91,7 +91,7 @@ static bool lies_within(const json_t *json, double lowest, double highest)
     return json_is_number(json) && number >= lowest && number <= highest;
 }
 
-bool value_count(struct value value, uint32_t lowest, uint32_t highest, uint32_t *result)
+bool param_count(struct param value, uint32_t lowest, uint32_t highest, uint32_t *result)
 {
     if (!value.json)
         return true;
@@ -99,47 +99,47 @@ bool value_count(struct value value, uint32_t lowest, uint32_t highest, uint32_t
     /* With no upper bound of its own, a count too large to store just means "all". */
     bool unbounded = highest == UINT32_MAX;
     if (!lies_within(value.json, lowest, unbounded ? HUGE_VAL : highest) || number != floor(number))
-        return unbounded ? value_refuse(value, "must be an integer, at least %u", lowest)
-                         : value_refuse(value, "must be an integer from %u to %u", lowest, highest);
+        return unbounded ? param_refuse(value, "must be an integer, at least %u", lowest)
+                         : param_refuse(value, "must be an integer from %u to %u", lowest, highest);
     *result = (uint32_t)MIN(number, highest);
     return true;
 }
 
-bool value_float(struct value value, double lowest, double highest, float *result)
+bool param_float(struct param value, double lowest, double highest, float *result)
 {
     if (!value.json)
         return true;
     if (!lies_within(value.json, lowest, highest))
-        return value_refuse(value, "must be a number from %g to %g", lowest, highest);
+        return param_refuse(value, "must be a number from %g to %g", lowest, highest);
     *result = (float)json_number_value(value.json);
     return true;
 }
 
-bool value_tokens(struct value value, const uint32_t **tokens, uint32_t *count)
+bool param_tokens(struct param value, const uint32_t **tokens, uint32_t *count)
 {
-    if (!value_array(value, UINT32_MAX))
+    if (!param_array(value, UINT32_MAX))
         return false;
     *count = (uint32_t)json_array_size(value.json);
-    uint32_t *ids = value_alloc(value, *count, sizeof *ids);
+    uint32_t *ids = param_alloc(value, *count, sizeof *ids);
     if (!ids)
         return false;
     uint32_t highest = value.reading->model->card.vocabulary.token_count - 1;
     for (uint32_t i = 0; i < *count; i++) {
-        struct value item = value_item(&value, i);
-        if (!value_require(item) || !value_count(item, 0, highest, &ids[i]))
+        struct param item = param_item(&value, i);
+        if (!param_require(item) || !param_count(item, 0, highest, &ids[i]))
             return false;
     }
     *tokens = ids;
     return true;
 }
 
-bool value_is(struct value value, const char *string)
+bool param_is(struct param value, const char *string)
 {
     struct text text = {json_string_value(value.json), json_string_length(value.json)};
     return text.bytes && text_is(text, string);
 }
 
-void *value_alloc(struct value value, size_t count, size_t item_bytes)
+void *param_alloc(struct param value, size_t count, size_t item_bytes)
 {
     void *items = arena_alloc(value.reading->arena, count, item_bytes);
     if (!items)
@@ -147,13 +147,13 @@ void *value_alloc(struct value value, size_t count, size_t item_bytes)
     return items;
 }
 
-bool value_copy(struct value value, struct text *text)
+bool param_copy(struct param value, struct text *text)
 {
     text->bytes = arena_copy(value.reading->arena, text->bytes, text->length);
     return text->bytes || failure_no_memory(value.reading->failure);
 }
 
-bool value_keep(struct value value, json_t *json)
+bool param_keep(struct param value, json_t *json)
 {
     return json_array_append_new(value.reading->documents, json) == 0 ||
            failure_no_memory(value.reading->failure);

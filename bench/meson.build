@@ -1,0 +1,1 @@
+executable('eviction', 'eviction.c', dependencies: worker_core)
