@@ -148,10 +148,11 @@ static bool hold_path(struct cache *cache, struct lease *lease, struct cache_rep
 
 static void touch_path(struct cache *cache, struct lease *lease)
 {
-    if (lease->stamp == 0 || lease->stamp != cache->clock)
-        lease->stamp = ++cache->clock;
-    for (struct node *node = lease->base; node; node = node->parent)
-        node->last_used = lease->stamp;
+    cache->last_stamp++;
+    for (struct node *node = lease->base; node; node = node->parent) {
+        node->last_request = cache->requests;
+        node->stamp = cache->last_stamp;
+    }
 }
 
 /* A client has come back for the lease's base. */
@@ -165,7 +166,7 @@ static void count_hit(struct cache *cache, struct lease *lease)
     if (!checkpoint)
         return;
     checkpoint->hits++;
-    checkpoint->used_at = cache->clock;
+    checkpoint->last_request = cache->requests;
     bool shared = checkpoint->kind == CHECKPOINT_ROOT || checkpoint->kind == CHECKPOINT_FORK;
     if (!shared && lease->position >= lease->claim.prefix->count / 2)
         lease->claim.rounds = MAX(lease->claim.rounds, checkpoint->rounds + 1);
@@ -185,6 +186,7 @@ static bool resume(struct cache *cache, struct lease *lease, uint32_t partial_pa
     else
         cache->backend->table->clear(cache->backend, slot_at(cache, lease->slot),
                                      cache->storage.slot_bytes);
+    cache->requests += !claim->background;
     touch_path(cache, lease);
     if (!claim->background)
         count_hit(cache, lease);
@@ -288,7 +290,7 @@ void cache_commit(struct cache *cache, struct lease *lease, struct checkpoint *c
         node->ahead_tokens += node->end - base->end;
     lease->base = node;
     touch_path(cache, lease);
-    checkpoint->used_at = cache->clock;
+    checkpoint->last_request = cache->requests;
     tree_attach(&cache->tree, node, checkpoint);
     tree_release(&cache->tree, base);
 }
@@ -336,7 +338,7 @@ struct text cache_find_note(struct cache *cache, uint64_t key)
     const struct node *latest = NULL;
     for (const struct node *node = &cache->tree.root; node; node = tree_next(node, true)) {
         if (node->checkpoint && node->checkpoint->note.key == key &&
-            (!latest || node->last_used > latest->last_used))
+            (!latest || node->stamp > latest->stamp))
             latest = node;
     }
     return latest ? latest->checkpoint->note.content : (struct text){0};

@@ -22,7 +22,8 @@ struct cache {
     uint32_t free_slot_count;
     LIST_HEAD(, lease) leases;
 
-    uint64_t clock; /* ticks when another sequence than the last touches the tree */
+    uint64_t requests; /* leases that a client waited for: the clock that ages are measured by */
+    uint64_t last_stamp;
     uint64_t evictions;
     uint64_t used_ahead_tokens;
 };
@@ -48,7 +49,6 @@ struct lease {
     uint32_t *pages;
     uint32_t page_count;
     size_t page_capacity;
-    uint64_t stamp;
 };
 
 size_t cache_block_bytes(const struct layout *layout);

@@ -13,22 +13,22 @@ static void visit(struct node *node)
     const struct node *parent = node->parent;
     node->anchor = parent->checkpoint ? parent->end : parent->anchor;
     /* At a fork, the tokens before it count for the branch that was used last. */
-    node->branch_start = node->last_used == parent->last_used ? parent->branch_start : node->start;
+    node->branch_start = node->stamp == parent->stamp ? parent->branch_start : node->start;
 }
 
 static double weigh(const struct cache *cache, const struct node *node)
 {
     /* The latest prompt may come again, and would then leave the tree at its own end. */
-    bool leaf =
-        (LIST_EMPTY(&node->children) && node->holds == 0) ||
-        (node->checkpoint->kind == CHECKPOINT_PROMPT && node->checkpoint->used_at == cache->clock);
+    bool leaf = (LIST_EMPTY(&node->children) && node->holds == 0) ||
+                (node->checkpoint->kind == CHECKPOINT_PROMPT &&
+                 node->checkpoint->last_request == cache->requests);
     struct standing standing = {
         .kind = node->checkpoint->kind,
         .position = node->end,
         .rounds = node->checkpoint->rounds,
         .hits = node->checkpoint->hits,
-        .age = cache->clock - node->last_used,
-        .idle = cache->clock - node->checkpoint->used_at,
+        .age = cache->requests - node->last_request,
+        .idle = cache->requests - node->checkpoint->last_request,
         .leaf = leaf,
         .saved_tokens = node->end - (leaf ? node->branch_start : node->anchor),
         .state_tokens = state_tokens(cache),

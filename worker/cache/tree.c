@@ -91,7 +91,8 @@ static struct node *split(struct tree *tree, struct node *node, uint32_t positio
         add_node(tree, node->parent, position, &node->variant, node->tokens, node->pages);
     if (!head)
         return NULL;
-    head->last_used = node->last_used;
+    head->last_request = node->last_request;
+    head->stamp = node->stamp;
     head->ahead_tokens = node->ahead_tokens - MIN(node->ahead_tokens, node->end - position);
     node->ahead_tokens -= head->ahead_tokens;
 
@@ -216,16 +217,13 @@ void tree_drop_checkpoint(struct tree *tree, struct node *node)
 
 void tree_clear(struct tree *tree)
 {
-    struct node *node = &tree->root;
-    while (node->parent || !LIST_EMPTY(&node->children)) {
-        struct node *next =
-            LIST_EMPTY(&node->children) ? node->parent : LIST_FIRST(&node->children);
-        if (next == node->parent) {
-            if (node->checkpoint)
-                checkpoint_free(node->checkpoint, tree->blocks);
-            free_node(tree, node);
-        }
-        node = next;
+    /* The root adopts each node's children in turn, so that no depth needs a stack. */
+    for (struct node *node; (node = tree_next(&tree->root, true));) {
+        for (struct node *child; (child = LIST_FIRST(&node->children));)
+            set_parent(child, &tree->root);
+        if (node->checkpoint)
+            checkpoint_free(node->checkpoint, tree->blocks);
+        free_node(tree, node);
     }
     tree->checkpoint_count = 0;
 }

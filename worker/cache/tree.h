@@ -28,7 +28,7 @@ struct checkpoint {
     uint32_t position;
     uint32_t rounds; /* how many times its conversation had come back */
     uint32_t hits;
-    uint64_t used_at; /* when it was made or last resumed from, by the cache's clock */
+    uint64_t last_request; /* the cache's count of them when it was made or last resumed from */
     struct note note;
     uint32_t block_count;
     uint32_t blocks[];
@@ -47,7 +47,8 @@ struct node {
 
     struct checkpoint *checkpoint; /* at `end`, or NULL */
     uint32_t holds;                /* by running sequences, which go on from `end` */
-    uint64_t last_used;            /* never less than a descendant's */
+    uint64_t last_request;         /* the cache's count of them when one last passed through */
+    uint64_t stamp;                /* of the latest sequence to pass through */
     uint32_t ahead_tokens;         /* that were read ahead, and that no request has used yet */
 
     /* Scratch for a walk from the root. */
