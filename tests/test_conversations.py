@@ -1,27 +1,29 @@
 """What clients do to conversations, through a real gateway and worker. Every reply equals a cold
 server's, and each test bounds what was read again."""
 
+import itertools
 import json
 import os
-import socket
-import uuid
+import random
+import re
 from pathlib import Path
 
 import pytest
 
-from support.chats import CHAT, DEFAULTS, assistant, content_of, only, serve_pair, user
+from support.chats import DEFAULTS, content_of, only, serve_pair
 from support.models import TOKEN
+from support.scripted import CHAT, TEXT, assistant, connect, post_bytes, user
 from support.servers import wait_for
 
 TEMPLATES = [Path(__file__).parent / "support/chat.jinja"]
 if shared := os.environ.get("DOGEAR_SHARED"):
     TEMPLATES.append(Path(shared, "templates/Qwen3.5-0.8B.jinja"))
 
+QUESTION_NUMBERS = itertools.count()
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
 NOT_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
-# A closing tag comes soon. The penalty then bans it.
-REASONED = only(*"0123456789", TOKEN["</think>"]) | {"max_tokens": 60, "frequency_penalty": 2}
+REASONED = only(*"0123456789", TOKEN["</think>"]) | THINKING | {"max_tokens": 24}
 # What frames a user's message and opens a reply, at a token a letter.
 FRAME_TOKENS = len("<user\n>\n<assistant\n<\n\n>\n\n")
 
@@ -46,7 +48,8 @@ def hurried_pair(zoo, template):
 
 def question(length=200):
     """Shares nothing with another test's."""
-    return user((uuid.uuid4().hex * length)[:length])
+    seed = f"{os.environ['PYTEST_CURRENT_TEST']} {next(QUESTION_NUMBERS)}"
+    return user(random.Random(seed).randbytes(length).hex()[:length])
 
 
 def read(reply):
@@ -80,24 +83,34 @@ def test_continuing_after_a_hang_up_reads_at_most_64(pair):
 @pytest.mark.parametrize("run_tokens", [1, 2])
 def test_continuing_after_trimmed_whitespace_resumes_before_it(pair, run_tokens):
     messages, fields = [question()], only(*"01234", "\t") | {"max_tokens": 400}
+    # A template would trim whitespace from the start too, so the reply goes on from a digit.
+    messages.append(assistant("7"))
     whole = content_of(pair.cold.chat(messages, **DEFAULTS | fields))
-    start = next(i for i in range(10, 390) if whole[i - 1] != "\t" and whole[i : i + 2] == "\t\t")
-    skipped = len(whole) - 400  # of a reply's own leading whitespace
-    text = content_of(pair.chat(messages, **fields | {"max_tokens": start + run_tokens - skipped}))
-    assert text == whole[: start + run_tokens] and not text.startswith("\t")
+    start = re.search(r"(?<=\d)\t\t", whole).start()
+    text = content_of(pair.chat(messages, **fields | {"max_tokens": start + run_tokens}))
+    assert text == whole[: start + run_tokens]
 
-    assert read(pair.chat([*messages, assistant(text)])) == 0
-    reply = pair.chat([*messages, assistant(text.rstrip())])
+    assert read(pair.chat([messages[0], assistant("7" + text)])) == 0
+    reply = pair.chat([messages[0], assistant("7" + text.rstrip())])
     assert (read(reply), reply["cache"]["checkpoint"]) == (0, "rewind")
+
+
+def reasoned_once(pair, messages):
+    """Fields whose seed makes the random model reason, close the block just once, and answer."""
+    for seed in range(200):
+        fields = REASONED | {"seed": seed}
+        message = pair.cold.chat(messages, **fields)["choices"][0]["message"]
+        if message.get("reasoning_content") and (message["content"] or "").isdigit():
+            return fields
+    raise AssertionError("no seed gave such a reply")
 
 
 def three_turns(pair, thinking, send_reasoning):
     """Yields the tokens read for each later turn beyond its new message, and the last answer."""
     messages, answer = [], None
-    fields = REASONED | THINKING if thinking else NOT_THINKING
     for _ in range(3):
         messages.append(question(50))
-        reply = pair.chat(messages, **fields)
+        reply = pair.chat(messages, **reasoned_once(pair, messages) if thinking else NOT_THINKING)
         if answer:
             yield read(reply) - 50 - FRAME_TOKENS, answer
         message = reply["choices"][0]["message"]
@@ -210,12 +223,8 @@ def test_a_retry_resumes_where_a_hang_up_stopped_the_read(zoo, stream):
     """One token a step makes the read last long enough to be cut short."""
     with serve_pair(zoo.folder("tiny"), warm_options=["--chunk", "1"]) as pair:
         gateway, prompt = pair.warm, question(6000)["content"]
-        body = json.dumps({"prompt": prompt, "max_tokens": 1, "stream": stream})
-        with socket.create_connection(("127.0.0.1", gateway.port)) as client:
-            head = (
-                f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
-            )
-            client.sendall(f"{head}\r\n\r\n{body}".encode())
+        with connect(gateway) as client:
+            client.sendall(post_bytes(TEXT, prompt=prompt, max_tokens=1, stream=stream))
             wait_for(lambda: gateway.metric("read_tokens_total") > 0, "the read to start")
         wait_for(lambda: gateway.metric("running_requests") == 0, "the read to stop")
         stopped_at = gateway.metric("read_tokens_total")

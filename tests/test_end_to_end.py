@@ -1,40 +1,23 @@
 """A real gateway before real workers."""
 
-import itertools
-
 import openai
 import pytest
 from huggingface_hub import snapshot_download
 
 from support import scripted
-from support.scripted import CHAT, TEXT, assistant, deltas, user
+from support.chats import wait_until_idle
+from support.scripted import TEXT, assistant, user
 from support.servers import serve, wait_for
 
 cluster = scripted.cluster
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STORY = [user("Tell me a story about a lighthouse. " * 4)]
 
 
 @pytest.fixture(scope="module")
 def gateway(zoo):
     with serve(zoo.folder("tiny"), "--threads", "1") as gateway:
         yield gateway
-
-
-@pytest.fixture(scope="module")
-def in_letters(gateway):
-    """Fields that make the random model write letters that tokenize as they were drawn."""
-    letters = [gateway.post("/tokenize", content=letter)["tokens"][0] for letter in "BCDFGJKL"]
-    return {"logit_bias": dict.fromkeys(map(str, letters), 100), "temperature": 5, "seed": 1}
-
-
-def wait_until_idle(gateway):
-    gauges = ["gateway_held_bytes", "waiting_requests", "running_requests", "background_requests"]
-    wait_for(lambda: gateway.metric(gauges[0]) == 0, "the gateway")
-    # Its reply comes after the worker has taken every background request.
-    gateway.complete(prompt=[1], max_tokens=0, cache_prompt=False)
-    wait_for(lambda: not any(map(gateway.metric, gauges)), "the worker")
 
 
 @pytest.mark.slow
@@ -91,37 +74,6 @@ def test_warming_salts_and_opting_out(gateway):
     assert reused(cache_salt="a") == 100
     assert reused(cache_salt="a", cache_prompt=False) == 0
     assert reused(cache_salt="b") == 0
-
-
-def test_after_a_pause_only_the_new_message_is_read(gateway, in_letters):
-    fields = in_letters | {"max_tokens": 40, "cache_salt": "pause"}
-    messages = [*STORY, gateway.chat(STORY, **fields)["choices"][0]["message"], user("Go on")]
-    wait_until_idle(gateway)
-    used = gateway.metric("read_ahead_used_tokens_total")
-    warm = gateway.chat(messages, **fields, logprobs=True)
-
-    new = "Go on<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
-    assert warm["cache"]["read"] <= gateway.post("/tokenize", content=new)["count"] + 1
-    assert gateway.metric("read_ahead_used_tokens_total") - used >= 40
-    cold = gateway.chat(messages, **fields, logprobs=True, cache_prompt=False)
-    assert warm["choices"] == cold["choices"]
-
-    messages[1] = assistant("Edited")
-    assert gateway.chat(messages, **fields)["cache"]["diverged_at"]["message"] == 1
-
-
-@pytest.mark.parametrize("cut", ["length", "stop", "hang-up"])
-def test_continuing_reads_almost_nothing(gateway, in_letters, cut):
-    fields = in_letters | {"max_tokens": 60, "cache_salt": cut}
-    whole = gateway.chat(STORY, **fields, cache_prompt=False)["choices"][0]["message"]["content"]
-    stop = whole[40:46] if cut == "stop" else None
-    with gateway.stream(CHAT, messages=STORY, **fields, stop=stop) as events:
-        text = "".join(deltas(itertools.islice(events, 30 if cut == "hang-up" else None)))
-    assert text == whole[: {"length": 60, "stop": 40, "hang-up": 30}[cut]]
-    wait_until_idle(gateway)
-    cache = gateway.chat([*STORY, assistant(text)], **fields)["cache"]
-    # A client that hangs up has usually not read all that was sent to it.
-    assert cache["read"] <= (64 if cut == "hang-up" else 0)
 
 
 def test_a_reply_survives_its_worker_unchanged(cluster, zoo):

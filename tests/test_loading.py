@@ -26,7 +26,7 @@ def folder(zoo, tmp_path):
         ({"num_key_value_heads": 3}, "4 heads cannot share 3 key heads"),
         ({"head_dim": 512}, "heads of size 512 are not supported"),
         (
-            {"num_hidden_layers": 5, "layer_types": None},
+            {"num_hidden_layers": 5},
             "layers.4.input_layernorm.weight is missing",
         ),
         ({"tie_word_embeddings": False}, "tensor lm_head.weight is missing"),

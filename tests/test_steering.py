@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from support import models
-from support.chats import DEFAULTS, assistant, content_of, serve_pair, user, wait_until_idle
+from support.chats import DEFAULTS, content_of, serve_pair, wait_until_idle
 from support.oracle import (
     assert_close,
     assert_identical,
@@ -14,6 +14,7 @@ from support.oracle import (
     reference_logits,
     reference_model,
 )
+from support.scripted import assistant, user
 from support.servers import refusal, serve
 from support.shapes import SHAPES
 

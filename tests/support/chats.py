@@ -2,17 +2,8 @@
 
 from contextlib import contextmanager
 
+from support.scripted import CHAT
 from support.servers import serve, wait_for
-
-CHAT = "/v1/chat/completions"
-
-
-def user(content):
-    return {"role": "user", "content": content}
-
-
-def assistant(content, **fields):
-    return {"role": "assistant", "content": content} | fields
 
 
 def only(*tokens):
@@ -67,7 +58,7 @@ def wait_until_idle(gateway):
 
 @contextmanager
 def serve_pair(model, *options, warm_options=(), gateway_options=()):
-    options = ["--threads", "1", "--numerics", "exact", "--device-cache", "16M", *options]
+    options = ["--threads", "1", "--numerics", "exact", "--device-cache", "128M", *options]
     with (
         serve(model, *options, *warm_options, gateway_options=gateway_options) as warm,
         serve(model, *options, gateway_options=gateway_options) as cold,
