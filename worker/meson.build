@@ -1,4 +1,5 @@
 subdir('backend/cpu')
+subdir('backend/cuda')
 
 worker_sources = files(
   'cache/audit.c',
@@ -35,8 +36,9 @@ worker_core = declare_dependency(
     link_with: cpu_kernels, dependencies: proto),
   dependencies: proto)
 
+backends = cuda_found ? [cuda_backend, worker_core] : [worker_core]
 worker = declare_dependency(
-  link_with: static_library('backends', 'backend/open.c', dependencies: worker_core),
-  dependencies: worker_core)
+  link_with: static_library('backends', 'backend/open.c', dependencies: backends),
+  dependencies: backends)
 
 executable('dogear-worker', 'main.c', dependencies: worker, install: true)

@@ -1,0 +1,448 @@
+/* Paged attention on tensor cores, in three kernels: append to the pages, attend, and finish.
+ *
+ * A line is one query head of one row. A warp takes 16 lines that share a KV head, and goes through
+ * the keys 32 at a time with a running softmax, which starts afresh every SEGMENT_KEYS keys.
+ * Segments are folded from left to right, by the block that made them or, when the plan gave each
+ * its own block, by the last kernel. Tiles and segments sit at fixed places in the sequence, and
+ * one that is wholly masked changes no bit, so a row's result does not depend on its batch.
+ *
+ * Scores are in units of log 2. */
+#include "worker/backend/cuda/kernel.cuh"
+
+namespace
+{
+
+constexpr uint32_t THREADS = 4 * WARP;
+constexpr uint32_t WARP_LINES = 16;
+constexpr uint32_t BLOCK_LINES = THREADS / WARP * WARP_LINES;
+constexpr uint32_t TILE_KEYS = 32;
+constexpr uint32_t SEGMENT_TILES = SEGMENT_KEYS / TILE_KEYS;
+constexpr uint32_t RESIDENT_BLOCKS = 2;
+static_assert(PAGE_TOKENS % TILE_KEYS == 0 && SEGMENT_KEYS % TILE_KEYS == 0);
+
+struct Job {
+    struct batch batch;
+    struct plan plan;
+    attention_op op;
+    attention_space space;
+    uint32_t stages;
+
+    DEVICE float *query(uint32_t row, uint32_t head) const
+    {
+        return op.queries +
+               (size_t{row} * op.query_heads + head) * (op.gated ? 2 : 1) * op.head_dim;
+    }
+
+    /* A head's keys or values for the token at `place`, which those of later tokens follow. */
+    DEVICE uint16_t *cached(size_t offset, uint32_t first_page, uint32_t place, uint32_t head) const
+    {
+        uint8_t *page = block_bytes(batch, first_page + place / PAGE_TOKENS);
+        return reinterpret_cast<uint16_t *>(page + offset) +
+               (place % PAGE_TOKENS * op.kv_heads + head) * op.head_dim;
+    }
+};
+
+/* Norms and turns a head with one warp, and calls put(index, value) for each of its values. */
+template <typename Put>
+DEVICE void turn_head(const attention_op &op, const float *head, const float *norm,
+                      uint32_t position, Put put)
+{
+    float factor = 1;
+    if (norm) {
+        float squares = 0;
+        for (uint32_t i = lane_index(); i < op.head_dim; i += WARP)
+            squares = fmaf(head[i], head[i], squares);
+        factor = rsqrtf(reduce_lanes<Sum>(squares) / static_cast<float>(op.head_dim) + op.epsilon);
+    }
+    for (uint32_t pair = lane_index(); pair < op.head_dim / 2; pair += WARP) {
+        bool turns = pair < op.rope.pair_count;
+        bool apart = turns && !op.rope.adjacent;
+        uint32_t first = apart ? pair : 2 * pair;
+        uint32_t second = apart ? pair + op.rope.pair_count : first + 1;
+        float x = norm ? head[first] * factor * norm[first] : head[first];
+        float y = norm ? head[second] * factor * norm[second] : head[second];
+        float sine = 0;
+        float cosine = 1;
+        if (turns) {
+            sincosf(static_cast<float>(position) * op.rope.frequencies[pair], &sine, &cosine);
+            sine *= op.rope.magnitude;
+            cosine *= op.rope.magnitude;
+        }
+        put(first, x * cosine - y * sine);
+        put(second, y * cosine + x * sine);
+    }
+}
+
+/* A warp takes a head of a row: a query, or a key with its value. */
+__global__ void append_rows(const Job job)
+{
+    begin_kernel();
+    const attention_op &op = job.op;
+    uint32_t row = blockIdx.x;
+    uint32_t head = blockIdx.y * (THREADS / WARP) + warp_index();
+    uint32_t position = job.batch.positions[row];
+    if (head < op.query_heads) {
+        float *query = job.query(row, head);
+        turn_head(op, query, op.query_norm, position,
+                  [&](uint32_t index, float value) { query[index] = value; });
+        return;
+    }
+    head -= op.query_heads;
+    if (head >= op.kv_heads)
+        return;
+
+    const span &span = job.batch.spans[job.batch.row_spans[row]];
+    uint32_t place = span.start_token + row - span.first_row;
+    uint16_t *keys = job.cached(op.keys_offset, span.first_page, place, head);
+    uint16_t *values = job.cached(op.values_offset, span.first_page, place, head);
+    size_t first = (size_t{row} * op.kv_heads + head) * op.head_dim;
+    turn_head(op, op.keys + first, op.key_norm, position, [&](uint32_t index, float key) {
+        uint32_t pair = halves_from_floats(key, op.values[first + index]);
+        keys[index] = static_cast<uint16_t>(pair);
+        values[index] = static_cast<uint16_t>(pair >> 16);
+    });
+}
+
+/* Joins two softmaxes, of which the first has seen a key. `total` is (highest score, weight). */
+struct Fold {
+    float2 total;
+    float earlier_scale;
+    float later_scale;
+
+    DEVICE Fold(float2 earlier, float2 later)
+    {
+        total.x = fmaxf(earlier.x, later.x);
+        earlier_scale = fast_exp2(earlier.x - total.x);
+        later_scale = fast_exp2(later.x - total.x);
+        total.y = join(earlier.y, later.y);
+    }
+
+    DEVICE float join(float earlier, float later) const
+    {
+        return fmaf(later, later_scale, earlier * earlier_scale);
+    }
+};
+
+/* A block's lines of a stint. DIM is the head's size, padded with zeros. A lane has two lines,
+ * which `half` chooses between. */
+template <uint32_t DIM>
+struct Lines {
+    static constexpr uint32_t CHUNKS = DIM * sizeof(uint16_t) / sizeof(uint4); /* of a key */
+    static constexpr uint32_t STAGE_CHUNKS = 2 * TILE_KEYS * CHUNKS;
+
+    const Job &job;
+    const struct stint &stint; /* read again where it is needed, since registers are short */
+    uint32_t queries[DIM / 16][4];
+    float sums[DIM / 8][4];
+    float highest[2];
+    float weight[2]; /* of this lane's keys only */
+    uint32_t last_key[2];
+
+    DEVICE uint32_t group() const
+    {
+        return job.op.query_heads / job.op.kv_heads;
+    }
+
+    DEVICE uint32_t line_count() const
+    {
+        return stint.row_count * group();
+    }
+
+    static DEVICE uint32_t first_line_of_warp()
+    {
+        return blockIdx.z * BLOCK_LINES + warp_index() * WARP_LINES;
+    }
+
+    static DEVICE uint32_t line_at(uint32_t half)
+    {
+        return first_line_of_warp() + half * 8 + lane_index() / 4;
+    }
+
+    /* Lines past the end repeat the last row, and are never stored. */
+    DEVICE uint32_t row_in_stint(uint32_t line) const
+    {
+        return min(line / group(), stint.row_count - 1);
+    }
+
+    DEVICE uint32_t head_of(uint32_t line) const
+    {
+        return blockIdx.y * group() + line % group();
+    }
+
+    /* The chunks of a key are shuffled, so that eight keys' same chunk lies in different banks. */
+    static DEVICE uint4 *chunk_at(uint32_t stage, bool of_values, uint32_t key, uint32_t chunk)
+    {
+        return shared_memory<uint4>() + stage * STAGE_CHUNKS +
+               ((of_values ? TILE_KEYS : 0) + key) * CHUNKS + (chunk & ~7U) + ((chunk ^ key) & 7);
+    }
+
+    /* Whatever lies past the last key or the head's size becomes zeros, since it may be NaN. */
+    template <uint32_t BYTES>
+    DEVICE void copy_tile(uint32_t first_key, uint32_t stage) const
+    {
+        constexpr uint32_t PIECE_VALUES = BYTES / sizeof(uint16_t);
+        constexpr uint32_t PIECES = DIM / PIECE_VALUES; /* of a key */
+        const attention_op &op = job.op;
+        const uint16_t *keys = job.cached(op.keys_offset, stint.first_page, first_key, blockIdx.y);
+        const uint16_t *values =
+            job.cached(op.values_offset, stint.first_page, first_key, blockIdx.y);
+        uint32_t key_count = stint.start_token + stint.row_count - first_key;
+        uint32_t dim = threadIdx.x % PIECES * PIECE_VALUES;
+        UNROLL_BY(1)
+        for (uint32_t key = threadIdx.x / PIECES; key < TILE_KEYS; key += THREADS / PIECES) {
+            bool zeros = key >= key_count || dim >= op.head_dim;
+            uint32_t from = zeros ? 0 : key * op.kv_heads * op.head_dim + dim;
+            auto *to = reinterpret_cast<uint16_t *>(chunk_at(stage, false, key, dim / 8)) + dim % 8;
+            copy_to_shared<BYTES>(to, keys + from, zeros);
+            copy_to_shared<BYTES>(to + TILE_KEYS * DIM, values + from, zeros);
+        }
+    }
+
+    DEVICE void load_queries()
+    {
+        UNROLL
+        for (uint32_t half = 0; half < 2; half++) {
+            uint32_t row = row_in_stint(line_at(half));
+            const float *query = job.query(stint.first_row + row, head_of(line_at(half)));
+            last_key[half] = stint.start_token + row;
+            UNROLL
+            for (uint32_t i = 0; i < DIM / 8; i++) {
+                uint32_t dim = i * 8 + lane_index() % 4 * 2;
+                float2 pair = dim < job.op.head_dim ? *reinterpret_cast<const float2 *>(query + dim)
+                                                    : make_float2(0, 0);
+                queries[i / 2][i % 2 * 2 + half] = halves_from_floats(pair.x, pair.y);
+            }
+        }
+    }
+
+    DEVICE void start_segment()
+    {
+        UNROLL
+        for (uint32_t i = 0; i < DIM / 2; i++)
+            sums[i / 4][i % 4] = 0;
+        highest[0] = highest[1] = -INFINITY;
+        weight[0] = weight[1] = 0;
+    }
+
+    using Scores = float[TILE_KEYS / 8][4];
+
+    DEVICE void score(Scores &scores, uint32_t stage) const
+    {
+        UNROLL
+        for (uint32_t depth = 0; depth < DIM / 32; depth++) {
+            UNROLL
+            for (uint32_t eight = 0; eight < TILE_KEYS / 8; eight++) {
+                uint32_t keys[4];
+                load_matrices(keys, chunk_at(stage, false, eight * 8 + lane_index() % 8,
+                                             depth * 4 + lane_index() / 8));
+                mma(scores[eight], queries[2 * depth], keys[0], keys[1]);
+                mma(scores[eight], queries[2 * depth + 1], keys[2], keys[3]);
+            }
+        }
+    }
+
+    /* Turns a line's scores into weights, and moves what came before to their scale. */
+    DEVICE void weigh(Scores &scores, uint32_t half, uint32_t first_key)
+    {
+        float top = highest[half];
+        UNROLL
+        for (uint32_t i = 0; i < TILE_KEYS / 4; i++) {
+            float &score = scores[i / 2][half * 2 + i % 2];
+            uint32_t key = first_key + i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
+            score = key <= last_key[half] ? score * (job.op.scale * LOG2_E) : -INFINITY;
+            top = fmaxf(top, score);
+        }
+        top = reduce_lanes<Highest>(top, 4);
+        float base = top == -INFINITY ? 0 : top;
+        float shrink = fast_exp2(highest[half] - base);
+        highest[half] = top;
+        weight[half] *= shrink;
+        UNROLL
+        for (uint32_t i = 0; i < TILE_KEYS / 4; i++) {
+            float &score = scores[i / 2][half * 2 + i % 2];
+            score = fast_exp2(score - base);
+            weight[half] += score;
+        }
+        UNROLL
+        for (uint32_t i = 0; i < DIM / 4; i++)
+            sums[i / 2][half * 2 + i % 2] *= shrink;
+    }
+
+    DEVICE void add_values(const Scores &weights, uint32_t stage)
+    {
+        UNROLL
+        for (uint32_t sixteen = 0; sixteen < TILE_KEYS / 16; sixteen++) {
+            uint32_t pairs[4];
+            UNROLL
+            for (uint32_t i = 0; i < 4; i++) {
+                const float(&eight)[4] = weights[sixteen * 2 + i / 2];
+                pairs[i] = halves_from_floats(eight[i % 2 * 2], eight[i % 2 * 2 + 1]);
+            }
+            UNROLL
+            for (uint32_t chunk = 0; chunk < CHUNKS; chunk += 2) {
+                uint32_t values[4];
+                load_matrices_transposed(values,
+                                         chunk_at(stage, true, sixteen * 16 + lane_index() % 16,
+                                                  chunk + lane_index() / 16));
+                mma(sums[chunk], pairs, values[0], values[1]);
+                mma(sums[chunk + 1], pairs, values[2], values[3]);
+            }
+        }
+    }
+
+    /* There are no registers for a second set of sums, so segments are folded in memory. */
+    DEVICE void end_segment(uint32_t half, bool is_first) const
+    {
+        const attention_op &op = job.op;
+        uint32_t line = line_at(half);
+        uint32_t row = stint.first_row + row_in_stint(line);
+        bool in_slot = stint.first_segment > 0;
+        uint32_t place =
+            in_slot ? job.plan.partials[row].first_slot + stint.first_segment - 1 : row;
+        size_t index = size_t{place} * op.query_heads + head_of(line);
+        float2 *total =
+            reinterpret_cast<float2 *>(in_slot ? job.space.slot_totals : job.space.row_totals) +
+            index;
+        auto *out = reinterpret_cast<float2 *>((in_slot ? job.space.slot_sums : op.out) +
+                                               index * op.head_dim);
+
+        /* One lane keeps the total, and the other three get it from that one. */
+        bool is_stored = line < line_count();
+        bool keeps_total = is_stored && lane_index() % 4 == 0;
+        float2 earlier = keeps_total && !is_first ? *total : make_float2(0, 0);
+        earlier.x = __shfl_sync(ALL_LANES, earlier.x, lane_index() / 4 * 4);
+        float2 own = make_float2(highest[half], reduce_lanes<Sum>(weight[half], 4));
+        const Fold fold(earlier, own);
+        if (keeps_total)
+            *total = is_first ? own : fold.total;
+
+        constexpr uint32_t BURST = 8; /* loads that overlap, since no store comes between them */
+        UNROLL
+        for (uint32_t first = 0; first < DIM / 8; first += BURST) {
+            auto place_of = [&](uint32_t i) { return (first + i) * 4 + lane_index() % 4; };
+            auto exists = [&](uint32_t i) { return is_stored && place_of(i) < op.head_dim / 2; };
+            float2 before[BURST];
+            UNROLL
+            for (uint32_t i = 0; i < BURST; i++)
+                before[i] = exists(i) && !is_first ? out[place_of(i)] : make_float2(0, 0);
+            UNROLL
+            for (uint32_t i = 0; i < BURST; i++) {
+                float x = sums[first + i][half * 2];
+                float y = sums[first + i][half * 2 + 1];
+                if (exists(i))
+                    out[place_of(i)] = is_first ? make_float2(x, y)
+                                                : make_float2(fold.join(before[i].x, x),
+                                                              fold.join(before[i].y, y));
+            }
+        }
+    }
+
+    DEVICE void attend()
+    {
+        uint32_t first_key = stint.first_segment * SEGMENT_KEYS;
+        uint32_t key_count = min(stint.segment_count * SEGMENT_KEYS,
+                                 stint.start_token + stint.row_count - first_key);
+        const Pipeline pipeline = {count_units(key_count, TILE_KEYS), job.stages};
+        auto load = [&](uint32_t tile, uint32_t stage) {
+            if (job.op.head_dim % 8 == 0)
+                copy_tile<16>(first_key + tile * TILE_KEYS, stage);
+            else
+                copy_tile<4>(first_key + tile * TILE_KEYS, stage);
+        };
+        pipeline.fill(load);
+        bool has_lines = first_line_of_warp() < line_count();
+        load_queries();
+        start_segment();
+        pipeline.drain(load, [&](uint32_t tile, uint32_t stage) {
+            if (!has_lines)
+                return;
+            Scores scores = {};
+            score(scores, stage);
+            weigh(scores, 0, first_key + tile * TILE_KEYS);
+            weigh(scores, 1, first_key + tile * TILE_KEYS);
+            add_values(scores, stage);
+            if ((tile + 1) % SEGMENT_TILES == 0 || tile + 1 == pipeline.count) {
+                end_segment(0, tile < SEGMENT_TILES);
+                end_segment(1, tile < SEGMENT_TILES);
+                start_segment();
+            }
+        });
+    }
+};
+
+template <uint32_t DIM>
+__global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+    attend_stints(const __grid_constant__ Job job)
+{
+    begin_kernel();
+    for (uint32_t index = blockIdx.x; index < *job.plan.stint_count; index += gridDim.x) {
+        Lines<DIM> lines = {job, job.plan.stints[index], {}, {}, {}, {}, {}};
+        if (blockIdx.z * BLOCK_LINES < lines.line_count())
+            lines.attend();
+    }
+}
+
+/* A thread takes two values of a line. */
+__global__ void finish_lines(const Job job)
+{
+    begin_kernel();
+    const attention_op &op = job.op;
+    uint32_t row = blockIdx.x;
+    uint32_t index = blockIdx.y * THREADS + threadIdx.x;
+    uint32_t row_pairs = op.query_heads * op.head_dim / 2;
+    if (index >= row_pairs)
+        return;
+    uint32_t head = index * 2 / op.head_dim;
+    float2 *out = reinterpret_cast<float2 *>(op.out) + size_t{row} * row_pairs + index;
+    float2 sums = *out;
+    float2 total = reinterpret_cast<float2 *>(job.space.row_totals)[row * op.query_heads + head];
+
+    const partials partials = job.plan.partials[row];
+    UNROLL_BY(8)
+    for (uint32_t i = 0; i < partials.count; i++) {
+        size_t slot = partials.first_slot + i;
+        float2 later = reinterpret_cast<float2 *>(job.space.slot_sums)[slot * row_pairs + index];
+        const Fold fold(
+            total, reinterpret_cast<float2 *>(job.space.slot_totals)[slot * op.query_heads + head]);
+        sums = make_float2(fold.join(sums.x, later.x), fold.join(sums.y, later.y));
+        total = fold.total;
+    }
+
+    auto finish = [&](float sum, uint32_t dim) {
+        float value = (sum + 0.0F) / total.y; /* a masked tile may or may not have made -0 into 0 */
+        return op.gated ? value * sigmoid(job.query(row, head)[op.head_dim + dim]) : value;
+    };
+    uint32_t dim = index * 2 % op.head_dim;
+    *out = make_float2(finish(sums.x, dim), finish(sums.y, dim + 1));
+}
+
+template <uint32_t DIM>
+void launch_stints(const queue *queue, Job job)
+{
+    constexpr uint32_t STAGE_BYTES = Lines<DIM>::STAGE_CHUNKS * sizeof(uint4);
+    job.stages = count_stages(queue, STAGE_BYTES, RESIDENT_BLOCKS);
+    uint32_t lines = job.plan.stint_rows * (job.op.query_heads / job.op.kv_heads);
+    launch(queue, "attention", attend_stints<DIM>,
+           dim3(job.plan.stint_blocks, job.op.kv_heads, count_units(lines, BLOCK_LINES)), THREADS,
+           job.stages * STAGE_BYTES, job);
+}
+
+} // namespace
+
+void launch_attention(const queue *queue, const batch *batch, const plan *plan,
+                      const attention_op *op, attention_space space)
+{
+    const Job job = {*batch, *plan, *op, space, 0};
+    launch(queue, "appending to the pages", append_rows,
+           dim3(batch->row_count, count_units(op->query_heads + op->kv_heads, THREADS / WARP)),
+           THREADS, 0, job);
+    if (op->head_dim <= 64)
+        launch_stints<64>(queue, job);
+    else if (op->head_dim <= 128)
+        launch_stints<128>(queue, job);
+    else
+        launch_stints<MAX_HEAD_DIM>(queue, job);
+    launch(queue, "finishing attention", finish_lines,
+           dim3(batch->row_count, count_units(op->query_heads * op->head_dim / 2, THREADS)),
+           THREADS, 0, job);
+}

@@ -1,0 +1,82 @@
+#include "worker/backend/cuda/blas.h"
+
+#include <cublas_v2.h>
+#include <dlfcn.h>
+#include <stdlib.h>
+
+struct blas {
+    const struct queue *queue;
+    cublasHandle_t handle;
+    typeof(cublasGetStatusString) *explain;
+    typeof(cublasCreate_v2) *create;
+    typeof(cublasSetStream_v2) *set_stream;
+    typeof(cublasGemmEx) *multiply;
+    typeof(cublasDestroy_v2) *destroy;
+};
+
+/* The library stays loaded: it registers handlers that run at exit. */
+static bool load(struct blas *blas, struct error *error)
+{
+    void *library = dlopen(CUBLAS_LIBRARY, RTLD_NOW);
+    if (!library)
+        return error_input(error, "cannot load cuBLAS: %s", dlerror());
+    blas->explain = dlsym(library, "cublasGetStatusString");
+    blas->create = dlsym(library, "cublasCreate_v2");
+    blas->set_stream = dlsym(library, "cublasSetStream_v2");
+    blas->multiply = dlsym(library, "cublasGemmEx");
+    blas->destroy = dlsym(library, "cublasDestroy_v2");
+    if (!blas->explain || !blas->create || !blas->set_stream || !blas->multiply || !blas->destroy)
+        return error_input(error, "cannot load cuBLAS: it lacks a function");
+    return true;
+}
+
+static bool start(struct blas *blas, struct error *error)
+{
+    cublasStatus_t status = blas->create(&blas->handle);
+    if (status == CUBLAS_STATUS_SUCCESS)
+        status = blas->set_stream(blas->handle, blas->queue->stream);
+    else
+        blas->handle = NULL;
+    if (status != CUBLAS_STATUS_SUCCESS)
+        return error_system(error, "cannot start cuBLAS: %s", blas->explain(status));
+    return true;
+}
+
+static void check(const struct blas *blas, cublasStatus_t status)
+{
+    if (status != CUBLAS_STATUS_SUCCESS)
+        queue_fail(blas->queue, "a call to cuBLAS", blas->explain(status));
+}
+
+struct blas *blas_open(const struct queue *queue, struct error *error)
+{
+    struct blas *blas = calloc(1, sizeof *blas);
+    if (!blas) {
+        error_no_memory(error);
+        return NULL;
+    }
+    blas->queue = queue;
+    if (load(blas, error) && start(blas, error))
+        return blas;
+    blas_close(blas);
+    return NULL;
+}
+
+void blas_close(struct blas *blas)
+{
+    if (blas && blas->handle)
+        check(blas, blas->destroy(blas->handle));
+    free(blas);
+}
+
+/* cuBLAS sees each matrix transposed, since it counts down the columns. */
+void blas_multiply(const struct blas *blas, const struct blas_product *product)
+{
+    float kept = product->accumulate ? 1 : 0;
+    int depth = (int)product->depth;
+    check(blas,
+          blas->multiply(blas->handle, CUBLAS_OP_T, CUBLAS_OP_N, (int)product->rows,
+                         (int)product->tokens, depth, &product->scale, product->weights, CUDA_R_16F,
+                         depth, product->in, CUDA_R_16F, depth, &kept, product->out, CUDA_R_32F,
+                         (int)product->out_pitch, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
+}

@@ -1,0 +1,108 @@
+/* The causal convolution. A thread slides along one channel of a stretch of rows.
+ *
+ * Only a span's first stretch reaches back into the stored window, so that thread also writes the
+ * new window and the snapshots, and no other can see the slot half changed. */
+#include "worker/backend/cuda/kernel.cuh"
+
+namespace
+{
+
+constexpr uint32_t THREADS = 128;
+constexpr uint32_t MAX_WINDOW = MAX_CONVOLUTION_TAPS - 1;
+static_assert(STRETCH_ROWS >= MAX_WINDOW);
+
+struct Job {
+    struct batch batch;
+    const uint32_t *stretches;
+    convolution_op op;
+};
+
+struct Channel {
+    const Job &job;
+    const struct span span;
+    uint32_t index;
+
+    /* The input `age` rows before `row`. */
+    DEVICE float input(uint32_t row, uint32_t age) const
+    {
+        const convolution_op &op = job.op;
+        uint32_t seen = row - span.first_row;
+        if (age <= seen)
+            return op.in[size_t{row - age} * op.channels + index];
+        const float *window = slot_floats(job.batch, span.slot_in, op.window_offset);
+        return window[(op.taps - 1 + seen - age) * op.channels + index];
+    }
+
+    /* Calls put(place, value) for the window after `row`. It goes from the oldest, which only moves
+     * values toward places that it is done with. */
+    template <typename Put>
+    DEVICE void write_window(uint32_t row, Put put) const
+    {
+        for (uint32_t i = 0; i + 1 < job.op.taps; i++)
+            put(i * job.op.channels + index, input(row, job.op.taps - 2 - i));
+    }
+
+    DEVICE void convolve(uint32_t first_row) const
+    {
+        const convolution_op &op = job.op;
+        uint32_t row_count =
+            min(uint32_t{STRETCH_ROWS}, span.first_row + span.row_count - first_row);
+        float weights[MAX_CONVOLUTION_TAPS]; /* by age */
+        float inputs[MAX_WINDOW + STRETCH_ROWS];
+        UNROLL
+        for (uint32_t age = 0; age <= MAX_WINDOW; age++) {
+            weights[age] = age < op.taps ? op.weight[(op.taps - 1 - age) * op.channels + index] : 0;
+            inputs[MAX_WINDOW - age] = age < op.taps ? input(first_row, age) : 0;
+        }
+        UNROLL
+        for (uint32_t i = 1; i < STRETCH_ROWS; i++)
+            inputs[MAX_WINDOW + i] = i < row_count ? input(first_row + i, 0) : 0;
+        UNROLL
+        for (uint32_t i = 0; i < STRETCH_ROWS; i++) {
+            if (i == row_count)
+                break;
+            float sum = 0;
+            UNROLL
+            for (uint32_t age = 0; age <= MAX_WINDOW; age++) {
+                if (age < op.taps)
+                    sum = fmaf(weights[age], inputs[MAX_WINDOW + i - age], sum);
+            }
+            op.out[size_t{first_row + i} * op.channels + index] = silu(sum);
+        }
+    }
+};
+
+__global__ void convolve_stretches(const __grid_constant__ Job job)
+{
+    begin_kernel();
+    const batch &batch = job.batch;
+    uint32_t first_row = job.stretches[blockIdx.y];
+    const Channel channel = {job, batch.spans[batch.row_spans[first_row]],
+                             blockIdx.x * THREADS + threadIdx.x};
+    if (channel.index >= job.op.channels)
+        return;
+    channel.convolve(first_row);
+
+    const span &span = channel.span;
+    if (first_row != span.first_row)
+        return;
+    for (uint32_t i = 0; i < span.snapshot_count; i++) {
+        const snapshot snapshot = batch.snapshots[span.first_snapshot + i];
+        channel.write_window(snapshot.row, [&](uint32_t place, float value) {
+            snapshot_float(batch, snapshot, job.op.window_offset, place) = value;
+        });
+    }
+    float *window = slot_floats(batch, span.slot_out, job.op.window_offset);
+    channel.write_window(span.first_row + span.row_count - 1,
+                         [&](uint32_t place, float value) { window[place] = value; });
+}
+
+} // namespace
+
+void launch_convolution(const queue *queue, const batch *batch, const plan *plan,
+                        const convolution_op *op)
+{
+    launch(queue, "a convolution", convolve_stretches,
+           dim3(count_units(op->channels, THREADS), plan->stretch_count), THREADS, 0,
+           {*batch, plan->stretches, *op});
+}

@@ -1,0 +1,227 @@
+/* Opens and closes a GPU, and plans its scratch memory. */
+#include "worker/backend/cuda/cuda.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/log.h"
+#include "common/machine.h"
+#include "worker/backend/cpu/threads.h"
+#include "worker/backend/cuda/blas.h"
+#include "worker/backend/cuda/device.h"
+
+/* Raise it with any change that alters a result's bits. */
+enum { KERNEL_VERSION = 1 };
+
+enum { OLDEST_ARCHITECTURE = 75, MAX_WORKSPACE_BYTES = 256 * MIB };
+
+uint32_t cuda_device_count(struct error *error)
+{
+    int count = 0;
+    cudaError_t status = cudaGetDeviceCount(&count);
+    if (status == cudaErrorInsufficientDriver)
+        error_input(error, "there is no NVIDIA driver, or it is too old for this build's CUDA");
+    else if (status != cudaSuccess)
+        error_system(error, "CUDA cannot start: %s", cudaGetErrorString(status));
+    else if (count == 0)
+        error_input(error, "there is no NVIDIA GPU");
+    return status == cudaSuccess ? (uint32_t)count : 0;
+}
+
+static void stop_loaders(struct cuda *cuda)
+{
+    if (cuda->loaders)
+        threads_stop(cuda->loaders);
+    cuda->loaders = NULL;
+}
+
+static void cuda_close(struct backend *backend)
+{
+    struct cuda *cuda = (struct cuda *)backend;
+    struct queue *queue = &cuda->queue;
+    if (queue->stream) {
+        cuda_enter(backend);
+        queue_check(queue, cudaStreamSynchronize(queue->stream), "closing");
+        cuda_forget_recordings(cuda);
+        blas_close(cuda->blas);
+        cuda_free_memory(cuda);
+        queue_check(queue, cudaStreamDestroy(queue->stream), "closing");
+    }
+    stop_loaders(cuda);
+    planner_free(&cuda->planner);
+    arena_free(&cuda->matrices);
+    free(cuda);
+}
+
+/* More lets more work run at once. The least is one row to sample, or one band to dequantise. */
+static size_t size_workspace(const struct cuda *cuda)
+{
+    size_t sample_bytes = cuda->limits.logits * (sizeof(float) + sizeof(uint32_t));
+    size_t band_bytes = round_up(cuda->limits.columns, TILE_COLUMNS) * BAND_ROWS * sizeof(uint16_t);
+    size_t share_bytes = MIN(cuda->total_bytes / 128, (size_t)MAX_WORKSPACE_BYTES);
+    return MAX(share_bytes, MAX(sample_bytes, band_bytes));
+}
+
+struct scratch {
+    void **memory;
+    size_t bytes;
+};
+
+static bool allocate_scratch(struct cuda *cuda, struct error *error)
+{
+    const struct backend_limits *limits = &cuda->limits;
+    size_t rows = MAX(limits->rows, limits->outputs);
+    const struct scratch parts[] = {
+        {(void **)&cuda->workspace, cuda->workspace_bytes},
+        {(void **)&cuda->split_space.arrivals, cuda->split_space.cell_count * sizeof(uint32_t)},
+        {(void **)&cuda->attention_space.row_totals,
+         rows * limits->query_heads * 2 * sizeof(float)},
+        {(void **)&cuda->rounded.values,
+         rows * round_up(limits->columns, TILE_COLUMNS) * sizeof(uint16_t)},
+        {(void **)&cuda->rounded.scales, rows * sizeof(float)},
+        {(void **)&cuda->draws, limits->outputs * sizeof(struct draw)},
+        {(void **)&cuda->adjustments, limits->logits * sizeof(struct adjustment)},
+        {(void **)&cuda->results, limits->outputs * sizeof(struct drawn)},
+        {(void **)&cuda->batch_image, cuda_batch_image_bytes(limits)},
+        {(void **)&cuda->stints, cuda->planner.stint_capacity * sizeof(struct stint)},
+    };
+    size_t total_bytes = 0;
+    for (size_t i = 0; i < COUNT_OF(parts); i++)
+        total_bytes += parts[i].bytes;
+    if (!cuda_has_room(cuda, total_bytes, error))
+        return false;
+    for (size_t i = 0; i < COUNT_OF(parts); i++) {
+        *parts[i].memory = cuda_allocate(&cuda->backend, parts[i].bytes, error);
+        if (!*parts[i].memory)
+            return false;
+    }
+    return true;
+}
+
+static bool cuda_prepare(struct backend *backend, const struct backend_limits *limits,
+                         struct error *error)
+{
+    struct cuda *cuda = cuda_enter(backend);
+    stop_loaders(cuda);
+    if (cuda_batch_image_bytes(limits) > STAGING_BYTES)
+        return error_input(error, "a batch of %u rows and %u blocks is too large for cuda:%u",
+                           limits->rows, limits->block_ids, cuda->queue.device_index);
+    cuda->limits = *limits;
+    cuda->workspace_bytes = size_workspace(cuda);
+    cuda->split_space.cell_count = cuda->workspace_bytes / SPLIT_CELL_BYTES;
+    size_t slot_lines = MAX(limits->query_heads, 1);
+    size_t slot_count =
+        cuda->workspace_bytes / (slot_lines * (limits->head_dim + 2) * sizeof(float));
+    if (!planner_init(&cuda->planner, limits, slot_count))
+        return error_no_memory(error);
+    if (!allocate_scratch(cuda, error))
+        return false;
+
+    float *floats = (float *)cuda->workspace;
+    cuda->split_space.cells = floats;
+    cuda->attention_space.slot_totals = floats;
+    cuda->attention_space.slot_sums = floats + cuda->planner.slot_count * slot_lines * 2;
+    cuda_clear(backend, cuda->split_space.arrivals,
+               cuda->split_space.cell_count * sizeof(uint32_t));
+    return true;
+}
+
+static bool read_attribute(struct cuda *cuda, uint32_t *value, enum cudaDeviceAttr attribute,
+                           struct error *error)
+{
+    int number = 0;
+    cudaError_t status = cudaDeviceGetAttribute(&number, attribute, (int)cuda->queue.device_index);
+    *value = (uint32_t)number;
+    return !cuda_failed(cuda, status, "read the device's properties", error);
+}
+
+/* `capability` is the card's own, such as 86. */
+static bool start_device(struct cuda *cuda, uint32_t *capability, struct error *error)
+{
+    struct queue *queue = &cuda->queue;
+    uint32_t major;
+    uint32_t minor;
+    if (!read_attribute(cuda, &major, cudaDevAttrComputeCapabilityMajor, error) ||
+        !read_attribute(cuda, &minor, cudaDevAttrComputeCapabilityMinor, error) ||
+        !read_attribute(cuda, &queue->multiprocessors, cudaDevAttrMultiProcessorCount, error) ||
+        !read_attribute(cuda, &queue->shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, error))
+        return false;
+    *capability = major * 10 + minor;
+    if (*capability < OLDEST_ARCHITECTURE)
+        return error_input(error, "cuda:%u is an sm_%u card, and the oldest that works is sm_%d",
+                           queue->device_index, *capability, OLDEST_ARCHITECTURE);
+
+    size_t free_bytes;
+    return !cuda_failed(cuda, cudaSetDevice((int)queue->device_index), "start", error) &&
+           !cuda_failed(cuda, kernels_architecture(&queue->architecture), "load kernels", error) &&
+           !cuda_failed(cuda, cudaMemGetInfo(&free_bytes, &cuda->total_bytes), "start", error) &&
+           !cuda_failed(cuda, cudaStreamCreateWithFlags(&queue->stream, cudaStreamNonBlocking),
+                        "create a stream", error) &&
+           cuda_start_staging(cuda, error);
+}
+
+/* Only fast numerics that were asked for by name cannot do without it. */
+static bool start_blas(struct cuda *cuda, enum numerics numerics, struct error *error)
+{
+    if (numerics == NUMERICS_EXACT)
+        return true;
+    cuda->blas = blas_open(&cuda->queue, error);
+    if (!cuda->blas && numerics == NUMERICS_DEFAULT)
+        log_warning("using exact numerics: %s", error->message);
+    return cuda->blas || numerics == NUMERICS_DEFAULT;
+}
+
+static void describe(struct cuda *cuda, uint32_t capability)
+{
+    cuda->table = (struct backend_table){
+        .close = cuda_close,
+        .free_bytes = cuda_free_bytes,
+        .allocate = cuda_allocate,
+        .load_matrix = cuda_load_matrix,
+        .prepare = cuda_prepare,
+        .upload = cuda_upload,
+        .download = cuda_download,
+        .copy = cuda_copy,
+        .clear = cuda_clear,
+        .run = cuda_run,
+    };
+    cuda_add_operations(&cuda->table);
+
+    /* Rows and running sequences both cost memory, and a card with more also computes faster. */
+    uint32_t size = cuda->total_bytes >= 36 * GIB ? 4 : cuda->total_bytes >= 18 * GIB ? 2 : 1;
+    cuda->backend = (struct backend){
+        .table = &cuda->table,
+        .exact = !cuda->blas,
+        .chunk_tokens = 512 * size,
+        .parallel = 8 * size,
+    };
+    snprintf(cuda->backend.arithmetic, sizeof cuda->backend.arithmetic,
+             "cuda sm_%u, built for sm_%u, kernels %d, %s", capability, cuda->queue.architecture,
+             KERNEL_VERSION, cuda->blas ? "fast" : "exact");
+}
+
+struct backend *cuda_open(const struct backend_options *options, uint32_t index,
+                          struct error *error)
+{
+    uint32_t count = cuda_device_count(error);
+    if (count > 0 && index >= count)
+        error_input(error, "there is no cuda:%u: the last GPU is cuda:%u", index, count - 1);
+    if (index >= count)
+        return NULL;
+    struct cuda *cuda = calloc(1, sizeof *cuda);
+    if (!cuda) {
+        error_no_memory(error);
+        return NULL;
+    }
+    cuda->queue.device_index = index;
+
+    uint32_t capability = 0;
+    if (start_device(cuda, &capability, error) && start_blas(cuda, options->numerics, error))
+        cuda->loaders = threads_start(options->threads ? options->threads : machine_cores(), error);
+    if (!cuda->loaders) {
+        cuda_close(&cuda->backend);
+        return NULL;
+    }
+    describe(cuda, capability);
+    return &cuda->backend;
+}

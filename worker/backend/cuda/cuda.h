@@ -1,0 +1,10 @@
+/* The backend for NVIDIA GPUs, from sm_75 on. It links only CUDA's static runtime, and loads the
+ * driver and cuBLAS when a device is asked for, so the program starts on a host without them. */
+#pragma once
+
+#include "worker/backend/backend.h"
+
+/* 0, with the reason in `error`, if there is no driver or no device. */
+uint32_t cuda_device_count(struct error *error);
+struct backend *cuda_open(const struct backend_options *options, uint32_t index,
+                          struct error *error);

@@ -1,0 +1,357 @@
+/* The gated delta rule, token by token, with the state in registers for a whole span.
+ *
+ * The columns of a head's state do not depend on each other, so a block takes a strip of 32 of
+ * them. Eight lanes share two columns, and each has an eighth of the keys: few enough lanes to keep
+ * the shuffles short, which are all that a token must wait for. Rows come through shared memory 16
+ * at a time. Their norms and gates are worked out there, and applied as scalars.
+ *
+ * The output's norm spans the strips, so it takes a second kernel. */
+#include "worker/backend/cuda/rows.cuh"
+
+namespace
+{
+
+constexpr uint32_t THREADS = 4 * WARP;
+constexpr uint32_t KEY_LANES = 8;
+constexpr uint32_t RUN_KEYS = KEY_LANES * 4; /* the eight lanes' float4s */
+constexpr uint32_t STRIP_COLUMNS = THREADS / KEY_LANES * 2;
+constexpr uint32_t TILE_TOKENS = THREADS / KEY_LANES;
+constexpr uint32_t RESIDENT_BLOCKS = 4;
+
+struct Job {
+    struct batch batch;
+    delta_op op;
+    struct rounded rounded;
+    uint32_t stages;
+};
+
+/* A row in shared memory. DIM is the key's size, padded with zeros. */
+template <uint32_t DIM>
+struct Token {
+    float4 query[DIM / 4];
+    float4 key[DIM / 4];
+    float2 values[STRIP_COLUMNS / 2];
+    float4
+        scalars; /* decay and strength, as given and then as applied; the key's and query's scale */
+};
+
+DEVICE float dot(float4 a, float4 b, float sum)
+{
+    return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+}
+
+DEVICE float softplus(float value)
+{
+    return value > 20 ? value : log1pf(expf(value));
+}
+
+template <uint32_t DIM>
+struct Strip {
+    static constexpr uint32_t RUNS = DIM / RUN_KEYS;
+
+    const Job &job;
+    const struct span span;
+    float2 state[RUNS * 4];
+
+    static DEVICE uint32_t head()
+    {
+        return blockIdx.y;
+    }
+
+    static DEVICE uint32_t key_lane()
+    {
+        return threadIdx.x % KEY_LANES;
+    }
+
+    static DEVICE uint32_t column()
+    {
+        return blockIdx.x * STRIP_COLUMNS + threadIdx.x / KEY_LANES * 2;
+    }
+
+    static DEVICE Token<DIM> &token_at(uint32_t stage, uint32_t token)
+    {
+        return shared_memory<Token<DIM>>()[stage * TILE_TOKENS + token];
+    }
+
+    /* Calls function(pair, index in the segment) for the pairs whose first value exists. */
+    template <typename Function>
+    DEVICE void for_state(Function function)
+    {
+        const delta_op &op = job.op;
+        uint32_t first = (head() * op.key_dim + key_lane() * 4) * op.value_dim + column();
+        UNROLL
+        for (uint32_t i = 0; i < RUNS * 4; i++) {
+            uint32_t later_keys = i / 4 * RUN_KEYS + i % 4;
+            if (key_lane() * 4 + later_keys < op.key_dim && column() < op.value_dim)
+                function(state[i], first + later_keys * op.value_dim);
+        }
+    }
+
+    /* Calls function(value, index in the segment) for the values that exist. */
+    template <typename Function>
+    DEVICE void for_values(Function function)
+    {
+        for_state([&](float2 &pair, uint32_t index) {
+            function(pair.x, index);
+            if (column() + 1 < job.op.value_dim)
+                function(pair.y, index + 1);
+        });
+    }
+
+    DEVICE void load_state()
+    {
+        const float *slot = slot_floats(job.batch, span.slot_in, job.op.state_offset);
+        if (job.op.value_dim % 2 == 0)
+            for_state([&](float2 &pair, uint32_t index) {
+                pair = *reinterpret_cast<const float2 *>(slot + index);
+            });
+        else
+            for_values([&](float &value, uint32_t index) { value = slot[index]; });
+    }
+
+    DEVICE void store_state()
+    {
+        float *slot = slot_floats(job.batch, span.slot_out, job.op.state_offset);
+        if (job.op.value_dim % 2 == 0)
+            for_state([&](const float2 &pair, uint32_t index) {
+                *reinterpret_cast<float2 *>(slot + index) = pair;
+            });
+        else
+            for_values([&](float value, uint32_t index) { slot[index] = value; });
+    }
+
+    DEVICE void write_snapshot(const snapshot snapshot)
+    {
+        for_values([&](float value, uint32_t index) {
+            snapshot_float(job.batch, snapshot, job.op.state_offset, index) = value;
+        });
+    }
+
+    /* Copies `count` floats and pads them to PADDED, with the eight lanes of a token. */
+    template <uint32_t PADDED>
+    static DEVICE void copy_floats(void *to, const float *from, uint32_t count)
+    {
+        auto *floats = static_cast<float *>(to);
+        if (count % 4 == 0 && reinterpret_cast<uintptr_t>(from) % sizeof(float4) == 0) {
+            UNROLL
+            for (uint32_t run = 0; run < PADDED / RUN_KEYS; run++) {
+                uint32_t i = run * RUN_KEYS + key_lane() * 4;
+                copy_to_shared<16>(floats + i, from + (i < count ? i : 0), i >= count);
+            }
+            return;
+        }
+        UNROLL_BY(1)
+        for (uint32_t i = key_lane(); i < PADDED; i += KEY_LANES)
+            copy_to_shared<4>(floats + i, from + (i < count ? i : 0), i >= count);
+    }
+
+    DEVICE void load_tile(uint32_t tile, uint32_t stage) const
+    {
+        const delta_op &op = job.op;
+        uint32_t in_span = tile * TILE_TOKENS + threadIdx.x / KEY_LANES;
+        if (in_span >= span.row_count)
+            return;
+        size_t row = span.first_row + in_span;
+        uint32_t key_head =
+            op.heads_cycle ? head() % op.key_heads : head() / (op.value_heads / op.key_heads);
+        uint32_t key_width = op.key_heads * op.key_dim;
+        const float *qkv = op.qkv + row * (2 * key_width + op.value_heads * op.value_dim);
+        uint32_t first_column = blockIdx.x * STRIP_COLUMNS;
+
+        Token<DIM> &token = token_at(stage, threadIdx.x / KEY_LANES);
+        copy_floats<DIM>(token.query, qkv + key_head * op.key_dim, op.key_dim);
+        copy_floats<DIM>(token.key, qkv + key_width + key_head * op.key_dim, op.key_dim);
+        copy_floats<STRIP_COLUMNS>(token.values,
+                                   qkv + 2 * key_width + head() * op.value_dim + first_column,
+                                   op.value_dim - first_column);
+        if (key_lane() == 0) {
+            copy_to_shared<4>(&token.scalars.x, op.decay + row * op.value_heads + head());
+            copy_to_shared<4>(&token.scalars.y, op.strength + row * op.value_heads + head());
+        }
+    }
+
+    /* Each eight lanes take a token. Those past the span's end work on undefined bytes. */
+    DEVICE void make_scalars(uint32_t stage, float decay_rate, float decay_bias) const
+    {
+        Token<DIM> &token = token_at(stage, threadIdx.x / KEY_LANES);
+        float key_squares = 0;
+        float query_squares = 0;
+        UNROLL
+        for (uint32_t run = 0; run < RUNS; run++) {
+            float4 key = token.key[run * KEY_LANES + key_lane()];
+            float4 query = token.query[run * KEY_LANES + key_lane()];
+            key_squares = dot(key, key, key_squares);
+            query_squares = dot(query, query, query_squares);
+        }
+        float key_scale = rsqrtf(reduce_lanes<Sum>(key_squares, KEY_LANES) + 1e-6F);
+        float query_scale = rsqrtf(reduce_lanes<Sum>(query_squares, KEY_LANES) + 1e-6F) *
+                            rsqrtf(static_cast<float>(job.op.key_dim));
+        if (key_lane() == 0)
+            token.scalars = make_float4(expf(decay_rate * softplus(token.scalars.x + decay_bias)),
+                                        sigmoid(token.scalars.y), key_scale, query_scale);
+    }
+
+    /* This lane's part of S^T vector. The sums are four chains, to hide their latency. */
+    DEVICE float2 project(const float4 (&vector)[RUNS]) const
+    {
+        float sums[2][2] = {};
+        UNROLL
+        for (uint32_t run = 0; run < RUNS; run++) {
+            const float2 *rows = &state[run * 4];
+            float(&own)[2] = sums[run % 2];
+            own[0] =
+                dot(vector[run], make_float4(rows[0].x, rows[1].x, rows[2].x, rows[3].x), own[0]);
+            own[1] =
+                dot(vector[run], make_float4(rows[0].y, rows[1].y, rows[2].y, rows[3].y), own[1]);
+        }
+        return make_float2(sums[0][0] + sums[1][0], sums[0][1] + sums[1][1]);
+    }
+
+    static DEVICE void read_vector(float4 (&own)[RUNS], const float4 *vector)
+    {
+        UNROLL
+        for (uint32_t run = 0; run < RUNS; run++)
+            own[run] = vector[run * KEY_LANES + key_lane()];
+    }
+
+    static DEVICE float2 add_lanes(float2 parts)
+    {
+        return make_float2(reduce_lanes<Sum>(parts.x, KEY_LANES),
+                           reduce_lanes<Sum>(parts.y, KEY_LANES));
+    }
+
+    /* Returns this lane's part of the output. */
+    DEVICE float2 advance(const Token<DIM> &token)
+    {
+        float4 key[RUNS];
+        float4 query[RUNS];
+        read_vector(key, token.key);
+        read_vector(query, token.query);
+        const float4 scalars = token.scalars;
+        const float2 values = token.values[threadIdx.x / KEY_LANES];
+        float decay = scalars.x;
+        float strength = scalars.y;
+        float key_scale = scalars.z;
+
+        float2 recalled = add_lanes(project(key));
+        float change_x = fmaf(-decay * key_scale, recalled.x, values.x) * (strength * key_scale);
+        float change_y = fmaf(-decay * key_scale, recalled.y, values.y) * (strength * key_scale);
+        UNROLL
+        for (uint32_t i = 0; i < RUNS * 4; i++) {
+            const float keys[] = {key[i / 4].x, key[i / 4].y, key[i / 4].z, key[i / 4].w};
+            state[i].x = fmaf(keys[i % 4], change_x, state[i].x * decay);
+            state[i].y = fmaf(keys[i % 4], change_y, state[i].y * decay);
+        }
+        float2 parts = project(query);
+        return make_float2(parts.x * scalars.w, parts.y * scalars.w);
+    }
+
+    DEVICE void write_output(uint32_t row, float2 parts, bool wanted) const
+    {
+        const delta_op &op = job.op;
+        float2 output = add_lanes(parts);
+        if (wanted && key_lane() < 2 && column() + key_lane() < op.value_dim)
+            op.out[(size_t{row} * op.value_heads + head()) * op.value_dim + column() + key_lane()] =
+                key_lane() == 0 ? output.x : output.y;
+    }
+
+    DEVICE uint32_t snapshot_row(uint32_t index) const
+    {
+        return index < span.snapshot_count ? job.batch.snapshots[span.first_snapshot + index].row
+                                           : UINT32_MAX;
+    }
+
+    DEVICE void run()
+    {
+        const Pipeline pipeline = {count_units(span.row_count, TILE_TOKENS), job.stages};
+        auto load = [&](uint32_t tile, uint32_t stage) { load_tile(tile, stage); };
+        pipeline.fill(load);
+        load_state();
+        float decay_rate = job.op.decay_rate[head()];
+        float decay_bias = job.op.decay_bias[head()];
+        uint32_t end_row = span.first_row + span.row_count;
+        uint32_t snapshots_done = 0;
+        uint32_t next_snapshot_row = snapshot_row(0);
+        /* A row's output is added up during the next row, when its shuffles cost no time. */
+        float2 parts = make_float2(0, 0);
+        pipeline.drain(load, [&](uint32_t tile, uint32_t stage) {
+            make_scalars(stage, decay_rate, decay_bias);
+            __syncthreads();
+            uint32_t first_row = span.first_row + tile * TILE_TOKENS;
+            UNROLL_BY(1)
+            for (uint32_t row = first_row; row < min(end_row, first_row + TILE_TOKENS); row++) {
+                float2 earlier = parts;
+                parts = advance(token_at(stage, row - first_row));
+                write_output(row - 1, earlier, row > span.first_row);
+                while (row == next_snapshot_row) {
+                    write_snapshot(job.batch.snapshots[span.first_snapshot + snapshots_done]);
+                    next_snapshot_row = snapshot_row(++snapshots_done);
+                }
+            }
+        });
+        write_output(end_row - 1, parts, true);
+        store_state();
+    }
+};
+
+template <uint32_t DIM>
+__global__ void __launch_bounds__(THREADS, DIM > 128 ? 2 : RESIDENT_BLOCKS)
+    advance_strips(const __grid_constant__ Job job)
+{
+    begin_kernel();
+    Strip<DIM> strip = {job, job.batch.spans[blockIdx.z], {}};
+    if (strip.span.row_count > 0)
+        strip.run();
+}
+
+/* The output's norm and gate, with a block for each row. */
+__global__ void __launch_bounds__(MAX_BLOCK_THREADS) finish_rows(const Job job)
+{
+    begin_kernel();
+    const delta_op &op = job.op;
+    uint32_t width = op.value_heads * op.value_dim;
+    float *out = op.out + size_t{blockIdx.x} * width;
+    const float *gate = op.gate + size_t{blockIdx.x} * width;
+    float *factors = shared_memory<float>() + REDUCE_SHARED_BYTES / sizeof(float);
+    for (uint32_t head = warp_index(); head < op.value_heads; head += blockDim.x / WARP) {
+        const float *values = out + head * op.value_dim;
+        float squares = 0;
+        UNROLL_BY(4)
+        for (uint32_t i = lane_index(); i < op.value_dim; i += WARP)
+            squares = fmaf(values[i], values[i], squares);
+        float mean = reduce_lanes<Sum>(squares) / static_cast<float>(op.value_dim);
+        if (lane_index() == 0)
+            factors[head] = rsqrtf(mean + op.epsilon);
+    }
+    __syncthreads();
+    make_row<true>(out, width, job.rounded, [&](uint32_t i) {
+        return out[i] * factors[i / op.value_dim] * op.norm[i % op.value_dim] * silu(gate[i]);
+    });
+}
+
+template <uint32_t DIM>
+void launch_strips(const queue *queue, Job job)
+{
+    constexpr uint32_t STAGE_BYTES = TILE_TOKENS * sizeof(Token<DIM>);
+    job.stages = count_stages(queue, STAGE_BYTES, 2 * RESIDENT_BLOCKS);
+    launch(queue, "the delta rule", advance_strips<DIM>,
+           dim3(count_units(job.op.value_dim, STRIP_COLUMNS), job.op.value_heads,
+                job.batch.span_count),
+           THREADS, job.stages * STAGE_BYTES, job);
+}
+
+} // namespace
+
+void launch_delta(const queue *queue, const batch *batch, const delta_op *op, rounded rounded)
+{
+    const Job job = {*batch, *op, rounded, 0};
+    if (op->key_dim <= 32)
+        launch_strips<32>(queue, job);
+    else if (op->key_dim <= 128)
+        launch_strips<128>(queue, job);
+    else
+        launch_strips<MAX_HEAD_DIM>(queue, job);
+    launch(queue, "finishing the delta rule", finish_rows, batch->row_count,
+           row_threads(op->value_heads * op->value_dim),
+           REDUCE_SHARED_BYTES + op->value_heads * sizeof(float), job);
+}

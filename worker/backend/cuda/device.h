@@ -1,0 +1,102 @@
+/* One open GPU, as the backend's own files see it. All its work goes through one stream. */
+#pragma once
+
+#include "common/arena.h"
+#include "worker/backend/backend.h"
+#include "worker/backend/cuda/kernels.h"
+#include "worker/backend/cuda/plan.h"
+
+enum {
+    STAGING_BYTES = 16 * MIB,
+    MAX_RECORDED_ROWS = 64,
+};
+
+/* Pinned host memory. While the device reads one half, the host fills the other. */
+struct staging {
+    uint8_t *memory;
+    bool pinned;
+    cudaEvent_t drained[2];
+    uint32_t half;
+    size_t used_bytes;
+};
+
+/* A decode step, and all that its kernels' arguments depend on apart from the number of rows. */
+struct recording {
+    cudaGraphExec_t graph;
+    pass_function *pass;
+    void *context;
+    struct storage storage;
+};
+
+struct cuda {
+    struct backend backend;
+    struct backend_table table;
+    struct queue queue;
+    size_t total_bytes;
+    struct blas *blas; /* NULL under exact numerics */
+    struct staging staging;
+    void **allocations;
+    size_t allocation_count;
+    size_t allocation_capacity;
+    struct arena matrices;
+
+    /* While loading. */
+    struct threads *loaders;
+    size_t unplaced_bytes; /* of matrices that did not fit, which makes `prepare` fail */
+
+    /* From `prepare` on. */
+    struct backend_limits limits;
+    uint8_t *workspace; /* any one operation may use it all */
+    size_t workspace_bytes;
+    struct split_space split_space;
+    struct attention_space attention_space;
+    struct rounded rounded;
+    struct draw *draws;
+    struct adjustment *adjustments; /* [limits.logits] */
+    struct drawn *results;
+    struct planner planner;
+    uint8_t *batch_image; /* the arrays of the batch and its plan */
+    struct stint *stints;
+    struct recording recordings[MAX_RECORDED_ROWS]; /* by rows - 1 */
+
+    /* During a pass. */
+    struct plan plan;
+    struct {
+        const float *rows; /* what `rounded` holds, if the previous operation made it */
+        uint32_t row_count;
+        uint32_t width;
+    } fresh;
+};
+
+/* Also makes it this thread's current device, which every CUDA call implies. */
+struct cuda *cuda_enter(struct backend *backend);
+
+/* memory.c */
+bool cuda_failed(const struct cuda *cuda, cudaError_t status, const char *action,
+                 struct error *error);
+bool cuda_start_staging(struct cuda *cuda, struct error *error);
+void cuda_free_memory(struct cuda *cuda);
+size_t cuda_free_bytes(struct backend *backend);
+void *cuda_allocate(struct backend *backend, size_t bytes, struct error *error);
+/* False, with the shortfall of the whole model, unless `bytes` more can be had. */
+bool cuda_has_room(struct cuda *cuda, size_t bytes, struct error *error);
+/* Room for at most STAGING_BYTES, to be filled and then sent before any more is asked for. */
+void *cuda_stage(struct cuda *cuda, size_t bytes);
+void cuda_send(struct cuda *cuda, void *to, const void *staged, size_t bytes);
+void cuda_upload(struct backend *backend, void *to, const void *host, size_t bytes);
+void cuda_download(struct backend *backend, void *host, const void *from, size_t bytes);
+void cuda_copy(struct backend *backend, void *to, const void *from, size_t bytes);
+void cuda_clear(struct backend *backend, void *to, size_t bytes);
+
+/* weights.c. A loaded matrix's `data` is its struct tiles, on the host. */
+bool cuda_load_matrix(struct backend *backend, struct matrix *matrix, const struct tensor *tensor,
+                      struct error *error);
+
+/* pass.c */
+size_t cuda_batch_image_bytes(const struct backend_limits *limits);
+void cuda_run(struct backend *backend, const struct batch *batch, pass_function *pass,
+              void *context);
+void cuda_forget_recordings(struct cuda *cuda);
+
+/* operations.c: fills in the operations, from `embed` to `sample`. */
+void cuda_add_operations(struct backend_table *table);

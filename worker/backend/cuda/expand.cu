@@ -1,0 +1,97 @@
+/* Writes rows of a matrix out as plain numbers: for embeddings, and for cuBLAS. */
+#include "worker/backend/cuda/tiles.cuh"
+
+namespace
+{
+
+/* Calls use(column, pairs) for each eight columns of a group. `group` counts along the row. */
+template <typename Use>
+DEVICE void read_group(const tiles &tiles, uint32_t row, uint32_t group, Use use)
+{
+    with_bits(tiles, [&](auto bits) {
+        constexpr uint32_t BITS = decltype(bits)::value;
+        if constexpr (BITS == FLOAT_BITS) {
+            const uint4 *parts = reinterpret_cast<const uint4 *>(tiles.data) +
+                                 (size_t{row} * tiles.steps * ROW_GROUPS + group) * GROUP_PARTS;
+            for (uint32_t part = 0; part < GROUP_PARTS; part++)
+                use(group * GROUP_COLUMNS + part * 8, parts[part]);
+        } else {
+            size_t tile = size_t{row / TILE_ROWS} * tiles.steps + group / ROW_GROUPS;
+            Group<BITS> weights;
+            weights.load(tiles, tiles.data + tile * tiles.tile_bytes,
+                         row % TILE_ROWS * ROW_GROUPS + group % ROW_GROUPS);
+            UNROLL
+            for (uint32_t part = 0; part < GROUP_PARTS; part++) {
+                uint32_t pairs[4];
+                weights.read(pairs, part);
+                use(group * GROUP_COLUMNS + part * 8,
+                    make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]));
+            }
+        }
+    });
+}
+
+struct Embed {
+    float *out;
+    const uint32_t *tokens;
+    uint32_t width;
+    tiles table;
+};
+
+__global__ void embed_rows(const Embed job)
+{
+    begin_kernel();
+    float *out = job.out + size_t{blockIdx.x} * job.width;
+    uint32_t group = blockIdx.y * WARP + threadIdx.x;
+    if (group * GROUP_COLUMNS >= job.width)
+        return;
+    read_group(job.table, job.tokens[blockIdx.x], group, [&](uint32_t column, uint4 part) {
+        const uint32_t pairs[] = {part.x, part.y, part.z, part.w};
+        UNROLL
+        for (uint32_t i = 0; i < 8; i++) {
+            float2 values = halves_to_floats(pairs[i / 2]);
+            if (column + i < job.width)
+                out[column + i] = (i % 2 == 0 ? values.x : values.y) * job.table.scale;
+        }
+    });
+}
+
+struct Expand {
+    uint16_t *out;
+    struct tiles tiles;
+    uint32_t first_row;
+    uint32_t row_count;
+};
+
+constexpr uint32_t EXPAND_STEPS = 4; /* a block takes this many tiles of the same rows */
+
+__global__ void expand_tiles(const Expand job)
+{
+    begin_kernel();
+    uint32_t step = blockIdx.x * EXPAND_STEPS + threadIdx.x / TILE_GROUPS;
+    uint32_t row = blockIdx.y * TILE_ROWS + threadIdx.x % TILE_GROUPS / ROW_GROUPS;
+    if (step >= job.tiles.steps || row >= job.row_count)
+        return;
+    uint16_t *out = job.out + size_t{row} * job.tiles.steps * TILE_COLUMNS;
+    read_group(
+        job.tiles, job.first_row + row, step * ROW_GROUPS + threadIdx.x % ROW_GROUPS,
+        [&](uint32_t column, uint4 part) { *reinterpret_cast<uint4 *>(out + column) = part; });
+}
+
+} // namespace
+
+void launch_embed(const queue *queue, const batch *batch, float *out, uint32_t width,
+                  const tiles *table)
+{
+    launch(queue, "the embedding", embed_rows,
+           dim3(batch->row_count, count_units(width, WARP * GROUP_COLUMNS)), WARP, 0,
+           {out, batch->tokens, width, *table});
+}
+
+void launch_expand(const queue *queue, uint16_t *out, const tiles *tiles, uint32_t first_row,
+                   uint32_t row_count)
+{
+    launch(queue, "dequantising a matrix", expand_tiles,
+           dim3(count_units(tiles->steps, EXPAND_STEPS), count_units(row_count, TILE_ROWS)),
+           EXPAND_STEPS * TILE_GROUPS, 0, {out, *tiles, first_row, row_count});
+}

@@ -1,0 +1,134 @@
+/* What the C host code asks of the .cu files. Each launch_ function queues kernels, and ends the
+ * process if that fails. Structures are passed on by value; the arrays in them are on the device.
+ */
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#include "worker/backend/batch.h"
+#include "worker/backend/cuda/tiles.h"
+#include "worker/backend/operations.h"
+
+struct queue {
+    cudaStream_t stream;
+    uint32_t device_index;
+    uint32_t architecture; /* what the kernels were compiled for, such as 80 on an sm_86 card */
+    uint32_t multiprocessors;
+    uint32_t shared_bytes; /* the most that a block may have */
+};
+
+/* Ends the process with one line, and queue_check does so over any status but success. */
+__attribute__((noreturn)) void queue_fail(const struct queue *queue, const char *action,
+                                          const char *reason);
+void queue_check(const struct queue *queue, cudaError_t status, const char *action);
+cudaError_t kernels_architecture(uint32_t *architecture);
+
+/* Rows as a matrix product takes them. A row's scale is 1 unless it would not suit f16's range. */
+struct rounded {
+    uint16_t *values; /* f16 [row_count, width padded with zeros to whole tiles] */
+    float *scales;    /* [row_count]: the power of two that restores a row */
+};
+
+/* Each of these also leaves its result in `rounded`, unless that has no `values`. */
+void launch_round(const struct queue *queue, const float *in, uint32_t row_count, uint32_t width,
+                  struct rounded rounded);
+void launch_norm(const struct queue *queue, const struct norm_op *op, struct rounded rounded);
+void launch_swiglu(const struct queue *queue, const struct swiglu_op *op, uint32_t row_count,
+                   struct rounded rounded);
+
+void launch_steer(const struct queue *queue, const struct batch *batch, const struct steer_op *op);
+void launch_collect(const struct queue *queue, const struct batch *batch,
+                    const struct collect_op *op);
+/* Multiplies each row by its scale, or divides it. */
+void launch_rescale(const struct queue *queue, float *rows, uint32_t row_count, uint32_t width,
+                    const float *scales, bool divide);
+
+void launch_embed(const struct queue *queue, const struct batch *batch, float *out, uint32_t width,
+                  const struct tiles *table);
+/* Dequantises the rows from `first_row` into f16 [row_count, steps * TILE_COLUMNS]. */
+void launch_expand(const struct queue *queue, uint16_t *out, const struct tiles *tiles,
+                   uint32_t first_row, uint32_t row_count);
+
+enum {
+    BAND_ROWS = 4 * TILE_ROWS, /* of the matrix, that one block takes in a small batch */
+    SPLIT_MAX_TOKENS = 64,     /* up to here, each slice of a band gets a block of its own */
+    SPLIT_BAND_TOKENS = 8, /* a cell has the sums of one slice of a band, for this many tokens */
+    SPLIT_CELL_BYTES = BAND_ROWS * SPLIT_BAND_TOKENS * 4,
+};
+
+/* Where blocks leave the sums of their slices. Products for which it is too small are not split. */
+struct split_space {
+    float *cells;
+    uint32_t *arrivals; /* [cell_count], and zero between launches */
+    uint32_t cell_count;
+};
+
+struct tile_product {
+    float *out;
+    struct tiles tiles;
+};
+
+void launch_matmul(const struct queue *queue, const struct tile_product *products,
+                   uint32_t product_count, struct rounded in, uint32_t token_count, bool accumulate,
+                   struct split_space space);
+
+enum { SEGMENT_KEYS = 512, STINT_ROWS = 64, STRETCH_ROWS = 16 };
+
+/* Up to STINT_ROWS rows of one span, against some segments of its keys. */
+struct stint {
+    uint32_t first_row;
+    uint32_t row_count;
+    uint32_t start_token; /* the first row's place in the pages */
+    uint32_t first_page;  /* in block_ids */
+    uint32_t first_segment;
+    uint32_t segment_count; /* 1 unless first_segment is 0 */
+};
+
+/* A row's segments from 1 on that other stints took, each with a slot for its result. */
+struct partials {
+    uint32_t first_slot;
+    uint32_t count;
+};
+
+/* How a batch is shared out among blocks. It has no effect on the results. */
+struct plan {
+    const uint32_t *stint_count; /* on the device, since a recorded pass outlasts it */
+    const struct stint *stints;
+    const struct partials *partials; /* [rows] */
+    const uint32_t *stretches;       /* the first rows of runs of up to STRETCH_ROWS in a span */
+    uint32_t stretch_count;
+    uint32_t stint_rows;   /* the most in any stint */
+    uint32_t stint_blocks; /* blocks go on from stint to stint, so any number will do */
+};
+
+/* Softmaxes that are not yet normalised: the weighted sum of the values, and a pair of floats with
+ * the highest score and the sum of the weights. */
+struct attention_space {
+    float *row_totals;  /* [rows, query_heads, 2]; the sums are in the operation's `out` */
+    float *slot_totals; /* [slots, query_heads, 2] */
+    float *slot_sums;   /* [slots, query_heads, head_dim] */
+};
+
+void launch_attention(const struct queue *queue, const struct batch *batch, const struct plan *plan,
+                      const struct attention_op *op, struct attention_space space);
+void launch_convolution(const struct queue *queue, const struct batch *batch,
+                        const struct plan *plan, const struct convolution_op *op);
+void launch_delta(const struct queue *queue, const struct batch *batch, const struct delta_op *op,
+                  struct rounded rounded);
+
+struct sample_space {
+    float *adjusted;      /* [row_count, width] */
+    uint32_t *candidates; /* [row_count, width] */
+};
+
+/* Here the draws, their adjustments and the results are on the device too. */
+void launch_sample(const struct queue *queue, const struct sample_op *op,
+                   struct sample_space space);
+
+#ifdef __cplusplus
+}
+#endif

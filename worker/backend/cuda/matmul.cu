@@ -1,0 +1,413 @@
+/* Matrix products on tensor cores, with one order of addition for every size of batch.
+ *
+ * Weights are mma's left operand and tokens its right, so a batch of one wastes only columns. Both
+ * stream through shared memory a step of 128 columns at a time, and weights are dequantised in
+ * registers. mma does not care which column stands where along its depth if both sides agree, so
+ * there a lane takes 32 neighbouring columns: one group of weights, with one scale.
+ *
+ * Each slice of the columns is summed from zero, and the slices are added in order. A small batch
+ * gives each slice a block, to fill the device, and the last block to finish adds them up. A large
+ * one keeps them in one block. */
+#include "worker/backend/cuda/tiles.cuh"
+
+namespace
+{
+
+constexpr uint32_t STEP_CHUNKS =
+    TILE_COLUMNS * sizeof(uint16_t) / sizeof(uint4); /* of an f16 row */
+constexpr uint32_t MMA_TOKENS = 8;
+
+struct Product {
+    float *out;
+    struct tiles tiles;
+    uint32_t end_block;
+    uint32_t stages;
+    uint32_t splits; /* blocks that share a band: one, or one a slice */
+    uint32_t first_cell;
+};
+
+struct Job {
+    Product products[MATMUL_MAX_PRODUCTS];
+    rounded in;
+    uint32_t token_count;
+    bool accumulate;
+    split_space space;
+};
+
+/* A block has a warp for each of its tiles of rows. With SPREAD 2, two warps share two tiles and
+ * take half the tokens each, which reads shared memory less. */
+template <uint32_t WARP_COUNT, uint32_t SPREAD_COUNT, uint32_t TOKEN_TILE_COUNT, uint32_t RESIDENT>
+struct Shape {
+    static constexpr uint32_t WARPS = WARP_COUNT;
+    static constexpr uint32_t SPREAD = SPREAD_COUNT;
+    static constexpr uint32_t TOKEN_TILES = TOKEN_TILE_COUNT; /* of a warp */
+    static constexpr uint32_t BLOCKS = RESIDENT;              /* on a multiprocessor */
+    static constexpr uint32_t THREADS = WARPS * WARP;
+    static constexpr uint32_t ROWS = WARPS * TILE_ROWS;
+    static constexpr uint32_t TOKENS = SPREAD * TOKEN_TILES * MMA_TOKENS;
+    static constexpr uint32_t INPUT_BYTES = TOKENS * STEP_CHUNKS * sizeof(uint4);
+    static constexpr bool SPLITS = ROWS == BAND_ROWS;
+};
+
+using Few = Shape<4, 1, 1, 4>;
+using Some = Shape<4, 1, 4, 4>;
+using Many = Shape<8, 2, 8, 1>;
+
+/* Where 16 bytes of an f16 row lie in shared memory, so that lanes do not meet in a bank. With
+ * float weights, eight lanes read the same chunk of eight rows. Otherwise they read four groups of
+ * two. */
+template <uint32_t BITS>
+DEVICE uint32_t swizzled(uint32_t row, uint32_t chunk)
+{
+    return row * STEP_CHUNKS + (chunk ^ (BITS == FLOAT_BITS ? row % 8 : chunk / 8 * 2 + row % 2));
+}
+
+/* Copies a step of f16 rows, with THREADS threads of which this is number `thread`. */
+template <uint32_t BITS, uint32_t ROWS, uint32_t THREADS>
+DEVICE void copy_rows(uint8_t *to, const uint4 *from, uint32_t pitch, uint32_t row_count,
+                      uint32_t thread)
+{
+    UNROLL
+    for (uint32_t i = 0; i < ROWS * STEP_CHUNKS / THREADS; i++) {
+        uint32_t row = i * (THREADS / STEP_CHUNKS) + thread / STEP_CHUNKS;
+        uint32_t chunk = thread % STEP_CHUNKS;
+        if (row < row_count)
+            copy_to_shared<16>(reinterpret_cast<uint4 *>(to) + swizzled<BITS>(row, chunk),
+                               from + (row * pitch + chunk));
+    }
+}
+
+template <typename Shape>
+struct Sums {
+    float values[Shape::SPREAD][Shape::TOKEN_TILES][4];
+
+    /* Calls function(row tile, token tile, index) for each value. */
+    template <typename Function>
+    static DEVICE void for_each(Function function)
+    {
+        UNROLL
+        for (uint32_t i = 0; i < Shape::SPREAD * Shape::TOKEN_TILES * 4; i++)
+            function(i / 4 / Shape::TOKEN_TILES, i / 4 % Shape::TOKEN_TILES, i % 4);
+    }
+};
+
+/* One block's share of a product. What shared memory holds for rows past the matrix or tokens past
+ * the batch is undefined, and reaches only sums that are never stored. */
+template <typename Shape>
+struct Band {
+    const Job &job;
+    const Product &product;
+    uint32_t index;
+    uint32_t first_token;
+    uint32_t first_step;
+    uint32_t step_count;
+
+    DEVICE uint8_t *inputs(uint32_t stage) const
+    {
+        return shared_memory<uint8_t>() +
+               stage * (Shape::INPUT_BYTES + Shape::WARPS * product.tiles.tile_bytes);
+    }
+
+    DEVICE uint8_t *weights(uint32_t stage, uint32_t tile) const
+    {
+        return inputs(stage) + Shape::INPUT_BYTES + tile * product.tiles.tile_bytes;
+    }
+
+    template <uint32_t BITS>
+    DEVICE void load_inputs(uint32_t step, uint32_t stage) const
+    {
+        uint32_t pitch = product.tiles.steps * STEP_CHUNKS;
+        const uint4 *from = reinterpret_cast<const uint4 *>(job.in.values) +
+                            size_t{first_token} * pitch + (first_step + step) * STEP_CHUNKS;
+        copy_rows<BITS, Shape::TOKENS, Shape::THREADS>(inputs(stage), from, pitch,
+                                                       job.token_count - first_token, threadIdx.x);
+    }
+
+    template <uint32_t BITS>
+    DEVICE void load_weights(uint32_t step, uint32_t stage) const
+    {
+        const tiles &tiles = product.tiles;
+        uint32_t tile_row = index * Shape::WARPS + warp_index();
+        if (tile_row * TILE_ROWS >= tiles.rows)
+            return;
+        uint32_t tile_chunks = tiles.tile_bytes / sizeof(uint4);
+        const uint4 *from = reinterpret_cast<const uint4 *>(tiles.data) +
+                            size_t{tile_row} * tiles.steps * tile_chunks;
+        uint8_t *to = weights(stage, warp_index());
+        if constexpr (BITS == FLOAT_BITS) {
+            copy_rows<BITS, TILE_ROWS, WARP>(to, from + (first_step + step) * STEP_CHUNKS,
+                                             tiles.steps * STEP_CHUNKS, TILE_ROWS, lane_index());
+        } else {
+            from += (first_step + step) * tile_chunks;
+            UNROLL
+            for (uint32_t i = 0; i < count_units(BITS + 1, 2); i++) { /* scales are a bit at most */
+                uint32_t chunk = i * WARP + lane_index();
+                if (i < BITS / 2 || chunk < tile_chunks)
+                    copy_to_shared<16>(to + chunk * sizeof(uint4), from + chunk);
+            }
+        }
+    }
+
+    static DEVICE uint32_t first_tile_of_warp()
+    {
+        return warp_index() / Shape::SPREAD * Shape::SPREAD;
+    }
+
+    static DEVICE uint32_t first_token_of_warp()
+    {
+        return warp_index() % Shape::SPREAD * Shape::TOKEN_TILES * MMA_TOKENS;
+    }
+
+    DEVICE const uint4 *tokens_of_warp(uint32_t stage) const
+    {
+        return reinterpret_cast<const uint4 *>(inputs(stage)) + first_token_of_warp() * STEP_CHUNKS;
+    }
+
+    DEVICE void multiply_floats(Sums<Shape> &sums, uint32_t stage) const
+    {
+        uint32_t lane = lane_index();
+        UNROLL
+        for (uint32_t chunk = 0; chunk < STEP_CHUNKS; chunk += 4) {
+            uint32_t rows[Shape::SPREAD][2][4];
+            UNROLL
+            for (uint32_t i = 0; i < Shape::SPREAD * 2; i++) {
+                auto *tile =
+                    reinterpret_cast<uint4 *>(weights(stage, first_tile_of_warp() + i / 2));
+                load_matrices(rows[i / 2][i % 2],
+                              tile +
+                                  swizzled<FLOAT_BITS>(lane % 16, chunk + i % 2 * 2 + lane / 16));
+            }
+            const uint4 *own =
+                tokens_of_warp(stage) + swizzled<FLOAT_BITS>(lane % 8, chunk + lane / 8);
+            UNROLL
+            for (uint32_t t = 0; t < Shape::TOKEN_TILES; t++) {
+                uint32_t in[4];
+                load_matrices(in, own + t * MMA_TOKENS * STEP_CHUNKS);
+                UNROLL
+                for (uint32_t r = 0; r < Shape::SPREAD; r++) {
+                    mma(sums.values[r][t], rows[r][0], in[0], in[1]);
+                    mma(sums.values[r][t], rows[r][1], in[2], in[3]);
+                }
+            }
+        }
+    }
+
+    template <uint32_t BITS>
+    DEVICE void multiply_quants(Sums<Shape> &sums, uint32_t stage) const
+    {
+        Group<BITS> groups[Shape::SPREAD][2];
+        UNROLL
+        for (uint32_t i = 0; i < Shape::SPREAD * 2; i++)
+            groups[i / 2][i % 2].load(product.tiles, weights(stage, first_tile_of_warp() + i / 2),
+                                      i % 2 * WARP + lane_index());
+        UNROLL
+        for (uint32_t part = 0; part < GROUP_PARTS; part++) {
+            uint32_t pairs[Shape::SPREAD][2][4];
+            UNROLL
+            for (uint32_t i = 0; i < Shape::SPREAD * 2; i++)
+                groups[i / 2][i % 2].read(pairs[i / 2][i % 2], part);
+            const uint4 *own = tokens_of_warp(stage) +
+                               swizzled<BITS>(lane_index() / ROW_GROUPS,
+                                              lane_index() % ROW_GROUPS * GROUP_PARTS + part);
+            UNROLL
+            for (uint32_t t = 0; t < Shape::TOKEN_TILES; t++) {
+                uint4 in = own[t * MMA_TOKENS * STEP_CHUNKS];
+                UNROLL
+                for (uint32_t r = 0; r < Shape::SPREAD; r++) {
+                    const auto &upper = pairs[r][0];
+                    const auto &lower = pairs[r][1];
+                    mma(sums.values[r][t], {upper[0], lower[0], upper[1], lower[1]}, in.x, in.y);
+                    mma(sums.values[r][t], {upper[2], lower[2], upper[3], lower[3]}, in.z, in.w);
+                }
+            }
+        }
+    }
+
+    template <uint32_t BITS>
+    DEVICE void multiply(Sums<Shape> &totals) const
+    {
+        /* Weights depend on no kernel, so the first of them load while the previous one runs. */
+        const Pipeline pipeline = {step_count, product.stages};
+        UNROLL_BY(1)
+        for (uint32_t step = 0; step < min(step_count, product.stages - 1); step++)
+            load_weights<BITS>(step, step);
+        wait_for_previous_kernel();
+        pipeline.fill([&](uint32_t step, uint32_t stage) { load_inputs<BITS>(step, stage); });
+
+        Sums<Shape> sums = {};
+        uint32_t steps_in_slice = 0;
+        pipeline.drain(
+            [&](uint32_t step, uint32_t stage) {
+                load_weights<BITS>(step, stage);
+                load_inputs<BITS>(step, stage);
+            },
+            [&](uint32_t step, uint32_t stage) {
+                if constexpr (BITS == FLOAT_BITS)
+                    multiply_floats(sums, stage);
+                else
+                    multiply_quants<BITS>(sums, stage);
+                if (++steps_in_slice < product.tiles.slice_steps && step + 1 < step_count)
+                    return;
+                steps_in_slice = 0;
+                Sums<Shape>::for_each([&](uint32_t r, uint32_t t, uint32_t i) {
+                    totals.values[r][t][i] += sums.values[r][t][i];
+                    sums.values[r][t][i] = 0;
+                });
+            });
+    }
+
+    /* Leaves this block's slice for the others. The last of them gets true, and the total. */
+    DEVICE bool join_slices(Sums<Shape> &totals, uint32_t slice) const
+    {
+        static_assert(Shape::THREADS * sizeof(float4) == SPLIT_CELL_BYTES);
+        uint32_t first_cell = product.first_cell + (index * gridDim.x + blockIdx.x) *
+                                                       product.splits * Shape::TOKEN_TILES;
+        auto cell = [&](uint32_t of_slice, uint32_t t) {
+            return reinterpret_cast<float4 *>(job.space.cells) + threadIdx.x +
+                   size_t{first_cell + of_slice * Shape::TOKEN_TILES + t} * Shape::THREADS;
+        };
+        auto is_used = [&](uint32_t t) { return token_at(t, 0) < job.token_count; };
+        UNROLL
+        for (uint32_t t = 0; t < Shape::TOKEN_TILES; t++) {
+            const float(&own)[4] = totals.values[0][t];
+            if (is_used(t))
+                *cell(slice, t) = make_float4(own[0], own[1], own[2], own[3]);
+        }
+        if (!arrive_last(&job.space.arrivals[first_cell], product.splits))
+            return false;
+
+        totals = {};
+        UNROLL_BY(4)
+        for (uint32_t other = 0; other < product.splits; other++) {
+            UNROLL
+            for (uint32_t t = 0; t < Shape::TOKEN_TILES; t++) {
+                float4 sums = is_used(t) ? __ldcg(cell(other, t)) : make_float4(0, 0, 0, 0);
+                totals.values[0][t][0] += sums.x;
+                totals.values[0][t][1] += sums.y;
+                totals.values[0][t][2] += sums.z;
+                totals.values[0][t][3] += sums.w;
+            }
+        }
+        return true;
+    }
+
+    /* The last block sees all that the others wrote before, and resets the count. */
+    static DEVICE bool arrive_last(uint32_t *arrivals, uint32_t expected)
+    {
+        bool &is_last = *shared_memory<bool>();
+        __threadfence();
+        __syncthreads();
+        if (threadIdx.x == 0) {
+            is_last = atomicAdd(arrivals, 1U) + 1 == expected;
+            if (is_last)
+                *arrivals = 0;
+            __threadfence();
+        }
+        __syncthreads();
+        return is_last;
+    }
+
+    DEVICE uint32_t token_at(uint32_t t, uint32_t i) const
+    {
+        return first_token + first_token_of_warp() + t * MMA_TOKENS + lane_index() % 4 * 2 + i % 2;
+    }
+
+    /* All loads come before the first store, which might alias them for all the compiler knows. */
+    DEVICE void store(Sums<Shape> &totals) const
+    {
+        auto for_outputs = [&](auto function) {
+            Sums<Shape>::for_each([&](uint32_t r, uint32_t t, uint32_t i) {
+                uint32_t row = index * Shape::ROWS + (first_tile_of_warp() + r) * TILE_ROWS +
+                               i / 2 * 8 + lane_index() / 4;
+                uint32_t token = token_at(t, i);
+                if (row < product.tiles.rows && token < job.token_count)
+                    function(product.out[size_t{token} * product.tiles.rows + row],
+                             totals.values[r][t][i], token);
+            });
+        };
+        for_outputs([&](const float &out, float &total, uint32_t token) {
+            total = total * product.tiles.scale * job.in.scales[token];
+            if (job.accumulate)
+                total += out;
+        });
+        for_outputs([](float &out, const float &total, uint32_t) { out = total; });
+    }
+};
+
+/* Blocks that share weights are neighbours along x. There are too many of the others for y alone.
+ */
+constexpr uint32_t GRID_HEIGHT = 32768;
+
+template <typename Shape>
+__global__ void __launch_bounds__(Shape::THREADS, Shape::BLOCKS)
+    multiply_bands(const __grid_constant__ Job job)
+{
+    allow_next_kernel();
+    uint32_t block = blockIdx.z * GRID_HEIGHT + blockIdx.y;
+    uint32_t chosen = 0;
+    while (chosen < MATMUL_MAX_PRODUCTS && block >= job.products[chosen].end_block)
+        chosen++;
+    if (chosen == MATMUL_MAX_PRODUCTS) {
+        wait_for_previous_kernel();
+        return;
+    }
+    const Product &product = job.products[chosen];
+    block -= chosen > 0 ? job.products[chosen - 1].end_block : 0;
+
+    const tiles &tiles = product.tiles;
+    uint32_t slice = block % product.splits;
+    uint32_t first_step = slice * tiles.slice_steps;
+    uint32_t step_count =
+        product.splits > 1 ? min(tiles.slice_steps, tiles.steps - first_step) : tiles.steps;
+    const Band<Shape> band = {
+        job, product, block / product.splits, blockIdx.x * Shape::TOKENS, first_step, step_count};
+
+    Sums<Shape> totals = {};
+    with_bits(tiles, [&](auto bits) { band.template multiply<decltype(bits)::value>(totals); });
+    if constexpr (Shape::SPLITS) {
+        if (product.splits > 1 && !band.join_slices(totals, slice))
+            return;
+    }
+    band.store(totals);
+}
+
+template <typename Shape>
+void launch_shape(const queue *queue, Job job, const tile_product *products, uint32_t product_count)
+{
+    uint32_t token_blocks = count_units(job.token_count, Shape::TOKENS);
+    uint32_t blocks = 0;
+    uint32_t cells = 0;
+    uint32_t shared_bytes = 0;
+    for (uint32_t i = 0; i < product_count; i++) {
+        const tiles &tiles = products[i].tiles;
+        uint32_t bands = count_units(tiles.rows, Shape::ROWS);
+        uint32_t slices = count_units(tiles.steps, tiles.slice_steps);
+        uint32_t wanted_cells = bands * slices * token_blocks * Shape::TOKEN_TILES;
+        bool split = Shape::SPLITS && slices > 1 && job.token_count <= SPLIT_MAX_TOKENS &&
+                     wanted_cells <= job.space.cell_count - cells;
+        uint32_t splits = split ? slices : 1;
+        uint32_t stage_bytes = Shape::INPUT_BYTES + Shape::WARPS * tiles.tile_bytes;
+        uint32_t stages = count_stages(queue, stage_bytes, Shape::BLOCKS);
+        blocks += bands * splits;
+        job.products[i] = {products[i].out, tiles, blocks, stages, splits, cells};
+        cells += split ? wanted_cells : 0;
+        shared_bytes = MAX(shared_bytes, stages * stage_bytes);
+    }
+    launch(queue, "a matrix product", multiply_bands<Shape>,
+           dim3(token_blocks, MIN(blocks, GRID_HEIGHT), count_units(blocks, GRID_HEIGHT)),
+           Shape::THREADS, shared_bytes, job);
+}
+
+} // namespace
+
+void launch_matmul(const queue *queue, const tile_product *products, uint32_t product_count,
+                   rounded in, uint32_t token_count, bool accumulate, split_space space)
+{
+    const Job job = {{}, in, token_count, accumulate, space};
+    if (token_count <= Few::TOKENS)
+        launch_shape<Few>(queue, job, products, product_count);
+    else if (token_count <= Many::TOKENS)
+        launch_shape<Some>(queue, job, products, product_count);
+    else
+        launch_shape<Many>(queue, job, products, product_count);
+}

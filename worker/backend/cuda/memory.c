@@ -1,0 +1,171 @@
+/* A device's memory and the copies to and from it, and what happens when a CUDA call fails. */
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "common/buffer.h"
+#include "common/log.h"
+#include "worker/backend/cuda/device.h"
+
+enum { MAX_RESERVE_BYTES = 512 * MIB, HOST_PAGE_BYTES = 4096 };
+
+/* CUDA reports a kernel's fault at some later call, and the device is useless from then on. Exit
+ * handlers would only wait for it. */
+void queue_fail(const struct queue *queue, const char *action, const char *reason)
+{
+    log_error("cuda:%u failed at or before %s: %s", queue->device_index, action, reason);
+    _exit(EXIT_FAILURE);
+}
+
+void queue_check(const struct queue *queue, cudaError_t status, const char *action)
+{
+    if (status != cudaSuccess)
+        queue_fail(queue, action, cudaGetErrorString(status));
+}
+
+bool cuda_failed(const struct cuda *cuda, cudaError_t status, const char *action,
+                 struct error *error)
+{
+    if (status != cudaSuccess)
+        error_system(error, "cuda:%u: cannot %s: %s", cuda->queue.device_index, action,
+                     cudaGetErrorString(status));
+    return status != cudaSuccess;
+}
+
+struct cuda *cuda_enter(struct backend *backend)
+{
+    struct cuda *cuda = (struct cuda *)backend;
+    queue_check(&cuda->queue, cudaSetDevice((int)cuda->queue.device_index), "selecting the device");
+    return cuda;
+}
+
+bool cuda_start_staging(struct cuda *cuda, struct error *error)
+{
+    struct staging *staging = &cuda->staging;
+    staging->memory = aligned_alloc(HOST_PAGE_BYTES, 2 * (size_t)STAGING_BYTES);
+    if (!staging->memory)
+        return error_no_memory(error);
+    cudaError_t status =
+        cudaHostRegister(staging->memory, 2 * (size_t)STAGING_BYTES, cudaHostRegisterDefault);
+    staging->pinned = status == cudaSuccess;
+    for (size_t half = 0; half < 2 && status == cudaSuccess; half++)
+        status = cudaEventCreateWithFlags(&staging->drained[half], cudaEventDisableTiming);
+    return !cuda_failed(cuda, status, "pin host memory", error);
+}
+
+void cuda_free_memory(struct cuda *cuda)
+{
+    struct staging *staging = &cuda->staging;
+    for (size_t i = 0; i < cuda->allocation_count; i++)
+        queue_check(&cuda->queue, cudaFree(cuda->allocations[i]), "freeing memory");
+    free(cuda->allocations);
+    for (size_t half = 0; half < 2; half++) {
+        if (staging->drained[half])
+            queue_check(&cuda->queue, cudaEventDestroy(staging->drained[half]), "closing");
+    }
+    if (staging->pinned)
+        queue_check(&cuda->queue, cudaHostUnregister(staging->memory), "closing");
+    free(staging->memory);
+}
+
+/* The driver takes memory later on too: for graphs, and for kernels as they are first used. */
+static size_t spare_bytes(struct cuda *cuda)
+{
+    size_t free_bytes;
+    size_t total_bytes;
+    queue_check(&cuda->queue, cudaMemGetInfo(&free_bytes, &total_bytes), "measuring free memory");
+    return free_bytes - MIN(free_bytes, MIN(total_bytes / 32, (size_t)MAX_RESERVE_BYTES));
+}
+
+size_t cuda_free_bytes(struct backend *backend)
+{
+    struct cuda *cuda = cuda_enter(backend);
+    return cuda->unplaced_bytes > 0 ? 0 : spare_bytes(cuda);
+}
+
+bool cuda_has_room(struct cuda *cuda, size_t bytes, struct error *error)
+{
+    size_t spare = spare_bytes(cuda);
+    size_t wanted = cuda->unplaced_bytes + bytes;
+    if (wanted <= spare && cuda->unplaced_bytes == 0)
+        return true;
+    return error_input(error, "the model does not fit on cuda:%u: it needs %zu MiB more memory",
+                       cuda->queue.device_index, divide_up(MAX(wanted, spare + 1) - spare, MIB));
+}
+
+void *cuda_allocate(struct backend *backend, size_t bytes, struct error *error)
+{
+    struct cuda *cuda = cuda_enter(backend);
+    if (!ARRAY_RESERVE(cuda->allocations, cuda->allocation_capacity, cuda->allocation_count + 1)) {
+        error_no_memory(error);
+        return NULL;
+    }
+    void *memory;
+    cudaError_t status = cudaMalloc(&memory, MAX(bytes, 1));
+    if (status == cudaErrorMemoryAllocation && !cuda_has_room(cuda, bytes, error))
+        return NULL;
+    if (cuda_failed(cuda, status, "allocate memory", error))
+        return NULL;
+    cuda->allocations[cuda->allocation_count++] = memory;
+    return memory;
+}
+
+void *cuda_stage(struct cuda *cuda, size_t bytes)
+{
+    struct staging *staging = &cuda->staging;
+    const struct queue *queue = &cuda->queue;
+    CHECK(bytes <= STAGING_BYTES);
+    if (staging->used_bytes + bytes > STAGING_BYTES) {
+        queue_check(queue, cudaEventRecord(staging->drained[staging->half], queue->stream),
+                    "an upload");
+        staging->half ^= 1;
+        staging->used_bytes = 0;
+        queue_check(queue, cudaEventSynchronize(staging->drained[staging->half]), "an upload");
+    }
+    uint8_t *room = staging->memory + staging->half * (size_t)STAGING_BYTES + staging->used_bytes;
+    staging->used_bytes += round_up(bytes, SEGMENT_ALIGNMENT);
+    return room;
+}
+
+static void transfer(struct cuda *cuda, void *to, const void *from, size_t bytes,
+                     enum cudaMemcpyKind kind)
+{
+    if (bytes > 0)
+        queue_check(&cuda->queue, cudaMemcpyAsync(to, from, bytes, kind, cuda->queue.stream),
+                    "a copy");
+}
+
+void cuda_send(struct cuda *cuda, void *to, const void *staged, size_t bytes)
+{
+    transfer(cuda, to, staged, bytes, cudaMemcpyHostToDevice);
+}
+
+void cuda_upload(struct backend *backend, void *to, const void *host, size_t bytes)
+{
+    struct cuda *cuda = cuda_enter(backend);
+    for (size_t done = 0; done < bytes; done += STAGING_BYTES) {
+        size_t part = MIN(bytes - done, (size_t)STAGING_BYTES);
+        void *staged = memcpy(cuda_stage(cuda, part), (const uint8_t *)host + done, part);
+        cuda_send(cuda, (uint8_t *)to + done, staged, part);
+    }
+}
+
+void cuda_download(struct backend *backend, void *host, const void *from, size_t bytes)
+{
+    struct cuda *cuda = cuda_enter(backend);
+    transfer(cuda, host, from, bytes, cudaMemcpyDeviceToHost);
+    queue_check(&cuda->queue, cudaStreamSynchronize(cuda->queue.stream), "a download");
+}
+
+void cuda_copy(struct backend *backend, void *to, const void *from, size_t bytes)
+{
+    transfer(cuda_enter(backend), to, from, bytes, cudaMemcpyDeviceToDevice);
+}
+
+void cuda_clear(struct backend *backend, void *to, size_t bytes)
+{
+    struct cuda *cuda = cuda_enter(backend);
+    if (bytes > 0)
+        queue_check(&cuda->queue, cudaMemsetAsync(to, 0, bytes, cuda->queue.stream),
+                    "clearing memory");
+}

@@ -1,0 +1,207 @@
+/* From the table's operations to kernels and cuBLAS.
+ *
+ * A product takes its input rounded to f16. The operations that usually come just before one round
+ * their result as they go, and the product uses that if nothing came between. */
+#include "common/log.h"
+#include "worker/backend/cuda/blas.h"
+#include "worker/backend/cuda/device.h"
+
+/* From how many tokens cuBLAS is used. Quantised weights must first be written out for it. */
+enum { BLAS_TOKENS = MAX_RECORDED_ROWS + 1, BLAS_QUANTISED_TOKENS = 256 };
+
+/* Starts an operation inside a pass. */
+static struct cuda *begin(struct backend *backend)
+{
+    struct cuda *cuda = (struct cuda *)backend;
+    cuda->fresh.rows = NULL;
+    return cuda;
+}
+
+/* Where an operation should leave the rounded copy of these rows. */
+static struct rounded round_along(struct cuda *cuda, const float *rows, uint32_t row_count,
+                                  uint32_t width)
+{
+    if (width > cuda->limits.columns || row_count > MAX(cuda->limits.rows, cuda->limits.outputs))
+        return (struct rounded){0};
+    cuda->fresh.rows = rows;
+    cuda->fresh.row_count = row_count;
+    cuda->fresh.width = width;
+    return cuda->rounded;
+}
+
+static void multiply_with_blas(struct cuda *cuda, const struct matmul_op *op,
+                               const struct product *product)
+{
+    const struct queue *queue = &cuda->queue;
+    const struct tiles *tiles = product->matrix->data;
+    const float *scales = cuda->rounded.scales;
+    bool quantised = tiles->bits != FLOAT_BITS;
+    struct blas_product part = {
+        .out_pitch = tiles->rows,
+        .weights = (const uint16_t *)(quantised ? cuda->workspace : tiles->data),
+        .in = cuda->rounded.values,
+        .tokens = op->row_count,
+        .depth = tiles->steps * TILE_COLUMNS,
+        .scale = tiles->scale,
+        .accumulate = op->accumulate,
+    };
+    size_t fitting_bands = cuda->workspace_bytes / (part.depth * sizeof(uint16_t) * BAND_ROWS);
+    size_t part_rows = quantised ? MIN(fitting_bands, 4096) * BAND_ROWS : tiles->rows;
+
+    /* cuBLAS has no scale for each token. It is nearly always 1, and then these do nothing. */
+    if (op->accumulate)
+        launch_rescale(queue, product->out, op->row_count, tiles->rows, scales, true);
+    for (size_t first = 0; first < tiles->rows; first += part_rows) {
+        part.out = product->out + first;
+        part.rows = MIN(part_rows, tiles->rows - first);
+        if (quantised)
+            launch_expand(queue, (uint16_t *)cuda->workspace, tiles, first, part.rows);
+        blas_multiply(cuda->blas, &part);
+    }
+    launch_rescale(queue, product->out, op->row_count, tiles->rows, scales, false);
+}
+
+static void cuda_matmul(struct backend *backend, const struct matmul_op *op)
+{
+    struct cuda *cuda = (struct cuda *)backend;
+    uint32_t columns = op->products[0].matrix->columns;
+    if (cuda->fresh.rows != op->in || cuda->fresh.row_count != op->row_count ||
+        cuda->fresh.width != columns) {
+        struct rounded rounded = round_along(cuda, op->in, op->row_count, columns);
+        CHECK(rounded.values);
+        launch_round(&cuda->queue, op->in, op->row_count, columns, rounded);
+    }
+    begin(backend);
+
+    struct tile_product own[MATMUL_MAX_PRODUCTS];
+    uint32_t own_count = 0;
+    for (uint32_t i = 0; i < op->product_count; i++) {
+        const struct product *product = &op->products[i];
+        const struct tiles *tiles = product->matrix->data;
+        uint32_t blas_tokens = tiles->bits == FLOAT_BITS ? BLAS_TOKENS : BLAS_QUANTISED_TOKENS;
+        if (cuda->blas && op->row_count >= blas_tokens)
+            multiply_with_blas(cuda, op, product);
+        else
+            own[own_count++] = (struct tile_product){product->out, *tiles};
+    }
+    if (own_count > 0)
+        launch_matmul(&cuda->queue, own, own_count, cuda->rounded, op->row_count, op->accumulate,
+                      cuda->split_space);
+}
+
+static void cuda_embed(struct backend *backend, const struct batch *batch, float *out,
+                       const struct matrix *table)
+{
+    launch_embed(&begin(backend)->queue, batch, out, table->columns, table->data);
+}
+
+static void cuda_norm(struct backend *backend, const struct norm_op *op)
+{
+    struct cuda *cuda = begin(backend);
+    launch_norm(&cuda->queue, op, round_along(cuda, op->out, op->row_count, op->width));
+}
+
+static void cuda_swiglu(struct backend *backend, const struct batch *batch,
+                        const struct swiglu_op *op)
+{
+    struct cuda *cuda = begin(backend);
+    launch_swiglu(&cuda->queue, op, batch->row_count,
+                  round_along(cuda, op->gate, batch->row_count, op->width));
+}
+
+static void cuda_attention(struct backend *backend, const struct batch *batch,
+                           const struct attention_op *op)
+{
+    struct cuda *cuda = begin(backend);
+    CHECK(op->query_heads <= cuda->limits.query_heads && op->head_dim <= cuda->limits.head_dim);
+    launch_attention(&cuda->queue, batch, &cuda->plan, op, cuda->attention_space);
+}
+
+static void cuda_convolution(struct backend *backend, const struct batch *batch,
+                             const struct convolution_op *op)
+{
+    struct cuda *cuda = begin(backend);
+    launch_convolution(&cuda->queue, batch, &cuda->plan, op);
+}
+
+static void cuda_delta(struct backend *backend, const struct batch *batch,
+                       const struct delta_op *op)
+{
+    struct cuda *cuda = begin(backend);
+    launch_delta(&cuda->queue, batch, op,
+                 round_along(cuda, op->out, batch->row_count, op->value_heads * op->value_dim));
+}
+
+static void cuda_steer(struct backend *backend, const struct batch *batch,
+                       const struct steer_op *op)
+{
+    launch_steer(&begin(backend)->queue, batch, op);
+}
+
+static void cuda_collect(struct backend *backend, const struct batch *batch,
+                         const struct collect_op *op)
+{
+    if (batch->span_count > 0)
+        launch_collect(&begin(backend)->queue, batch, op);
+}
+
+/* Samples rows from `first` on, as many as the scratch memory holds, and returns their number. */
+static uint32_t sample_some(struct cuda *cuda, const struct sample_op *op, uint32_t first)
+{
+    size_t row_bytes = op->width * (sizeof(float) + sizeof(uint32_t));
+    uint32_t most = MIN(op->row_count - first, cuda->workspace_bytes / row_bytes);
+    uint32_t count = 0;
+    size_t adjustment_count = 0;
+    for (; count < most; count++) {
+        const struct draw *draw = &op->draws[first + count];
+        if (adjustment_count + draw->adjustment_count > cuda->limits.logits)
+            break;
+        cuda_upload(&cuda->backend, cuda->adjustments + adjustment_count, draw->adjustments,
+                    draw->adjustment_count * sizeof *draw->adjustments);
+        adjustment_count += draw->adjustment_count;
+    }
+    CHECK(count > 0);
+
+    struct draw *draws = cuda_stage(cuda, count * sizeof *draws);
+    const struct adjustment *adjustments = cuda->adjustments;
+    for (uint32_t i = 0; i < count; i++) {
+        draws[i] = op->draws[first + i];
+        draws[i].adjustments = adjustments;
+        adjustments += draws[i].adjustment_count;
+    }
+    cuda_send(cuda, cuda->draws, draws, count * sizeof *draws);
+
+    struct sample_op part = *op;
+    part.logits += (size_t)first * op->width;
+    part.row_count = count;
+    part.draws = cuda->draws;
+    part.results = cuda->results + first;
+    float *adjusted = (float *)cuda->workspace;
+    launch_sample(
+        &cuda->queue, &part,
+        (struct sample_space){adjusted, (uint32_t *)adjusted + (size_t)count * op->width});
+    return count;
+}
+
+static void cuda_sample(struct backend *backend, const struct sample_op *op)
+{
+    struct cuda *cuda = cuda_enter(backend);
+    CHECK(op->row_count <= cuda->limits.outputs && op->width <= cuda->limits.logits);
+    for (uint32_t done = 0; done < op->row_count;)
+        done += sample_some(cuda, op, done);
+    cuda_download(backend, op->results, cuda->results, op->row_count * sizeof *op->results);
+}
+
+void cuda_add_operations(struct backend_table *table)
+{
+    table->embed = cuda_embed;
+    table->norm = cuda_norm;
+    table->matmul = cuda_matmul;
+    table->swiglu = cuda_swiglu;
+    table->attention = cuda_attention;
+    table->convolution = cuda_convolution;
+    table->delta = cuda_delta;
+    table->steer = cuda_steer;
+    table->collect = cuda_collect;
+    table->sample = cuda_sample;
+}

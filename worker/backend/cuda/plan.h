@@ -1,0 +1,25 @@
+/* Shares a batch out among blocks, on the host. kernels.h describes the pieces. */
+#pragma once
+
+#include "worker/backend/backend.h"
+#include "worker/backend/cuda/kernels.h"
+
+struct planner {
+    uint32_t slot_count; /* for segments of attention that get a block of their own */
+    uint32_t stint_capacity;
+
+    /* The latest plan. */
+    struct stint *stints;
+    uint32_t stint_count;
+    uint32_t stint_rows;
+    struct partials *partials;
+    uint32_t used_slots;
+    uint32_t *stretches;
+    uint32_t stretch_count;
+};
+
+/* False if memory ran out. It uses at most `slot_count` slots. */
+bool planner_init(struct planner *planner, const struct backend_limits *limits, size_t slot_count);
+void planner_free(struct planner *planner);
+
+void planner_plan(struct planner *planner, const struct batch *batch);

@@ -1,0 +1,186 @@
+/* All inline PTX, and with it all that differs between generations of GPUs. The emulator has a twin
+ * of this file. A "pair" is two f16 in a register, the first in the low half. */
+#pragma once
+
+#include <cuda_runtime.h>
+#include <stdint.h>
+
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL PRAGMA(unroll)
+#define UNROLL_BY(count) PRAGMA(unroll count)
+
+/* As much as the launch asked for, aligned to 16 bytes, with undefined contents. */
+template <typename Value>
+__device__ __forceinline__ Value *shared_memory()
+{
+    extern __shared__ uint4 dynamic_shared_memory[];
+    return reinterpret_cast<Value *>(dynamic_shared_memory);
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void *shared)
+{
+    return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+}
+
+/* From sm_90 on, the next kernel may start once every block of this one has said so. */
+__device__ __forceinline__ void allow_next_kernel()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/* Until then a thread may read nothing but weights, and write nothing but shared memory. */
+__device__ __forceinline__ void wait_for_previous_kernel()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/* Both addresses are multiples of BYTES. With `zeros`, `global` is not read. From sm_80 on, the
+ * copy is asynchronous. */
+template <unsigned BYTES>
+__device__ __forceinline__ void copy_to_shared(void *shared, const void *global, bool zeros = false)
+{
+    static_assert(BYTES == 4 || BYTES == 16);
+#if __CUDA_ARCH__ >= 800
+    uint32_t to = shared_address(shared);
+    size_t from = __cvta_generic_to_global(global);
+    uint32_t read_bytes = zeros ? 0 : BYTES;
+    if constexpr (BYTES == 16)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                     "r"(read_bytes)
+                     : "memory");
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+                     "r"(read_bytes)
+                     : "memory");
+#else
+    if constexpr (BYTES == 16)
+        *static_cast<uint4 *>(shared) = zeros ? uint4{} : __ldg(static_cast<const uint4 *>(global));
+    else
+        *static_cast<float *>(shared) = zeros ? 0 : __ldg(static_cast<const float *>(global));
+#endif
+}
+
+/* Makes a group of the thread's copies since the last one. A group may be empty. */
+__device__ __forceinline__ void commit_copies()
+{
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+/* Waits for all the thread's groups but the latest few. Other threads need a barrier too. */
+template <unsigned GROUPS_LEFT>
+__device__ __forceinline__ void wait_for_copies()
+{
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group %0;" ::"n"(GROUPS_LEFT) : "memory");
+#endif
+}
+
+/* sums[16, 8] += a[16, 16] b[16, 8], by a whole warp. With g = lane / 4 and t = lane % 4 * 2:
+ *
+ *     a[i]    is the pair at row g + i % 2 * 8, from column t + i / 2 * 8
+ *     b0, b1  are the pairs in column g, from rows t and t + 8
+ *     sums[i] is at row g + i / 2 * 8, column t + i % 2
+ */
+__device__ __forceinline__ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0,
+                                    uint32_t b1)
+{
+#if __CUDA_ARCH__ >= 800
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+    UNROLL
+    for (unsigned half = 0; half < 2; half++) {
+        asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+                     "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+                     : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+                     : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half == 0 ? b0 : b1));
+    }
+#endif
+}
+
+/* Loads four matrices of 8 by 8 f16 from shared memory, by a whole warp. A lane gives the address
+ * of row lane % 8 of matrix lane / 8, and gets from each the pair at row g, from column t. */
+__device__ __forceinline__ void load_matrices(uint32_t (&fragments)[4], const void *row)
+{
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+/* Likewise, but it gets the pair in column g, from row t. */
+__device__ __forceinline__ void load_matrices_transposed(uint32_t (&fragments)[4], const void *row)
+{
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+__device__ __forceinline__ uint32_t halves_from_floats(float low, float high)
+{
+    uint32_t pair;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+#else
+    asm("{.reg .f16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b};}"
+        : "=r"(pair)
+        : "f"(low), "f"(high));
+#endif
+    return pair;
+}
+
+__device__ __forceinline__ float2 halves_to_floats(uint32_t pair)
+{
+    float2 values;
+    asm("{.reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
+        : "=f"(values.x), "=f"(values.y)
+        : "r"(pair));
+    return values;
+}
+
+/* Naming the rounding keeps the assembler from fusing these with their neighbours. */
+__device__ __forceinline__ uint32_t halves_subtract(uint32_t a, uint32_t b)
+{
+    uint32_t pair;
+    asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+    return pair;
+}
+
+__device__ __forceinline__ uint32_t halves_multiply(uint32_t a, uint32_t b)
+{
+    uint32_t pair;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+    return pair;
+}
+
+__device__ __forceinline__ uint32_t halves_multiply_add(uint32_t a, uint32_t b, uint32_t c)
+{
+    uint32_t pair;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+    return pair;
+}
+
+/* (bits & mask) | others. Given two constants, the compiler would spend two instructions. */
+__device__ __forceinline__ uint32_t mask_and_merge(uint32_t bits, uint32_t mask, uint32_t others)
+{
+    uint32_t merged;
+    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(merged) : "r"(bits), "r"(mask), "r"(others));
+    return merged;
+}
+
+/* Within 2 units in the last place. Exactly 1 at 0, and 0 at -infinity. */
+__device__ __forceinline__ float fast_exp2(float exponent)
+{
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+    return power;
+}

@@ -1,0 +1,176 @@
+/* The operations that treat each row on its own. */
+#include "worker/backend/cuda/rows.cuh"
+
+namespace
+{
+
+struct Round {
+    const float *in;
+    uint32_t width;
+    struct rounded rounded;
+};
+
+__global__ void __launch_bounds__(MAX_BLOCK_THREADS) round_rows(const Round job)
+{
+    begin_kernel();
+    const float *in = job.in + size_t{blockIdx.x} * job.width;
+    make_row<false>(in, job.width, job.rounded, [&](uint32_t column) { return in[column]; });
+}
+
+template <typename Op>
+struct Rounding {
+    Op op;
+    struct rounded rounded;
+};
+
+template <typename Value>
+DEVICE float sum_row(uint32_t width, Value value)
+{
+    float sum = 0;
+    for_columns(width, value, [&](uint32_t, float term) { sum += term; });
+    return reduce_block<Sum>(sum, 0.0F);
+}
+
+__global__ void __launch_bounds__(MAX_BLOCK_THREADS) norm_rows(const Rounding<norm_op> job)
+{
+    begin_kernel();
+    const norm_op &op = job.op;
+    size_t first = size_t{blockIdx.x} * op.width;
+    const float *in = op.in + first;
+    float squares = sum_row(op.width, [&](uint32_t column) { return in[column] * in[column]; });
+    float factor = rsqrtf(squares / static_cast<float>(op.width) + op.epsilon);
+    make_row<true>(op.out + first, op.width, job.rounded,
+                   [&](uint32_t column) { return in[column] * factor * op.weight[column]; });
+}
+
+__global__ void __launch_bounds__(MAX_BLOCK_THREADS) swiglu_rows(const Rounding<swiglu_op> job)
+{
+    begin_kernel();
+    size_t first = size_t{blockIdx.x} * job.op.width;
+    float *gate = job.op.gate + first;
+    const float *up = job.op.up + first;
+    make_row<true>(gate, job.op.width, job.rounded,
+                   [&](uint32_t column) { return silu(gate[column]) * up[column]; });
+}
+
+template <typename Op>
+struct Batched {
+    struct batch batch;
+    Op op;
+};
+
+__global__ void __launch_bounds__(MAX_BLOCK_THREADS) steer_rows(const Batched<steer_op> job)
+{
+    begin_kernel();
+    const steer_op &op = job.op;
+    float *row = op.residual + size_t{blockIdx.x} * op.width;
+    for (uint32_t index = 0; index < job.batch.steering_count; index++) {
+        const float *direction = op.directions + size_t{index} * op.width;
+        float scale = job.batch.steering[blockIdx.x * job.batch.steering_count + index];
+        if (scale == 0)
+            continue;
+        if (op.project)
+            scale *= -sum_row(op.width, [&](uint32_t i) { return row[i] * direction[i]; });
+        for_columns(
+            op.width, [&](uint32_t column) { return fmaf(scale, direction[column], row[column]); },
+            [&](uint32_t column, float moved) { row[column] = moved; });
+    }
+}
+
+constexpr uint32_t COLLECT_THREADS = 128;
+
+/* A thread takes one column of one span, so it reads the stored row before it replaces it. */
+__global__ void collect_rows(const Batched<collect_op> job)
+{
+    begin_kernel();
+    const batch &batch = job.batch;
+    const collect_op &op = job.op;
+    const span span = batch.spans[blockIdx.y];
+    uint32_t column = blockIdx.x * COLLECT_THREADS + threadIdx.x;
+    if (column >= op.width)
+        return;
+    auto value_at = [&](uint32_t row) {
+        return row == ROW_STORED ? slot_floats(batch, span.slot_in, op.last_row_offset)[column]
+                                 : op.in[size_t{row} * op.width + column];
+    };
+    for (uint32_t i = 0; i < batch.output_count; i++) {
+        if (batch.outputs[i].span == blockIdx.y)
+            op.out[size_t{i} * op.width + column] = value_at(batch.outputs[i].row);
+    }
+    for (uint32_t i = 0; i < span.snapshot_count; i++) {
+        const snapshot &snapshot = batch.snapshots[span.first_snapshot + i];
+        snapshot_float(batch, snapshot, op.last_row_offset, column) = value_at(snapshot.row);
+    }
+    if (span.row_count > 0)
+        slot_floats(batch, span.slot_out, op.last_row_offset)[column] =
+            value_at(span.first_row + span.row_count - 1);
+}
+
+struct Rescale {
+    float *rows;
+    uint32_t width;
+    const float *scales;
+    bool divide;
+};
+
+__global__ void rescale_rows(const Rescale job)
+{
+    begin_kernel();
+    float scale = job.scales[blockIdx.x];
+    if (scale == 1)
+        return;
+    float *row = job.rows + size_t{blockIdx.x} * job.width;
+    float factor = job.divide ? 1 / scale : scale;
+    for (uint32_t column = threadIdx.x; column < job.width; column += blockDim.x)
+        row[column] *= factor;
+}
+
+} // namespace
+
+cudaError_t kernels_architecture(uint32_t *architecture)
+{
+    cudaFuncAttributes attributes = {};
+    cudaError_t status =
+        cudaFuncGetAttributes(&attributes, reinterpret_cast<const void *>(round_rows));
+    *architecture = attributes.ptxVersion;
+    return status;
+}
+
+void launch_round(const queue *queue, const float *in, uint32_t row_count, uint32_t width,
+                  rounded rounded)
+{
+    launch(queue, "rounding rows", round_rows, row_count, row_threads(width), REDUCE_SHARED_BYTES,
+           {in, width, rounded});
+}
+
+void launch_norm(const queue *queue, const norm_op *op, rounded rounded)
+{
+    launch(queue, "a norm", norm_rows, op->row_count, row_threads(op->width), REDUCE_SHARED_BYTES,
+           {*op, rounded});
+}
+
+void launch_swiglu(const queue *queue, const swiglu_op *op, uint32_t row_count, rounded rounded)
+{
+    launch(queue, "SwiGLU", swiglu_rows, row_count, row_threads(op->width), REDUCE_SHARED_BYTES,
+           {*op, rounded});
+}
+
+void launch_steer(const queue *queue, const batch *batch, const steer_op *op)
+{
+    launch(queue, "steering", steer_rows, batch->row_count, row_threads(op->width),
+           REDUCE_SHARED_BYTES, {*batch, *op});
+}
+
+void launch_collect(const queue *queue, const batch *batch, const collect_op *op)
+{
+    launch(queue, "collecting rows", collect_rows,
+           dim3(count_units(op->width, COLLECT_THREADS), batch->span_count), COLLECT_THREADS, 0,
+           {*batch, *op});
+}
+
+void launch_rescale(const queue *queue, float *rows, uint32_t row_count, uint32_t width,
+                    const float *scales, bool divide)
+{
+    launch(queue, "rescaling rows", rescale_rows, row_count, 2 * WARP, 0,
+           {rows, width, scales, divide});
+}

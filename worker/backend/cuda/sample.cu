@@ -1,0 +1,288 @@
+/* Chooses tokens by the rules of struct draw, with a block for each row.
+ *
+ * Nothing is sorted. The tokens that can matter are listed in any order, and top_k, top_p and the
+ * choice itself are each a radix search of that list for the place where a running sum reaches a
+ * mark. The sums are of integers, so the order of the atomics does not show. */
+#include <float.h>
+
+#include "worker/backend/cuda/rows.cuh"
+
+namespace
+{
+
+constexpr uint32_t DIGIT_BITS = 8;
+constexpr uint32_t DIGITS = 1 << DIGIT_BITS;
+
+struct Job {
+    sample_op op;
+    sample_space space;
+};
+
+struct Shared {
+    uint8_t for_reductions[REDUCE_SHARED_BYTES];
+    uint32_t sums[DIGITS][2]; /* low and high word: shared memory has no native 64-bit addition */
+    uint32_t listed;
+};
+
+/* Higher is better, no two tokens' are equal, and none is 0. */
+DEVICE uint64_t rank_of(float logit, uint32_t token)
+{
+    uint32_t bits = __float_as_uint(logit + 0.0F); /* -0 must tie with 0 */
+    uint32_t order = bits >> 31 ? ~bits : bits | 0x80000000;
+    return uint64_t{order} << 32 | ~token;
+}
+
+DEVICE uint32_t token_of(uint64_t rank)
+{
+    return ~static_cast<uint32_t>(rank);
+}
+
+struct Lowest {
+    DEVICE uint64_t operator()(uint64_t a, uint64_t b) const
+    {
+        return min(a, b);
+    }
+};
+
+/* The best rank under `limit` among this thread's tokens, or 0. */
+DEVICE uint64_t own_best(const float *logits, uint32_t count, uint64_t limit = UINT64_MAX)
+{
+    uint64_t best = 0;
+    for_columns(
+        count, [&](uint32_t token) { return logits[token]; },
+        [&](uint32_t token, float logit) {
+            uint64_t rank = rank_of(logit, token);
+            if (rank < limit)
+                best = max(best, rank);
+        });
+    return best;
+}
+
+/* A rank that the top k all reach: if k teams each have a token this good, there are k such. */
+DEVICE uint64_t bound_top(uint64_t best, uint32_t top_k)
+{
+    if (top_k == 0 || top_k > blockDim.x)
+        return 0;
+    uint32_t team = WARP;
+    while (team * top_k > blockDim.x)
+        team /= 2;
+    return reduce_block<Lowest>(reduce_lanes<Highest>(best, team), uint64_t{UINT64_MAX});
+}
+
+/* Finds the highest digit at which the sums, from the top, reach `mark`, and takes those above it
+ * off the mark. Every warp does it for itself. */
+DEVICE uint32_t find_digit(uint64_t &mark)
+{
+    constexpr uint32_t LANE_DIGITS = DIGITS / WARP;
+    auto sum_at = [](uint32_t digit) {
+        const uint32_t(&words)[2] = shared_memory<Shared>()->sums[digit];
+        return uint64_t{words[1]} << 32 | words[0];
+    };
+    uint32_t top_digit = DIGITS - 1 - lane_index() * LANE_DIGITS;
+    uint64_t own = 0;
+    for (uint32_t i = 0; i < LANE_DIGITS; i++)
+        own += sum_at(top_digit - i);
+    uint64_t through = own;
+    for (uint32_t distance = 1; distance < WARP; distance *= 2) {
+        uint64_t earlier = __shfl_sync(ALL_LANES, through, (lane_index() - distance) % WARP);
+        through += lane_index() >= distance ? earlier : 0;
+    }
+    uint32_t lane = reduce_lanes<Sum>(through < mark ? 1U : 0U);
+    mark -= __shfl_sync(ALL_LANES, through - own, lane);
+    uint32_t digit = DIGITS - 1 - lane * LANE_DIGITS;
+    for (; sum_at(digit) < mark; digit--)
+        mark -= sum_at(digit);
+    return digit;
+}
+
+/* The tokens that may be drawn: those listed that reach both the lowest rank and weight. */
+struct Shortlist {
+    const float *logits;
+    float highest;
+    float temperature;
+    uint32_t *tokens;
+    uint32_t count;
+    uint64_t lowest_rank;
+    float lowest_weight;
+
+    DEVICE float weight_of(float logit) const
+    {
+        return floorf(expf((logit - highest) / temperature) * DRAW_UNIT);
+    }
+
+    /* Tokens that weigh nothing rank below all others, so leaving them out changes no rule. */
+    DEVICE void gather(uint32_t token_count)
+    {
+        uint32_t &listed = shared_memory<Shared>()->listed;
+        if (threadIdx.x == 0)
+            listed = 0;
+        __syncthreads();
+        for_columns(
+            token_count, [&](uint32_t token) { return logits[token]; },
+            [&](uint32_t token, float logit) {
+                if (rank_of(logit, token) >= lowest_rank && weight_of(logit) >= 1)
+                    tokens[atomicAdd(&listed, 1U)] = token;
+            });
+        __syncthreads();
+        count = listed;
+    }
+
+    /* Calls function(rank, weight) for this thread's share. */
+    template <typename Function>
+    DEVICE void for_each(Function function) const
+    {
+        for (uint32_t i = threadIdx.x; i < count; i += blockDim.x) {
+            float logit = logits[tokens[i]];
+            uint64_t rank = rank_of(logit, tokens[i]);
+            float weight = weight_of(logit);
+            if (rank >= lowest_rank && weight >= lowest_weight)
+                function(rank, static_cast<uint32_t>(weight));
+        }
+    }
+
+    DEVICE uint64_t total_weight() const
+    {
+        uint64_t total = 0;
+        for_each([&](uint64_t, uint32_t weight) { total += weight; });
+        return reduce_block<Sum>(total, uint64_t{0});
+    }
+
+    /* Going down by the low `bits` of their ranks, where the tokens' weights or their number reach
+     * `mark`. It is at least 1, and at most the total. */
+    DEVICE uint64_t search(uint32_t bits, uint64_t mark, bool by_weight) const
+    {
+        uint32_t(&sums)[DIGITS][2] = shared_memory<Shared>()->sums;
+        uint64_t found = 0;
+        UNROLL_BY(1)
+        for (uint32_t known = 0; known < bits; known += DIGIT_BITS) {
+            __syncthreads();
+            for (uint32_t digit = threadIdx.x; digit < DIGITS; digit += blockDim.x)
+                sums[digit][0] = sums[digit][1] = 0;
+            __syncthreads();
+            for_each([&](uint64_t rank, uint32_t weight) {
+                uint64_t head = rank << (64 - bits) >> (64 - known - DIGIT_BITS);
+                if (head >> DIGIT_BITS != found)
+                    return;
+                uint32_t(&words)[2] = sums[head % DIGITS];
+                uint32_t amount = by_weight ? weight : 1;
+                if (atomicAdd(&words[0], amount) > ~amount)
+                    atomicAdd(&words[1], 1U);
+            });
+            __syncthreads();
+            found = found << DIGIT_BITS | find_digit(mark);
+        }
+        return found;
+    }
+};
+
+DEVICE uint32_t choose(const float *logits, uint32_t token_count, const draw &draw,
+                       uint32_t *candidates)
+{
+    const sampling &sampling = draw.sampling;
+    uint64_t best = own_best(logits, token_count);
+    uint32_t first = token_of(reduce_block<Highest>(best, uint64_t{0}));
+    if (sampling.temperature == 0 || fabsf(logits[first]) == INFINITY)
+        return first;
+
+    Shortlist list = {
+        logits, logits[first], sampling.temperature, candidates, 0, bound_top(best, sampling.top_k),
+        0};
+    list.gather(token_count);
+    if (sampling.top_k > 0 && sampling.top_k < list.count)
+        list.lowest_rank = list.search(64, sampling.top_k, false);
+    if (sampling.top_p < 1) {
+        double share = ceil(static_cast<double>(list.total_weight()) * sampling.top_p);
+        list.lowest_rank = list.search(64, max(static_cast<uint64_t>(share), uint64_t{1}), true);
+    }
+    list.lowest_weight = fminf(sampling.min_p, 1) * DRAW_UNIT;
+
+    /* A rank's low bits fall as the id rises. Those that all tokens share need no search. */
+    uint32_t bits = DIGIT_BITS;
+    while (uint64_t{token_count} >> bits > 0)
+        bits += DIGIT_BITS;
+    uint64_t mark = __umul64hi(list.total_weight(), draw.random) + 1;
+    return token_of(list.search(bits, mark, true) | UINT64_MAX << bits);
+}
+
+DEVICE const float *adjust(float *adjusted, const float *logits, uint32_t width, const draw &draw)
+{
+    if (draw.adjustment_count == 0)
+        return logits;
+    for_columns(
+        width, [&](uint32_t token) { return logits[token]; },
+        [&](uint32_t token, float logit) { adjusted[token] = logit; });
+    __syncthreads();
+    for (uint32_t i = threadIdx.x; i < draw.adjustment_count; i += blockDim.x) {
+        const adjustment change = draw.adjustments[i];
+        float logit = logits[change.token];
+        logit = logit > 0 ? logit / change.penalty : logit * change.penalty;
+        adjusted[change.token] = fmaxf(-FLT_MAX, fminf(logit, FLT_MAX)) + change.bias;
+    }
+    __syncthreads();
+    return adjusted;
+}
+
+/* Infinity if any logit is not finite. */
+DEVICE float highest_logit(const float *logits, uint32_t width)
+{
+    float highest = -INFINITY;
+    for_columns(
+        width, [&](uint32_t token) { return logits[token]; },
+        [&](uint32_t, float logit) {
+            highest = fmaxf(highest, fabsf(logit) < INFINITY ? logit : INFINITY);
+        });
+    return reduce_block<Highest>(highest, -INFINITY);
+}
+
+DEVICE void report_logprobs(drawn &drawn, const sample_op &op, const float *logits, float highest,
+                            uint32_t token, uint32_t top_count)
+{
+    float total = 0;
+    for_columns(
+        op.width, [&](uint32_t i) { return expf(logits[i] - highest); },
+        [&](uint32_t, float weight) { total += weight; });
+    float log_total = logf(reduce_block<Sum>(total, 0.0F));
+    if (threadIdx.x == 0)
+        drawn.logprob = logits[token] - highest - log_total;
+
+    uint64_t best = own_best(logits, op.token_count);
+    for (uint32_t place = 0; place < top_count; place++) {
+        uint64_t rank = reduce_block<Highest>(best, uint64_t{0});
+        if (rank == 0 && threadIdx.x == 0)
+            drawn.top[place] = {0, -INFINITY};
+        if (rank != 0 && rank == best) {
+            drawn.top[place] = {token_of(rank), logits[token_of(rank)] - highest - log_total};
+            best = own_best(logits, op.token_count, rank);
+        }
+    }
+}
+
+__global__ void __launch_bounds__(MAX_BLOCK_THREADS) sample_rows(const Job job)
+{
+    begin_kernel();
+    const sample_op &op = job.op;
+    size_t first = size_t{blockIdx.x} * op.width;
+    const float *logits = op.logits + first;
+    const draw &draw = op.draws[blockIdx.x];
+    drawn &drawn = op.results[blockIdx.x];
+
+    float highest = highest_logit(logits, op.width);
+    if (threadIdx.x == 0)
+        drawn.finite = highest < INFINITY;
+    if (highest == INFINITY)
+        return;
+    uint32_t token = choose(adjust(job.space.adjusted + first, logits, op.width, draw),
+                            op.token_count, draw, job.space.candidates + first);
+    if (threadIdx.x == 0)
+        drawn.token = token;
+    if (draw.logprobs)
+        report_logprobs(drawn, op, logits, highest, token, draw.top_count);
+}
+
+} // namespace
+
+void launch_sample(const queue *queue, const sample_op *op, sample_space space)
+{
+    launch(queue, "sampling", sample_rows, op->row_count, threads_for(op->width, 2 * ROW_BURST),
+           sizeof(Shared), {*op, space});
+}

@@ -1,0 +1,54 @@
+/* How a matrix lies in device memory. It is padded with zeros to whole tiles of 16 rows and 128
+ * columns.
+ *
+ * Float types become plain f16 rows, which cuBLAS reads as they are, times one power of two that
+ * keeps them clear of both ends of f16's range.
+ *
+ * Quantised types are stored tile by tile, along the columns first. A tile is 64 groups of 32
+ * columns, numbered row * 4 + column / 32. One lane dequantises a whole group, so each plane below
+ * holds the same part of every group, in order:
+ *
+ *     low bits   16 bytes a group, or two such planes for 8 bits
+ *     high bits  4 bytes a group, in a plane for each bit past the fourth (not for 8 bits)
+ *     scales     as enum tile_scales says
+ *
+ * Quad j is columns 4j to 4j + 3 of a group, in the bytes 0, 2, 1 and 3 of a word, so that a mask
+ * leaves two neighbours in the halves of a register. With 8 bits, it is word j. Otherwise its low
+ * bits are nibble j % 2 of each byte of word j / 2, and its high bits are field j of each byte,
+ * going on from one plane to the next. */
+#pragma once
+
+#include "common/base.h"
+
+enum {
+    TILE_ROWS = 16,
+    TILE_COLUMNS = 128,
+    GROUP_COLUMNS = 32,
+    ROW_GROUPS = TILE_COLUMNS / GROUP_COLUMNS,
+    TILE_GROUPS = TILE_ROWS * ROW_GROUPS,
+    LOW_PLANE_BYTES = TILE_GROUPS * 16,
+    HIGH_PLANE_BYTES = TILE_GROUPS * 4,
+    FLOAT_BITS = 16,
+    FACTOR_BIAS = 128,
+};
+
+/* A weight is scale * (quant - zero) + offset, rounded to f16. */
+enum tile_scales {
+    SCALES_SINGLE, /* a group has an f16 scale */
+    SCALES_PAIR,   /* a group has an f16 scale and an f16 offset */
+    /* A group has two factors, each a byte with FACTOR_BIAS added. After them, a row has two f16.
+     * The products are the scale and offset, or with 6 bits, a scale for each half of the group. */
+    SCALES_NESTED,
+};
+
+struct tiles {
+    uint8_t *data;
+    uint32_t rows;
+    uint32_t steps; /* tiles along the columns */
+    uint32_t tile_bytes;
+    uint32_t bits; /* 4, 5, 6, 8 or FLOAT_BITS */
+    uint32_t zero;
+    enum tile_scales scales;
+    float scale;          /* multiplies every weight */
+    uint32_t slice_steps; /* a product adds up each slice of this many steps, and then the slices */
+};

@@ -1,0 +1,238 @@
+/* Repacks a tensor as tiles.h says, on all the host's cores, straight into pinned memory. The
+ * device takes one piece while the next is made. A strip is the tiles of 16 rows. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "common/half.h"
+#include "worker/backend/cpu/threads.h"
+#include "worker/backend/cuda/device.h"
+
+enum {
+    HALF_SIGN = 0x8000,
+    PLENTY_OF_BLOCKS = 512, /* about what the largest cards run at once */
+};
+
+struct job {
+    const struct tensor *tensor;
+    const struct tiles *tiles;
+    size_t columns;
+    float *largest; /* for the search for the largest magnitude */
+    uint8_t *piece; /* for packing: it starts at first_strip */
+    size_t first_strip;
+};
+
+static const uint8_t *source_at(const struct job *job, size_t row, size_t column)
+{
+    return job->tensor->data + tensor_bytes(job->tensor->type, row * job->columns + column);
+}
+
+static size_t strip_bytes(const struct tiles *tiles)
+{
+    return (size_t)tiles->steps * tiles->tile_bytes;
+}
+
+/* Reads a tile's width of a float row, padded with zeros. */
+static void read_floats(float *floats, const struct job *job, size_t row, size_t column)
+{
+    size_t count = MIN(job->columns - column, TILE_COLUMNS);
+    tensor_to_floats(floats, job->tensor->type, source_at(job, row, column), count);
+    memset(floats + count, 0, (TILE_COLUMNS - count) * sizeof *floats);
+}
+
+/* Magnitudes compare as their bits do, which lets the compiler use vectors. */
+static void measure_strip(const void *context, uint32_t strip, UNUSED uint32_t thread)
+{
+    const struct job *job = context;
+    int32_t largest = 0;
+    for (size_t row = strip * TILE_ROWS; row < MIN(job->tiles->rows, (strip + 1) * TILE_ROWS);
+         row++) {
+        for (size_t column = 0; column < job->columns; column += TILE_COLUMNS) {
+            float floats[TILE_COLUMNS];
+            read_floats(floats, job, row, column);
+            for (size_t i = 0; i < TILE_COLUMNS; i++)
+                largest = MAX(largest, (int32_t)(float_to_bits(floats[i]) & 0x7fffffff));
+        }
+    }
+    job->largest[strip] = float_from_bits(largest);
+}
+
+/* Puts the largest weight just under 2^15. A BF16 weight of at least 2^-31 times that keeps all
+ * its bits. */
+static bool choose_scale(struct cuda *cuda, struct job *job, float *scale, struct error *error)
+{
+    size_t strip_count = divide_up(job->tiles->rows, TILE_ROWS);
+    job->largest = calloc(strip_count, sizeof *job->largest);
+    if (!job->largest)
+        return error_no_memory(error);
+    threads_run(cuda->loaders, strip_count, measure_strip, job);
+    float largest = 0;
+    for (size_t i = 0; i < strip_count; i++)
+        largest = isfinite(job->largest[i]) ? MAX(largest, job->largest[i]) : largest;
+    free(job->largest);
+
+    int exponent;
+    frexpf(largest, &exponent);
+    *scale = ldexpf(1, MAX(exponent - 15, -126));
+    return true;
+}
+
+static void pack_float_row(uint16_t *halves, const struct job *job, size_t row)
+{
+    float factor = 1 / job->tiles->scale;
+    for (size_t column = 0; column < job->columns; column += TILE_COLUMNS) {
+        float floats[TILE_COLUMNS];
+        read_floats(floats, job, row, column);
+        for (size_t i = 0; i < TILE_COLUMNS; i++)
+            halves[column + i] = half_from_float(floats[i] * factor);
+    }
+}
+
+static void pack_quants(uint8_t *tile, size_t group, const uint8_t *quants, uint32_t bits)
+{
+    uint32_t quads[GROUP_COLUMNS / 4];
+    memcpy(quads, quants, sizeof quads);
+    for (size_t j = 0; j < COUNT_OF(quads); j++)
+        quads[j] = (quads[j] & 0xff0000ff) | (quads[j] & 0xff00) << 8 | (quads[j] >> 8 & 0xff00);
+    if (bits == 8) {
+        memcpy(tile + group * 16, quads, 16);
+        memcpy(tile + LOW_PLANE_BYTES + group * 16, quads + 4, 16);
+        return;
+    }
+
+    uint32_t *low = (uint32_t *)tile + group * 4;
+    for (size_t j = 0; j < 4; j++)
+        low[j] = (quads[2 * j] & 0x0f0f0f0f) | (quads[2 * j + 1] & 0x0f0f0f0f) << 4;
+    uint32_t *high = (uint32_t *)(tile + LOW_PLANE_BYTES) + group;
+    for (size_t j = 0; bits > 4 && j < COUNT_OF(quads); j++) {
+        size_t field = j * (bits - 4);
+        high[field / 8 * TILE_GROUPS] |= (quads[j] >> 4 & 0x03030303) << field % 8;
+    }
+}
+
+/* `in_block` is the group's place among those of 32 columns in the block. */
+static void pack_scales(uint8_t *plane, size_t group, const struct quant_block *block,
+                        size_t in_block, const struct tiles *tiles)
+{
+    uint32_t pair = block->scale | (uint32_t)(block->minimum ^ HALF_SIGN) << 16;
+    if (tiles->scales == SCALES_SINGLE) {
+        ((uint16_t *)plane)[group] = block->scale;
+    } else if (tiles->scales == SCALES_PAIR) {
+        ((uint32_t *)plane)[group] = pair;
+    } else {
+        bool halved = tiles->bits == 6;
+        plane[group * 2] = FACTOR_BIAS + block->group_scales[halved ? in_block * 2 : in_block];
+        plane[group * 2 + 1] = FACTOR_BIAS + (halved ? block->group_scales[in_block * 2 + 1]
+                                                     : block->group_minimums[in_block]);
+        ((uint32_t *)(plane + TILE_GROUPS * 2))[group / ROW_GROUPS] =
+            halved ? block->scale * 0x10001U : pair;
+    }
+}
+
+static void pack_quantised_row(uint8_t *strip, const struct job *job, size_t row)
+{
+    const struct tiles *tiles = job->tiles;
+    size_t block_values = tensor_formats[job->tensor->type].block_values;
+    for (size_t first = 0; first < job->columns; first += block_values) {
+        struct quant_block block;
+        tensor_unpack_block(&block, job->tensor->type, source_at(job, row, first));
+        for (size_t i = 0; i < block_values / GROUP_COLUMNS; i++) {
+            size_t along = first / GROUP_COLUMNS + i;
+            uint8_t *tile = strip + along / ROW_GROUPS * tiles->tile_bytes;
+            size_t group = row % TILE_ROWS * ROW_GROUPS + along % ROW_GROUPS;
+            pack_quants(tile, group, block.quants + i * GROUP_COLUMNS, tiles->bits);
+            pack_scales(tile + tiles->bits * TILE_ROWS * TILE_COLUMNS / 8, group, &block, i, tiles);
+        }
+    }
+}
+
+static void pack_strip(const void *context, uint32_t task, UNUSED uint32_t thread)
+{
+    const struct job *job = context;
+    const struct tiles *tiles = job->tiles;
+    uint8_t *strip = memset(job->piece + task * strip_bytes(tiles), 0, strip_bytes(tiles));
+    size_t first_row = (job->first_strip + task) * TILE_ROWS;
+    for (size_t i = 0; i < MIN(tiles->rows - first_row, TILE_ROWS); i++) {
+        if (tiles->bits == FLOAT_BITS)
+            pack_float_row((uint16_t *)strip + i * tiles->steps * TILE_COLUMNS, job, first_row + i);
+        else
+            pack_quantised_row(strip, job, first_row + i);
+    }
+}
+
+/* Short slices make many blocks, which fill the device and end together, but each has a cost. This
+ * sets the order of addition, so it looks at the shape alone. */
+static uint32_t choose_slice_steps(size_t rows, size_t steps)
+{
+    size_t bands = divide_up(rows, BAND_ROWS);
+    if (bands >= 4 * PLENTY_OF_BLOCKS)
+        return steps;
+    size_t slices = divide_up(steps, bands * steps >= 8 * PLENTY_OF_BLOCKS ? 8 : 4);
+    return divide_up(steps, slices);
+}
+
+static struct tiles describe(enum tensor_type type, size_t rows, size_t columns)
+{
+    const struct tensor_format *format = &tensor_formats[type];
+    struct tiles tiles = {
+        .rows = rows,
+        .steps = divide_up(columns, TILE_COLUMNS),
+        .bits = tensor_is_quantised(type) ? format->bits : FLOAT_BITS,
+        .zero = format->zero,
+        .scale = 1,
+    };
+    tiles.slice_steps = choose_slice_steps(rows, tiles.steps);
+    tiles.tile_bytes = tiles.bits * TILE_ROWS * TILE_COLUMNS / 8;
+    if (format->block_values > GROUP_COLUMNS) {
+        tiles.scales = SCALES_NESTED;
+        tiles.tile_bytes += TILE_GROUPS * 2 + TILE_ROWS * 4;
+    } else if (tensor_is_quantised(type)) {
+        tiles.scales = format->has_minimum ? SCALES_PAIR : SCALES_SINGLE;
+        tiles.tile_bytes += TILE_GROUPS * (format->has_minimum ? 4 : 2);
+    }
+    return tiles;
+}
+
+static bool send_tiles(struct cuda *cuda, struct tiles *tiles, const struct tensor *tensor,
+                       struct error *error)
+{
+    struct job job = {.tensor = tensor, .tiles = tiles, .columns = tensor->shape[1]};
+    if (tiles->bits == FLOAT_BITS && !choose_scale(cuda, &job, &tiles->scale, error))
+        return false;
+    size_t strip_count = divide_up(tiles->rows, TILE_ROWS);
+    while (job.first_strip < strip_count) {
+        size_t count = MIN(strip_count - job.first_strip, STAGING_BYTES / strip_bytes(tiles));
+        job.piece = cuda_stage(cuda, count * strip_bytes(tiles));
+        threads_run(cuda->loaders, count, pack_strip, &job);
+        cuda_send(cuda, tiles->data + job.first_strip * strip_bytes(tiles), job.piece,
+                  count * strip_bytes(tiles));
+        job.first_strip += count;
+    }
+    return true;
+}
+
+bool cuda_load_matrix(struct backend *backend, struct matrix *matrix, const struct tensor *tensor,
+                      struct error *error)
+{
+    struct cuda *cuda = cuda_enter(backend);
+    struct tiles *tiles = arena_alloc(&cuda->matrices, 1, sizeof *tiles);
+    if (!tiles)
+        return error_no_memory(error);
+    *tiles = describe(tensor->type, tensor->shape[0], tensor->shape[1]);
+    if (strip_bytes(tiles) > STAGING_BYTES)
+        return error_input(error, "%s has too many columns for a GPU", tensor->name);
+    *matrix = (struct matrix){
+        .type = tensor->type,
+        .rows = tiles->rows,
+        .columns = tensor->shape[1],
+        .data = tiles,
+        .bytes = divide_up(tiles->rows, TILE_ROWS) * strip_bytes(tiles),
+    };
+
+    /* Only when all have been counted can the error say how much memory is missing. */
+    if (matrix->bytes > cuda_free_bytes(backend)) {
+        cuda->unplaced_bytes += matrix->bytes;
+        return true;
+    }
+    tiles->data = cuda_allocate(backend, matrix->bytes, error);
+    return tiles->data && send_tiles(cuda, tiles, tensor, error);
+}
