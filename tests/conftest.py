@@ -7,7 +7,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from support import models
-from support.devices import DEVICES
+from support.devices import DEVICES, EMULATED
 from support.shapes import QUANTISABLE, SHAPES, TINY_SHAPES
 
 
@@ -23,6 +23,20 @@ def device(request):
 )
 def main_device(request):
     return request.param
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The emulator is slow. Of the engine's tests it takes the short ones on the hybrid model.
+    Under the sanitizers it takes none of them, and sm_75 has only its operations tested."""
+    for item in list(items):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        if given.get("main_device") in EMULATED:
+            if item.get_closest_marker("slow") or given.get("name") == "tiny-llama":
+                items.remove(item)
+            item.add_marker(pytest.mark.slow)
+        elif given.get("device") in EMULATED[1:] and "group" not in given:
+            item.add_marker(pytest.mark.slow)
 
 
 class Zoo:

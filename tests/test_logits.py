@@ -24,13 +24,14 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @pytest.mark.parametrize("name", SHAPES)
 def test_family_matches_transformers(device, zoo, name, layout):
     logits = device.logits(getattr(zoo, layout)(name), TOKENS)
-    assert_close(logits, reference_logits(zoo.folder(name), TOKENS), device.float_tolerance)
+    expected = reference_logits(zoo.folder(name), TOKENS, device.f16_products)
+    assert_close(logits, expected, device.float_tolerance)
 
 
 @pytest.mark.parametrize("dtype", ["F16", "BF16"])
 def test_16_bit_folder_matches_transformers(device, tmp_path, dtype):
     folder = models.write_folder(tmp_path / "model", SHAPES["hybrid-odd"], dtype)
-    expected = reference_logits(folder, TOKENS)
+    expected = reference_logits(folder, TOKENS, device.f16_products)
     assert_close(device.logits(folder, TOKENS), expected, device.float_tolerance)
 
 
@@ -53,7 +54,11 @@ def typical_error(logits, expected):
 
 @pytest.mark.parametrize("kind", ["F16", "BF16", *models.QUANTISED])
 def test_gguf_type_is_read_exactly(device, tmp_path, kind):
-    assert_identical(*with_one_tensor_as(device, tmp_path, "token_embd.weight", kind))
+    logits, expected = with_one_tensor_as(device, tmp_path, "token_embd.weight", kind)
+    if device.f16_products and kind.endswith("_K"):  # its group scales are rounded too
+        assert_close(logits, expected, device.float_tolerance)
+    else:
+        assert_identical(logits, expected)
 
 
 @pytest.mark.parametrize("kind", ["F16", "BF16", *models.QUANTISED])

@@ -1,6 +1,7 @@
 """The devices that the worker's tests run on. Tests take one through the `device` fixture."""
 
 import os
+import platform
 import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +21,8 @@ class Device:
     # The root-mean-square error, likewise, of one product with a quantised matrix. Rounding inputs
     # to bytes gives largest / 127 / sqrt(12), and the largest of 256 is within 4.4 deviations.
     rounding_error: float = 0.01
+    # Whether weights and their inputs are rounded to f16. The reference then does the same.
+    f16_products: bool = False
     # Within the build.
     worker: str = "worker/dogear-worker"
     tools: str = "tests/tools"
@@ -60,4 +63,23 @@ def cpu_devices():
     return [Device(name, f"cpu:{name}", main=name == sets[0]) for name in sets]
 
 
-DEVICES = cpu_devices()
+def gpu(label, name, **fields):
+    """Attention rounds queries and weights as well as keys and values, and after it the reference's
+    roundings no longer fall the same way. One product has up to four roundings, each of at most
+    2^-11 / sqrt(3)."""
+    return Device(
+        label, name, float_tolerance=0.02, rounding_error=0.001, f16_products=True, **fields
+    )
+
+
+EMULATOR = {"worker": "tests/emulator/dogear-worker", "tools": "tests/emulator"}
+# The emulator is written for x86-64.
+EMULATED = [
+    gpu("emulated-sm90", "cuda:0", main=True, **EMULATOR),
+    gpu("emulated-sm75", "cuda:1", **EMULATOR),
+] * (platform.machine() == "x86_64")
+
+# tests/gpu/run names one card, and then nothing else is tested.
+CARD = os.environ.get("DOGEAR_GPU")
+GPUS = [gpu("card", CARD, main=True)] if CARD else EMULATED
+DEVICES = GPUS if CARD else cpu_devices() + GPUS

@@ -6,7 +6,7 @@ import numpy as np
 
 
 @functools.cache
-def reference_model(path):
+def reference_model(path, f16_products=False):
     # Imported late, since that takes seconds.
     import torch
     from transformers import AutoModelForCausalLM
@@ -15,13 +15,22 @@ def reference_model(path):
         path, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     assert not any(loading.values()), loading
+    if f16_products:
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.Linear | torch.nn.Embedding):
+                layer.weight.data = layer.weight.data.half().float()
+            if isinstance(layer, torch.nn.Linear):
+                layer.register_forward_pre_hook(lambda _, inputs: inputs[0].half().float())
     return model.eval().requires_grad_(False)
 
 
-def reference_logits(path, tokens):
+def reference_logits(path, tokens, f16_products=False):
+    """With `f16_products`, weights and their inputs are rounded as on a GPU. Random hybrid models
+    magnify that rounding a hundredfold at a few tokens, which would drown any real fault."""
     import torch
 
-    return reference_model(path)(torch.tensor([list(tokens)]), use_cache=False).logits[0].numpy()
+    model = reference_model(path, f16_products)
+    return model(torch.tensor([list(tokens)]), use_cache=False).logits[0].numpy()
 
 
 def random_tokens(count, seed=0):

@@ -172,21 +172,21 @@ class Cluster(ExitStack):
         gateway.connect()
         return gateway
 
-    def start_worker(self, model, *options, name="cpu"):
+    def start_worker(self, model, *options, name="cpu", worker="worker/dogear-worker"):
         """Returns once it listens."""
         device = [] if "--device" in options else ["--device", "cpu"]
-        command = [program("worker/dogear-worker"), "--model", model, "--name", name]
-        worker = self.start(Process, name, [*command, *device, *options])
-        self.workers.append(worker)
-        worker.wait_for_log("listening on")
-        return worker
+        command = [program(worker), "--model", model, "--name", name]
+        process = self.start(Process, name, [*command, *device, *options])
+        self.workers.append(process)
+        process.wait_for_log("listening on")
+        return process
 
 
 @contextmanager
-def serve(model, *worker_options, gateway_options=()):
+def serve(model, *worker_options, gateway_options=(), worker="worker/dogear-worker"):
     """Yields a gateway with one ready worker, which is `gateway.cluster.workers[0]`."""
     with Cluster() as cluster:
-        cluster.start_worker(model, *worker_options)
+        cluster.start_worker(model, *worker_options, worker=worker)
         gateway = cluster.start_gateway(*gateway_options)
         gateway.wait_until_ready()
         yield gateway

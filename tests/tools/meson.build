@@ -13,3 +13,13 @@ endforeach
 foreach name, sources : engine_suites
   executable(name, sources, dependencies: [cmocka, worker])
 endforeach
+
+operations_sources = []
+foreach name : ['attention', 'fixture', 'main', 'matmul', 'memory', 'mixer', 'recurrence', 'rows',
+    'sample']
+  operations_sources += files('../operations' / name + '.c')
+endforeach
+executable('operations', operations_sources, dependencies: [cmocka, worker])
+if cuda_found
+  executable('fragments', compile_cuda.process('../gpu/fragments.cu'), dependencies: worker)
+endif

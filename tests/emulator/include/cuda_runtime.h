@@ -1,0 +1,169 @@
+/* Stands in for what nvcc gives a .cu file: its keywords, built-in variables and functions, vector
+ * types, and the launch. There is no `__shared__`: kernels ask ptx.cuh for shared memory. */
+#pragma once
+
+#include <cuda_runtime_api.h>
+#include <math.h>
+#include <string.h>
+
+#include "tests/emulator/threads.h"
+
+#define __host__
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+
+/* A vector is copied with one instruction, which faults unless the address is a multiple of its
+ * size. */
+#define EMULATOR_VECTOR(name, bytes, members)                                                      \
+    struct alignas(bytes) name {                                                                   \
+        members;                                                                                   \
+        name() = default;                                                                          \
+        name(const name &other)                                                                    \
+        {                                                                                          \
+            emulator::copy_aligned<bytes>(this, &other);                                           \
+        }                                                                                          \
+        name &operator=(const name &other)                                                         \
+        {                                                                                          \
+            emulator::copy_aligned<bytes>(this, &other);                                           \
+            return *this;                                                                          \
+        }                                                                                          \
+    }
+
+EMULATOR_VECTOR(float2, 8, float x; float y);
+EMULATOR_VECTOR(float4, 16, float x; float y; float z; float w);
+EMULATOR_VECTOR(uint4, 16, unsigned x; unsigned y; unsigned z; unsigned w);
+
+inline float2 make_float2(float x, float y)
+{
+    const float values[] = {x, y};
+    float2 vector;
+    memcpy(static_cast<void *>(&vector), values, sizeof values);
+    return vector;
+}
+
+inline float4 make_float4(float x, float y, float z, float w)
+{
+    const float values[] = {x, y, z, w};
+    float4 vector;
+    memcpy(static_cast<void *>(&vector), values, sizeof values);
+    return vector;
+}
+
+inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w)
+{
+    const unsigned values[] = {x, y, z, w};
+    uint4 vector;
+    memcpy(static_cast<void *>(&vector), values, sizeof values);
+    return vector;
+}
+
+inline void __syncthreads(int line = __builtin_LINE())
+{
+    emulator::meet_block(line);
+}
+
+/* Blocks run one at a time, so their writes are never late. */
+inline void __threadfence()
+{
+}
+
+template <typename Value>
+Value __shfl_sync(unsigned mask, Value value, unsigned lane, int line = __builtin_LINE())
+{
+    static_assert(sizeof value <= sizeof(uint64_t));
+    uint64_t bits = 0;
+    memcpy(&bits, &value, sizeof value);
+    bits = emulator::shuffle(mask, bits, lane, line);
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+template <typename Value>
+Value __shfl_xor_sync(unsigned mask, Value value, unsigned flip, int line = __builtin_LINE())
+{
+    return __shfl_sync(mask, value, threadIdx.x ^ flip, line);
+}
+
+/* Only for integers, as the numerics demand. */
+inline unsigned atomicAdd(unsigned *sum, unsigned value)
+{
+    return __atomic_fetch_add(sum, value, __ATOMIC_RELAXED);
+}
+
+template <typename Value>
+Value __ldcg(const Value *address)
+{
+    return *address;
+}
+
+template <typename Value>
+Value min(Value a, Value b)
+{
+    return b < a ? b : a;
+}
+
+template <typename Value>
+Value max(Value a, Value b)
+{
+    return a < b ? b : a;
+}
+
+inline unsigned __float_as_uint(float value)
+{
+    return __builtin_bit_cast(unsigned, value);
+}
+
+inline float __uint_as_float(unsigned bits)
+{
+    return __builtin_bit_cast(float, bits);
+}
+
+inline float rsqrtf(float value)
+{
+    return 1 / sqrtf(value);
+}
+
+inline float __fdividef(float dividend, float divisor)
+{
+    return dividend / divisor;
+}
+
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
+{
+    return static_cast<unsigned long long>(static_cast<unsigned __int128>(a) * b >> 64);
+}
+
+enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization = 6 };
+
+struct cudaLaunchAttribute {
+    cudaLaunchAttributeID id;
+    union {
+        int programmaticStreamSerializationAllowed;
+    } val;
+};
+
+struct cudaLaunchConfig_t {
+    dim3 gridDim;
+    dim3 blockDim;
+    size_t dynamicSmemBytes;
+    cudaStream_t stream;
+    cudaLaunchAttribute *attrs;
+    unsigned numAttrs;
+};
+
+namespace emulator
+{
+cudaError_t launch(const cudaLaunchConfig_t &config, const void *kernel, Action thread);
+}
+
+template <typename Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(Arguments),
+                               const Arguments &arguments)
+{
+    static_assert(sizeof arguments <= 4096, "a kernel's arguments are limited to 4 KiB");
+    return emulator::launch(*config, reinterpret_cast<const void *>(kernel),
+                            [kernel, arguments] { kernel(arguments); });
+}

@@ -1,0 +1,102 @@
+/* The twin of worker/backend/cuda/ptx.cuh, which it hides from the kernels. That file says what
+ * each function does. */
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "tests/emulator/halves.h"
+
+#define UNROLL
+#define UNROLL_BY(count)
+
+template <typename Value>
+Value *shared_memory()
+{
+    return reinterpret_cast<Value *>(emulator::shared_memory());
+}
+
+inline void allow_next_kernel()
+{
+}
+
+inline void wait_for_previous_kernel()
+{
+    emulator::note_dependency_wait();
+}
+
+inline void commit_copies()
+{
+    emulator::commit_copies();
+}
+
+template <unsigned GROUPS_LEFT>
+void wait_for_copies()
+{
+    emulator::wait_for_copies(GROUPS_LEFT);
+}
+
+template <unsigned BYTES>
+void copy_to_shared(void *shared, const void *global, bool zeros = false)
+{
+    static_assert(BYTES == 4 || BYTES == 16);
+    emulator::copy_async(shared, global, BYTES, zeros);
+    if (emulator::running_grid->architecture < 80) {
+        commit_copies();
+        wait_for_copies<0>();
+    }
+}
+
+inline void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1,
+                int line = __builtin_LINE())
+{
+    emulator::mma(sums, a, b0, b1, line);
+}
+
+inline void load_matrices(uint32_t (&fragments)[4], const void *row, int line = __builtin_LINE())
+{
+    emulator::load_matrices(fragments, row, false, line);
+}
+
+inline void load_matrices_transposed(uint32_t (&fragments)[4], const void *row,
+                                     int line = __builtin_LINE())
+{
+    emulator::load_matrices(fragments, row, true, line);
+}
+
+inline uint32_t halves_from_floats(float low, float high)
+{
+    return emulator::pack_halves(_mm_setr_ps(low, high, 0, 0));
+}
+
+inline float2 halves_to_floats(uint32_t pair)
+{
+    __m128 values = emulator::unpack_halves(pair);
+    return make_float2(values[0], values[1]);
+}
+
+inline uint32_t halves_subtract(uint32_t a, uint32_t b)
+{
+    return emulator::pack_halves(emulator::unpack_halves(a) - emulator::unpack_halves(b));
+}
+
+inline uint32_t halves_multiply(uint32_t a, uint32_t b)
+{
+    return emulator::pack_halves(emulator::unpack_halves(a) * emulator::unpack_halves(b));
+}
+
+/* The product of two f16 is exact in f32. */
+inline uint32_t halves_multiply_add(uint32_t a, uint32_t b, uint32_t c)
+{
+    return emulator::pack_halves(emulator::unpack_halves(a) * emulator::unpack_halves(b) +
+                                 emulator::unpack_halves(c));
+}
+
+inline uint32_t mask_and_merge(uint32_t bits, uint32_t mask, uint32_t others)
+{
+    return (bits & mask) | others;
+}
+
+inline float fast_exp2(float exponent)
+{
+    return exponent < -126 ? 0 : exp2f(exponent);
+}

@@ -1,0 +1,38 @@
+/* One device's memory. It is mapped only while that device works, so a use of its addresses by the
+ * host or by the other device faults. Fresh memory is poisoned, and so is a guard around each
+ * allocation, which must stay that way. */
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+
+namespace emulator
+{
+
+/* Where each range starts, and its bytes. */
+using Ranges = std::map<const uint8_t *, size_t>;
+
+bool ranges_hold(const Ranges &ranges, const void *address, size_t bytes);
+
+class Memory
+{
+  public:
+    static constexpr size_t TOTAL_BYTES = size_t{256} << 20;
+
+    Memory();
+    void *allocate(size_t bytes); /* null if it is full */
+    bool release(void *address);
+    bool holds(const void *address, size_t bytes) const;
+    bool surrounds(const void *address) const;
+    size_t free_bytes() const;
+
+    void map();
+    void check_guards_and_unmap();
+
+  private:
+    uint8_t *base;
+    Ranges allocations;
+};
+
+} // namespace emulator

@@ -1,0 +1,391 @@
+/* CUDA's runtime API. Work on a stream runs as late as it may, when the host waits for it, so a
+ * missing wait shows. What CUDA answers with an error gets that error here. */
+#include "tests/emulator/runtime.h"
+
+#include <deque>
+#include <set>
+#include <vector>
+
+#include "common/base.h"
+#include "tests/emulator/memory.h"
+
+using namespace emulator;
+
+namespace
+{
+
+enum { DEVICE_COUNT = 2, DEFAULT_SHARED_BYTES = 48 * 1024, MAX_GRID_HEIGHT = 65535 };
+
+struct Device {
+    int architecture;
+    int multiprocessors;
+    int shared_bytes;
+    Memory memory = {};
+    std::map<const void *, size_t> raised_shared_bytes = {}; /* by kernel */
+    std::set<cudaStream_t> streams = {};
+    bool broken = false;
+};
+
+Device &device_at(int index)
+{
+    static Device devices[DEVICE_COUNT] = {{90, 132, MAX_SHARED_BYTES}, {75, 68, 64 * 1024}};
+    return devices[index];
+}
+
+thread_local int current_index;
+thread_local cudaStream_t captured_stream;
+Ranges registered;
+
+Device &current()
+{
+    return device_at(current_index);
+}
+
+} // namespace
+
+struct CUgraph_st {
+    std::vector<Action> work;
+    bool invalidated;
+};
+
+struct CUgraphExec_st {
+    std::vector<Action> work;
+};
+
+struct CUstream_st {
+    Device *device;
+    std::deque<Action> work;
+    size_t done_count;
+    cudaGraph_t capture;
+};
+
+struct CUevent_st {
+    cudaStream_t stream;
+    size_t done_count; /* the stream's, once the event has passed */
+};
+
+namespace
+{
+
+/* For calls that may wait for the device. As on a GPU, the attempt also spoils the capture. */
+bool spoils_capture()
+{
+    if (captured_stream)
+        captured_stream->capture->invalidated = true;
+    return captured_stream != nullptr;
+}
+
+cudaError_t run_until(cudaStream_t stream, size_t done_count)
+{
+    if (spoils_capture())
+        return cudaErrorStreamCaptureUnsupported;
+    if (stream->device->broken)
+        return cudaErrorLaunchFailure;
+    if (stream->done_count >= done_count)
+        return cudaSuccess;
+    stream->device->memory.map();
+    for (; stream->done_count < done_count; stream->done_count++) {
+        stream->work.front()();
+        stream->work.pop_front();
+    }
+    stream->device->memory.check_guards_and_unmap();
+    return cudaSuccess;
+}
+
+bool is_host_memory(const void *address)
+{
+    return !device_at(0).memory.surrounds(address) && !device_at(1).memory.surrounds(address);
+}
+
+bool within_limits(const cudaLaunchConfig_t &config)
+{
+    const dim3 &grid = config.gridDim;
+    const dim3 &block = config.blockDim;
+    if (block.y != 1 || block.z != 1 || block.x % WARP_LANES != 0)
+        fail("only blocks of whole warps in one dimension are emulated");
+    return block.x >= 1 && block.x <= MAX_THREADS && grid.x >= 1 && grid.x <= INT32_MAX &&
+           grid.y >= 1 && grid.y <= MAX_GRID_HEIGHT && grid.z >= 1 && grid.z <= MAX_GRID_HEIGHT;
+}
+
+} // namespace
+
+cudaError_t emulator::enqueue(cudaStream_t stream, Action work)
+{
+    if (current().streams.count(stream) == 0)
+        return cudaErrorInvalidResourceHandle;
+    if (stream->capture && stream->capture->invalidated)
+        return cudaErrorStreamCaptureInvalidated;
+    if (stream->capture)
+        stream->capture->work.push_back(std::move(work));
+    else
+        stream->work.push_back(std::move(work));
+    return cudaSuccess;
+}
+
+bool emulator::device_holds(cudaStream_t stream, const void *address, size_t bytes)
+{
+    return stream->device->memory.holds(address, bytes);
+}
+
+cudaError_t emulator::launch(const cudaLaunchConfig_t &config, const void *kernel, Action thread)
+{
+    Device &device = current();
+    if (!within_limits(config))
+        return cudaErrorInvalidConfiguration;
+    auto raised = device.raised_shared_bytes.find(kernel);
+    bool is_raised = raised != device.raised_shared_bytes.end();
+    if (config.dynamicSmemBytes > (is_raised ? raised->second : size_t{DEFAULT_SHARED_BYTES}))
+        return cudaErrorInvalidValue;
+    bool overlapped =
+        config.numAttrs > 0 && config.attrs->val.programmaticStreamSerializationAllowed;
+    if (overlapped && device.architecture < 90)
+        return cudaErrorInvalidValue;
+    Grid grid = {config.gridDim,
+                 config.blockDim,
+                 config.dynamicSmemBytes,
+                 static_cast<unsigned>(device.architecture),
+                 overlapped,
+                 std::move(thread)};
+    return enqueue(config.stream, [grid] { run_grid(grid); });
+}
+
+void emulator_break_device(void)
+{
+    current().broken = true;
+}
+
+const char *cudaGetErrorString(cudaError_t status)
+{
+    switch (status) {
+    case cudaSuccess:
+        return "no error";
+    case cudaErrorInvalidValue:
+        return "invalid argument";
+    case cudaErrorMemoryAllocation:
+        return "out of memory";
+    case cudaErrorInvalidConfiguration:
+        return "invalid configuration argument";
+    case cudaErrorInsufficientDriver:
+        return "CUDA driver version is insufficient for CUDA runtime version";
+    case cudaErrorInvalidDevice:
+        return "invalid device ordinal";
+    case cudaErrorInvalidResourceHandle:
+        return "invalid resource handle";
+    case cudaErrorLaunchFailure:
+        return "unspecified launch failure";
+    case cudaErrorStreamCaptureUnsupported:
+        return "operation not permitted when stream is capturing";
+    case cudaErrorStreamCaptureInvalidated:
+        return "operation failed due to a previous error during capture";
+    }
+    return "unknown error";
+}
+
+cudaError_t cudaGetDeviceCount(int *count)
+{
+    *count = DEVICE_COUNT;
+    return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int index)
+{
+    if (index < 0 || index >= DEVICE_COUNT)
+        return cudaErrorInvalidDevice;
+    current_index = index;
+    return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int index)
+{
+    if (index < 0 || index >= DEVICE_COUNT)
+        return cudaErrorInvalidDevice;
+    const Device &device = device_at(index);
+    switch (attribute) {
+    case cudaDevAttrMultiProcessorCount:
+        *value = device.multiprocessors;
+        return cudaSuccess;
+    case cudaDevAttrComputeCapabilityMajor:
+        *value = device.architecture / 10;
+        return cudaSuccess;
+    case cudaDevAttrComputeCapabilityMinor:
+        *value = device.architecture % 10;
+        return cudaSuccess;
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin:
+        *value = device.shared_bytes;
+        return cudaSuccess;
+    }
+    return cudaErrorInvalidValue;
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *)
+{
+    attributes->ptxVersion = current().architecture;
+    return cudaSuccess;
+}
+
+cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute, int value)
+{
+    if (value < 0 || value > current().shared_bytes)
+        return cudaErrorInvalidValue;
+    current().raised_shared_bytes[kernel] = value;
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes)
+{
+    *free_bytes = current().memory.free_bytes();
+    *total_bytes = Memory::TOTAL_BYTES;
+    return cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void **memory, size_t bytes)
+{
+    if (spoils_capture())
+        return cudaErrorStreamCaptureUnsupported;
+    *memory = bytes > 0 ? current().memory.allocate(bytes) : nullptr;
+    return *memory || bytes == 0 ? cudaSuccess : cudaErrorMemoryAllocation;
+}
+
+cudaError_t cudaFree(void *memory)
+{
+    for (cudaStream_t stream : current().streams) {
+        cudaError_t status = cudaStreamSynchronize(stream);
+        if (status != cudaSuccess)
+            return status;
+    }
+    return !memory || current().memory.release(memory) ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+cudaError_t cudaHostRegister(void *memory, size_t bytes, unsigned)
+{
+    if (spoils_capture())
+        return cudaErrorStreamCaptureUnsupported;
+    if (!is_host_memory(memory) || ranges_hold(registered, memory, 1))
+        return cudaErrorInvalidValue;
+    registered[static_cast<uint8_t *>(memory)] = bytes;
+    return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void *memory)
+{
+    if (spoils_capture())
+        return cudaErrorStreamCaptureUnsupported;
+    return registered.erase(static_cast<uint8_t *>(memory)) ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+/* Only registered host memory is copied in the background. */
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream)
+{
+    bool to_host = kind == cudaMemcpyDeviceToHost;
+    bool from_host = kind == cudaMemcpyHostToDevice;
+    if (!(to_host ? is_host_memory(to) : device_holds(stream, to, bytes)) ||
+        !(from_host ? is_host_memory(from) : device_holds(stream, from, bytes)))
+        return cudaErrorInvalidValue;
+    bool pageable = (to_host || from_host) && !ranges_hold(registered, to_host ? to : from, bytes);
+    if (pageable && spoils_capture())
+        return cudaErrorStreamCaptureUnsupported;
+    cudaError_t status = enqueue(stream, [=] { memcpy(to, from, bytes); });
+    return pageable && status == cudaSuccess ? cudaStreamSynchronize(stream) : status;
+}
+
+cudaError_t cudaMemsetAsync(void *to, int value, size_t bytes, cudaStream_t stream)
+{
+    if (!device_holds(stream, to, bytes))
+        return cudaErrorInvalidValue;
+    return enqueue(stream, [=] { memset(to, value, bytes); });
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned)
+{
+    *stream = new CUstream_st{&current(), {}, 0, nullptr};
+    current().streams.insert(*stream);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream)
+{
+    cudaError_t status = cudaStreamSynchronize(stream);
+    stream->device->streams.erase(stream);
+    delete stream;
+    return status;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream)
+{
+    return run_until(stream, stream->done_count + stream->work.size());
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned)
+{
+    *event = new CUevent_st{};
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event)
+{
+    delete event;
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
+{
+    if (stream->capture)
+        fail("events in graphs are not emulated");
+    *event = {stream, stream->done_count + stream->work.size()};
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event)
+{
+    return event->stream ? run_until(event->stream, event->done_count) : cudaSuccess;
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode)
+{
+    if (spoils_capture())
+        return cudaErrorStreamCaptureUnsupported;
+    stream->capture = new CUgraph_st{};
+    captured_stream = stream;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph)
+{
+    if (stream != captured_stream)
+        return cudaErrorInvalidValue;
+    *graph = stream->capture;
+    stream->capture = nullptr;
+    captured_stream = nullptr;
+    if (!(*graph)->invalidated)
+        return cudaSuccess;
+    delete *graph;
+    *graph = nullptr;
+    return cudaErrorStreamCaptureInvalidated;
+}
+
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t *executable, cudaGraph_t graph, unsigned long long)
+{
+    *executable = new CUgraphExec_st{graph->work};
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream)
+{
+    return enqueue(stream, [work = executable->work] {
+        for (const Action &action : work)
+            action();
+    });
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph)
+{
+    delete graph;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable)
+{
+    delete executable;
+    return cudaSuccess;
+}

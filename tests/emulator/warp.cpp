@@ -1,0 +1,123 @@
+/* Instructions of a whole warp. The layouts are those of the PTX manual, where lane l is thread
+ * l % 4 of group l / 4; CUTLASS's MMA_Traits and Copy_Traits agree with them. */
+#include "tests/emulator/halves.h"
+#include "tests/emulator/threads.h"
+
+namespace emulator
+{
+namespace
+{
+
+struct Shuffle {
+    uint64_t given;
+    uint64_t taken;
+    unsigned lane;
+};
+
+void shuffle_all(void *const *operands)
+{
+    for (unsigned lane = 0; lane < WARP_LANES; lane++) {
+        auto *own = static_cast<Shuffle *>(operands[lane]);
+        own->taken = static_cast<Shuffle *>(operands[own->lane % WARP_LANES])->given;
+    }
+}
+
+struct Product {
+    float *sums;
+    const uint32_t *a;
+    uint32_t b[2];
+};
+
+using Row = float __attribute__((vector_size(8 * sizeof(float))));
+
+/* mma.m16n8k16 with f16 inputs and f32 sums. */
+__attribute__((no_sanitize("address", "undefined"))) void multiply_all(void *const *operands)
+{
+    float a[16][16];
+    Row b[16];
+    Row sums[16];
+    for (unsigned lane = 0; lane < WARP_LANES; lane++) {
+        const auto *own = static_cast<Product *>(operands[lane]);
+        unsigned group = lane / 4;
+        unsigned first = lane % 4 * 2;
+        for (unsigned i = 0; i < 4; i++) {
+            __m128 pair = unpack_halves(own->a[i]);
+            memcpy(&a[group + i % 2 * 8][first + i / 2 * 8], &pair, 2 * sizeof(float));
+            sums[group + i / 2 * 8][first + i % 2] = own->sums[i];
+        }
+        for (unsigned i = 0; i < 2; i++) {
+            __m128 pair = unpack_halves(own->b[i]);
+            b[first + i * 8][group] = pair[0];
+            b[first + i * 8 + 1][group] = pair[1];
+        }
+    }
+    for (unsigned row = 0; row < 16; row++) {
+        /* Turing takes two instructions of depth 8, and rounds after each. */
+        Row halves[2] = {};
+        for (unsigned k = 0; k < 8; k++) {
+            halves[0] += a[row][k] * b[k];
+            halves[1] += a[row][k + 8] * b[k + 8];
+        }
+        if (running_grid->architecture < 80)
+            sums[row] = sums[row] + halves[0] + halves[1];
+        else
+            sums[row] += halves[0] + halves[1];
+    }
+    for (unsigned lane = 0; lane < WARP_LANES; lane++) {
+        for (unsigned i = 0; i < 4; i++) {
+            static_cast<Product *>(operands[lane])->sums[i] =
+                sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+        }
+    }
+}
+
+struct Load {
+    uint32_t *fragments;
+    const uint16_t *row;
+    bool transposed;
+};
+
+/* ldmatrix.x4: lane l gives row l % 8 of matrix l / 8, and gets two values of each matrix. */
+__attribute__((no_sanitize("address", "undefined"))) void load_all(void *const *operands)
+{
+    uint16_t matrices[4][8][8];
+    for (unsigned lane = 0; lane < WARP_LANES; lane++)
+        memcpy(matrices[lane / 8][lane % 8], static_cast<Load *>(operands[lane])->row, 16);
+    for (unsigned lane = 0; lane < WARP_LANES; lane++) {
+        const auto *own = static_cast<Load *>(operands[lane]);
+        unsigned group = lane / 4;
+        unsigned first = lane % 4 * 2;
+        for (unsigned i = 0; i < 4; i++) {
+            const auto &matrix = matrices[i];
+            uint32_t low = own->transposed ? matrix[first][group] : matrix[group][first];
+            uint32_t high = own->transposed ? matrix[first + 1][group] : matrix[group][first + 1];
+            own->fragments[i] = low | high << 16;
+        }
+    }
+}
+
+} // namespace
+
+uint64_t shuffle(unsigned mask, uint64_t bits, unsigned lane, int line)
+{
+    if (mask != UINT32_MAX)
+        fail("a shuffle of less than a whole warp, at line %d", line);
+    Shuffle operands = {bits, 0, lane};
+    meet_warp(shuffle_all, &operands, line);
+    return operands.taken;
+}
+
+void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, int line)
+{
+    Product operands = {sums, a, {b0, b1}};
+    meet_warp(multiply_all, &operands, line);
+}
+
+void load_matrices(uint32_t (&fragments)[4], const void *row, bool transposed, int line)
+{
+    check_shared(row, 16);
+    Load operands = {fragments, static_cast<const uint16_t *>(row), transposed};
+    meet_warp(load_all, &operands, line);
+}
+
+} // namespace emulator

@@ -1,0 +1,167 @@
+/* Attention, with its norms, RoPE, gate and pages. */
+#include "tests/operations/mixer.h"
+
+/* Keys and values are stored as f16. A GPU rounds queries and weights to f16 too. */
+#define ATTENTION_TOLERANCE 1e-2
+
+static size_t query_stride(const struct attention_op *op)
+{
+    return (size_t)op->head_dim * (op->gated ? 2 : 1);
+}
+
+static void *load(const void *shape)
+{
+    struct attention_op *op = memcpy(host_array(1, sizeof *op), shape, sizeof *op);
+    if (op->query_norm) {
+        op->query_norm = floats_to_device(op->query_norm, op->head_dim);
+        op->key_norm = floats_to_device(op->key_norm, op->head_dim);
+    }
+    op->rope.frequencies = floats_to_device(op->rope.frequencies, op->head_dim);
+    return op;
+}
+
+static void issue(void *context, const struct batch *batch, float *const inputs[], float *out)
+{
+    struct attention_op *op = context;
+    op->queries = inputs[0];
+    op->keys = inputs[1];
+    op->values = inputs[2];
+    op->out = out;
+    backend->table->attention(backend, batch, op);
+}
+
+static void turn(double *head, const struct attention_op *op, const float *in, const float *norm,
+                 size_t token)
+{
+    for (size_t i = 0; i < op->head_dim; i++)
+        head[i] = in[i];
+    if (norm)
+        reference_norm(head, norm, op->head_dim, op->epsilon);
+    for (size_t i = 0; i < op->rope.pair_count; i++) {
+        double *x = &head[op->rope.adjacent ? 2 * i : i];
+        double *y = &head[op->rope.adjacent ? 2 * i + 1 : i + op->rope.pair_count];
+        double angle = (float)position_of(token) * op->rope.frequencies[i];
+        double turned = *x * cos(angle) - *y * sin(angle);
+        *y = (*y * cos(angle) + *x * sin(angle)) * op->rope.magnitude;
+        *x = turned * op->rope.magnitude;
+    }
+}
+
+/* `keys` is the first token's for the head. */
+static void attend(double *out, const struct attention_op *op, const double *query,
+                   const double *keys, size_t key_count)
+{
+    size_t width = (size_t)op->kv_heads * op->head_dim;
+    double total = 0;
+    for (const double *key = keys; key < keys + key_count * 2 * width; key += 2 * width) {
+        double score = 0;
+        for (size_t i = 0; i < op->head_dim; i++)
+            score += query[i] * key[i];
+        double weight = exp(score * op->scale);
+        total += weight;
+        for (size_t i = 0; i < op->head_dim; i++)
+            out[i] += weight * key[width + i];
+    }
+    for (size_t i = 0; i < op->head_dim; i++)
+        out[i] /= total;
+}
+
+static void reference(const void *shape, const float *const inputs[], size_t token_count,
+                      double *out, double *memory)
+{
+    const struct attention_op *op = shape;
+    size_t dim = op->head_dim;
+    size_t width = op->kv_heads * dim;
+    for (size_t token = 0; token < token_count; token++) {
+        double *keys = memory + token * 2 * width;
+        for (size_t i = 0; i < width; i += dim)
+            turn(keys + i, op, inputs[1] + token * width + i, op->key_norm, token);
+        for (size_t i = 0; i < width; i++)
+            keys[width + i] = inputs[2][token * width + i];
+
+        for (size_t head = 0; head < op->query_heads; head++, out += dim) {
+            const float *given = inputs[0] + (token * op->query_heads + head) * query_stride(op);
+            double query[MAX_HEAD_DIM];
+            turn(query, op, given, op->query_norm, token);
+            attend(out, op, query, memory + head / (op->query_heads / op->kv_heads) * dim,
+                   token + 1);
+            for (size_t i = 0; op->gated && i < dim; i++)
+                out[i] *= reference_sigmoid(given[dim + i]);
+        }
+    }
+}
+
+/* A gated one has norms too. */
+static void check(struct attention_op op, uint32_t token_count, const struct way *ways,
+                  size_t way_count)
+{
+    float *frequencies = host_array(op.head_dim, sizeof *frequencies);
+    for (size_t i = 0; i < op.rope.pair_count; i++)
+        frequencies[i] = powf(1e4F, -(float)i / (float)op.rope.pair_count);
+    op.rope.frequencies = frequencies;
+    op.rope.magnitude = 1.1F;
+    op.query_norm = op.gated ? random_floats(op.head_dim, 1) : NULL;
+    op.key_norm = op.gated ? random_floats(op.head_dim, 1) : NULL;
+    op.epsilon = 0.01F;
+    op.scale = 1 / sqrtf((float)op.head_dim);
+    uint32_t width = op.kv_heads * op.head_dim;
+    op.keys_offset = MIXER_OFFSET;
+    op.values_offset = MIXER_OFFSET + PAGE_TOKENS * width * sizeof(uint16_t);
+    const struct mixer mixer = {
+        .shape = &op,
+        .token_count = token_count,
+        .input_widths = {op.query_heads * query_stride(&op), width, width},
+        .output_width = op.query_heads * op.head_dim,
+        .key_halves = width,
+        .limits = {.query_heads = op.query_heads, .head_dim = op.head_dim},
+        .tolerance = ATTENTION_TOLERANCE,
+        .load = load,
+        .issue = issue,
+        .reference = reference,
+    };
+    check_mixer(&mixer, ways, way_count);
+}
+
+static void every_shape_matches(UNUSED void **state)
+{
+    static const struct attention_op shapes[] = {
+        {.query_heads = 6, .kv_heads = 1, .head_dim = 256, .gated = true, .rope.pair_count = 32},
+        {.query_heads = 4, .kv_heads = 2, .head_dim = 128, .rope.pair_count = 64},
+        {.query_heads = 3, .kv_heads = 3, .head_dim = 80, .gated = true},
+        {.query_heads = 70, .kv_heads = 1, .head_dim = 2, .rope.pair_count = 1},
+        {.query_heads = 6,
+         .kv_heads = 2,
+         .head_dim = 18,
+         .rope = {.pair_count = 7, .adjacent = true}},
+        {.query_heads = 1, .kv_heads = 1, .head_dim = 250, .gated = true, .rope.pair_count = 125},
+    };
+    static const struct way ways[] = {
+        {.chunks = {1}},
+        {.chunks = {5, 1, 1, 27, 29, 1, 2}, .companions = true},
+    };
+    for (size_t i = 0; i < COUNT_OF(shapes); i++)
+        check(shapes[i], 70, ways, COUNT_OF(ways));
+}
+
+/* Long enough for several segments of keys, with chunks that end at and around their edges. */
+static void long_contexts_match(UNUSED void **state)
+{
+    static const struct way ways[] = {
+        {.chunks = {509, 1, 1, 1, 1, 1, 7, 501, 1, 1, 1}, .companions = true},
+        {.chunks = {150}},
+        {.chunks = {500, 30, 1, 490, 4, 1}, .cramped = true},
+    };
+    check((struct attention_op){.query_heads = 2, .kv_heads = 1, .head_dim = 24, .gated = true},
+          1100, ways, COUNT_OF(ways));
+    check((struct attention_op){.query_heads = 1, .kv_heads = 1, .head_dim = 256}, 530, ways,
+          COUNT_OF(ways));
+}
+
+int test_attention(void)
+{
+    const struct CMUnitTest tests[] = {
+        TEST(every_shape_matches),
+        TEST(long_contexts_match),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

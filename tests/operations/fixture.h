@@ -1,0 +1,66 @@
+/* What the tests of a backend's operations share. One backend is open at a time. */
+#pragma once
+
+#include <math.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "worker/backend/backend.h"
+
+#include <cmocka.h> /* needs the headers above */
+
+/* The largest error of an operation in f32, as a share of the result's root mean square. */
+#define FLOAT_TOLERANCE 3e-5
+
+extern const char *device_name;
+extern struct backend *backend;
+
+/* Each runs one file's tests, and returns how many failed. */
+int test_memory(void);
+int test_rows(void);
+int test_matmul(void);
+int test_attention(void);
+int test_recurrence(void);
+int test_sample(void);
+
+/* Closes the previous one, with all its memory. */
+void open_backend(enum numerics numerics);
+/* Limits that are 0 get a value that suits most tests. */
+void prepare_backend(struct backend_limits limits);
+/* A test's teardown: closes the backend, frees host_array's memory, and resets the generator. */
+int clean_up(void **state);
+#define TEST(function) cmocka_unit_test_teardown(function, clean_up)
+
+/* Zeroed. */
+void *host_array(size_t count, size_t item_bytes);
+uint64_t random_bits(void);
+/* With mean 0, a spread of `scale`, and tails. */
+float *random_floats(size_t count, float scale);
+
+/* With no `host`, it is filled with NaN. */
+void *to_device(const void *host, size_t bytes);
+float *floats_to_device(const float *host, size_t count);
+void *from_device(const void *device, size_t bytes);
+float *floats_from_device(const float *device, size_t count);
+
+/* One span of that many rows with no memory, for the operations that need none. */
+struct batch plain_batch(uint32_t row_count);
+
+/* The tolerance is a share of the expected values' root mean square. NaN fails. */
+void assert_near(const float *values, const double *expected, size_t count, double tolerance);
+
+static inline double reference_sigmoid(double value)
+{
+    return 1 / (1 + exp(-value));
+}
+
+static inline double reference_silu(double value)
+{
+    return value * reference_sigmoid(value);
+}
+
+/* values = values / sqrt(mean(values^2) + epsilon) * weight */
+void reference_norm(double *values, const float *weight, size_t count, double epsilon);
+double *widen(const float *floats, size_t count);

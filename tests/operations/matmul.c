@@ -1,0 +1,340 @@
+/* Matrix products and embeddings, in every type of weight. The weights' values are those that
+ * tensor_to_floats gives. */
+#include "common/half.h"
+#include "tests/operations/fixture.h"
+
+struct weights {
+    struct matrix matrix;
+    const float *values;
+};
+
+/* Errors are about 5 deviations at most. The CPU rounds inputs to bytes for quantised weights. A
+ * GPU rounds both sides to f16, and a quantised weight's scale and offset too. */
+static double tolerance_of(enum tensor_type type)
+{
+    if (!backend->host_memory)
+        return tensor_is_quantised(type) ? 4e-3 : 2e-3;
+    return tensor_is_quantised(type) ? 4e-2 : FLOAT_TOLERANCE;
+}
+
+static void write_half(uint8_t *bytes, float value)
+{
+    uint16_t half = half_from_float(value);
+    memcpy(bytes, &half, sizeof half);
+}
+
+/* Any bits are a valid block, once its one or two f16 are finite. */
+static void make_block(uint8_t *block, enum tensor_type type, float scale)
+{
+    const struct tensor_format *format = &tensor_formats[type];
+    for (size_t i = 0; i < format->block_bytes; i++)
+        block[i] = (uint8_t)random_bits();
+    float step = scale * (1 + (float)(random_bits() % 1000) / 1000) / (float)(1 << format->bits);
+    step /= format->block_values > 32 ? 32 : 1;
+    write_half(block + (type == TENSOR_Q6_K ? format->block_bytes - 2 : 0), step);
+    if (format->has_minimum) {
+        float middle = step * (float)(1 << format->bits) / 2;
+        write_half(block + 2, format->block_values > 32 ? middle : -middle);
+    }
+}
+
+static const uint8_t *make_data(enum tensor_type type, size_t count, float scale)
+{
+    const struct tensor_format *format = &tensor_formats[type];
+    uint8_t *data = (uint8_t *)host_array(tensor_bytes(type, count) + 1, 1) + 1; /* misaligned */
+    const float *floats = tensor_is_quantised(type) ? NULL : random_floats(count, scale);
+    for (size_t i = 0; i < count / format->block_values; i++) {
+        uint8_t *block = data + i * format->block_bytes;
+        if (!floats)
+            make_block(block, type, scale);
+        else if (type == TENSOR_F16)
+            write_half(block, floats[i]);
+        else /* a BF16 is the last two bytes of an F32 */
+            memcpy(block, (const uint8_t *)&floats[i + 1] - format->block_bytes,
+                   format->block_bytes);
+    }
+    return data;
+}
+
+static struct weights *load(enum tensor_type type, size_t rows, size_t columns, float scale)
+{
+    const struct tensor tensor = {
+        .name = "weights",
+        .type = type,
+        .rank = 2,
+        .shape = {rows, columns},
+        .data = make_data(type, rows * columns, scale),
+        .bytes = tensor_bytes(type, rows * columns),
+    };
+    float *values = host_array(rows * columns, sizeof *values);
+    tensor_to_floats(values, type, tensor.data, rows * columns);
+    struct weights *weights = host_array(1, sizeof *weights);
+    weights->values = values;
+    struct error error;
+    if (!backend->table->load_matrix(backend, &weights->matrix, &tensor, &error))
+        fail_msg("%s", error.message);
+    return weights;
+}
+
+/* The fewest columns from 1101 on that the type allows. */
+static size_t awkward_columns(enum tensor_type type)
+{
+    return round_up(1101, tensor_formats[type].block_values);
+}
+
+static void issue_matmul(void *op, UNUSED const struct batch *batch)
+{
+    backend->table->matmul(backend, op);
+}
+
+static void run_matmul(struct matmul_op *op)
+{
+    struct batch batch = plain_batch(op->row_count);
+    backend->table->run(backend, &batch, issue_matmul, op);
+}
+
+/* Adds to `before`, if there is one. */
+static float *multiply(const struct weights *weights, const float *in, uint32_t tokens,
+                       const float *before)
+{
+    const struct matrix *matrix = &weights->matrix;
+    struct matmul_op op = {
+        .in = floats_to_device(in, (size_t)tokens * matrix->columns),
+        .row_count = tokens,
+        .product_count = 1,
+        .products = {{floats_to_device(before, (size_t)tokens * matrix->rows), matrix}},
+        .accumulate = before != NULL,
+    };
+    run_matmul(&op);
+    return floats_from_device(op.products[0].out, (size_t)tokens * matrix->rows);
+}
+
+/* Each token is held to its own magnitude. */
+static void assert_product(const float *out, const struct weights *weights, const float *in,
+                           size_t tokens, const float *before)
+{
+    size_t rows = weights->matrix.rows;
+    size_t columns = weights->matrix.columns;
+    double *expected = host_array(rows, sizeof *expected);
+    for (size_t token = 0; token < tokens; token++) {
+        for (size_t row = 0; row < rows; row++) {
+            double sum = before ? before[token * rows + row] : 0;
+            for (size_t i = 0; i < columns; i++)
+                sum += (double)weights->values[row * columns + i] * in[token * columns + i];
+            expected[row] = sum;
+        }
+        assert_near(out + token * rows, expected, rows, tolerance_of(weights->matrix.type));
+    }
+}
+
+static void every_type_matches_in_every_batch(UNUSED void **state)
+{
+    enum { ROWS = 77, TOKENS = 133 };
+    static const uint32_t batches[] = {1, 8, 9, 35, 66};
+    for (enum tensor_type type = 0; type < TENSOR_TYPE_COUNT; type++) {
+        size_t columns = awkward_columns(type);
+        open_backend(NUMERICS_EXACT);
+        const struct weights *weights = load(type, ROWS, columns, 0.05F);
+        prepare_backend((struct backend_limits){.rows = TOKENS, .columns = columns});
+        const float *in = random_floats(TOKENS * columns, 1);
+        const float *out = multiply(weights, in, TOKENS, NULL);
+        assert_product(out, weights, in, TOKENS, NULL);
+
+        for (size_t i = 0; i < COUNT_OF(batches); i++) {
+            size_t first = 3 * i + 1;
+            assert_memory_equal(multiply(weights, in + first * columns, batches[i], NULL),
+                                out + first * ROWS, batches[i] * ROWS * sizeof *out);
+        }
+    }
+}
+
+static void small_shapes_match(UNUSED void **state)
+{
+    static const uint32_t shapes[][2] = {{40, 1}, {33, 31}, {129, 128}, {64, 129}};
+    open_backend(NUMERICS_EXACT);
+    const struct weights *weights[COUNT_OF(shapes)];
+    for (size_t i = 0; i < COUNT_OF(shapes); i++)
+        weights[i] = load(TENSOR_BF16, shapes[i][0], shapes[i][1], 1);
+    prepare_backend((struct backend_limits){.columns = 129});
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        const float *in = random_floats(3 * (size_t)shapes[i][1], 1);
+        assert_product(multiply(weights[i], in, 3, NULL), weights[i], in, 3, NULL);
+    }
+}
+
+/* They have enough rows that no backend can keep the sums of all their parts at once. */
+static void products_of_one_input_equal_separate_ones(UNUSED void **state)
+{
+    enum { COLUMNS = 1280, TOKENS = 34 };
+    static const enum tensor_type types[] = {TENSOR_Q6_K, TENSOR_F32, TENSOR_Q4_K, TENSOR_Q8_0};
+    static const uint32_t rows[] = {1500, 1, 1500, 19};
+    open_backend(NUMERICS_EXACT);
+    const struct weights *weights[MATMUL_MAX_PRODUCTS];
+    for (size_t i = 0; i < MATMUL_MAX_PRODUCTS; i++)
+        weights[i] = load(types[i], rows[i], COLUMNS, 0.05F);
+    prepare_backend((struct backend_limits){.rows = TOKENS, .columns = COLUMNS});
+
+    const float *in = random_floats(TOKENS * COLUMNS, 1);
+    const float *before = random_floats(TOKENS * 1500, 1);
+    struct matmul_op op = {floats_to_device(in, TOKENS * COLUMNS), TOKENS, MATMUL_MAX_PRODUCTS,
+                           .accumulate = true};
+    for (size_t i = 0; i < MATMUL_MAX_PRODUCTS; i++)
+        op.products[i] =
+            (struct product){floats_to_device(before, TOKENS * rows[i]), &weights[i]->matrix};
+    run_matmul(&op);
+    for (size_t i = 0; i < MATMUL_MAX_PRODUCTS; i++) {
+        const float *out = floats_from_device(op.products[i].out, TOKENS * rows[i]);
+        assert_memory_equal(out, multiply(weights[i], in, 2, before), 2 * rows[i] * sizeof *out);
+        if (rows[i] > 100)
+            assert_product(out, weights[i], in, TOKENS, before);
+    }
+}
+
+/* Tokens of very different magnitudes, far past both ends of f16's range, and one of zeros. */
+static float *wild_floats(size_t tokens, size_t width, float scale)
+{
+    static const float magnitudes[] = {1, 3e4F, 1e-12F, 0, 1e12F, 1e-3F, 7e5F};
+    float *floats = random_floats(tokens * width, scale);
+    for (size_t i = 0; i < tokens * width; i++)
+        floats[i] *= magnitudes[i / width % COUNT_OF(magnitudes)];
+    return floats;
+}
+
+static void check_range(enum numerics numerics, enum tensor_type type, float scale, size_t rows,
+                        size_t tokens)
+{
+    size_t columns = awkward_columns(type);
+    open_backend(numerics);
+    const struct weights *weights = load(type, rows, columns, scale);
+    prepare_backend((struct backend_limits){.rows = tokens, .columns = columns});
+    const float *in = wild_floats(tokens, columns, 1);
+    const float *before = wild_floats(tokens, rows, scale * 30);
+    assert_product(multiply(weights, in, tokens, before), weights, in, tokens, before);
+    if (rows < 100)
+        assert_product(multiply(weights, in, tokens, NULL), weights, in, tokens, NULL);
+}
+
+static void magnitudes_need_not_suit_f16(UNUSED void **state)
+{
+    check_range(NUMERICS_EXACT, TENSOR_BF16, 1e9F, 40, 7);
+    check_range(NUMERICS_EXACT, TENSOR_BF16, 1e-9F, 40, 7);
+    check_range(NUMERICS_EXACT, TENSOR_F16, 1e-5F, 40, 7);
+    check_range(NUMERICS_EXACT, TENSOR_Q5_K, 0.05F, 40, 7);
+}
+
+static void fast_numerics_match(UNUSED void **state)
+{
+    check_range(NUMERICS_FAST, TENSOR_BF16, 1e6F, 45, 70);
+    check_range(NUMERICS_FAST, TENSOR_Q6_K, 0.05F, 45, 257);
+    check_range(NUMERICS_FAST, TENSOR_Q4_1, 0.05F, 925, 256); /* dequantised in pieces */
+}
+
+static void a_nan_stays_in_its_token(UNUSED void **state)
+{
+    enum { ROWS = 20, COLUMNS = 256 };
+    static const enum tensor_type types[] = {TENSOR_F16, TENSOR_Q4_0, TENSOR_Q4_K};
+    for (size_t i = 0; i < COUNT_OF(types); i++) {
+        open_backend(NUMERICS_EXACT);
+        const struct weights *weights = load(types[i], ROWS, COLUMNS, 1);
+        prepare_backend((struct backend_limits){.columns = COLUMNS});
+        float *in = random_floats(3 * COLUMNS, 1);
+        in[5] = NAN;
+        in[COLUMNS + 5] = INFINITY;
+        const float *out = multiply(weights, in, 3, NULL);
+        for (size_t j = 0; j < 2 * ROWS; j++)
+            assert_false(isfinite(out[j]));
+        assert_product(out + 2 * ROWS, weights, in + 2 * COLUMNS, 1, NULL);
+    }
+}
+
+struct chain {
+    struct norm_op norm;
+    struct swiglu_op swiglu; /* optional, and so is the next */
+    struct steer_op steer;
+    struct matmul_op matmul;
+};
+
+static void issue_chain(void *context, const struct batch *batch)
+{
+    const struct chain *chain = context;
+    backend->table->norm(backend, &chain->norm);
+    if (chain->swiglu.gate)
+        backend->table->swiglu(backend, batch, &chain->swiglu);
+    if (chain->steer.residual)
+        backend->table->steer(backend, batch, &chain->steer);
+    backend->table->matmul(backend, &chain->matmul);
+}
+
+/* A backend may prepare a product's input while it makes it. That must never show. */
+static void a_product_sees_what_came_just_before(UNUSED void **state)
+{
+    enum { ROWS = 20, WIDTH = 150, TOKENS = 7, COUNT = TOKENS * WIDTH };
+    open_backend(NUMERICS_EXACT);
+    const struct weights *weights = load(TENSOR_F16, ROWS, WIDTH, 1);
+    prepare_backend((struct backend_limits){.columns = WIDTH, .steering_count = 1});
+    const float *other = floats_to_device(wild_floats(TOKENS, WIDTH, 1), COUNT);
+    struct batch batch = plain_batch(TOKENS);
+    batch.steering_count = 1;
+    batch.steering = random_floats(TOKENS, 1);
+    for (int steps = 0; steps < 4; steps++) {
+        float *rows = floats_to_device(random_floats(COUNT, 1), COUNT);
+        struct chain chain = {
+            {rows, rows, other, TOKENS, WIDTH, 1e-6F},
+            {steps & 1 ? rows : NULL, other, WIDTH},
+            {steps & 2 ? rows : NULL, other, WIDTH, false},
+            {rows, TOKENS, 1, {{floats_to_device(NULL, TOKENS * ROWS), &weights->matrix}}, false},
+        };
+        backend->table->run(backend, &batch, issue_chain, &chain);
+        const float *out = floats_from_device(chain.matmul.products[0].out, TOKENS * ROWS);
+        assert_memory_equal(out, multiply(weights, floats_from_device(rows, COUNT), TOKENS, NULL),
+                            TOKENS * ROWS * sizeof *out);
+    }
+}
+
+static void issue_embed(void *context, const struct batch *batch)
+{
+    const struct product *embedding = context;
+    backend->table->embed(backend, batch, embedding->out, embedding->matrix);
+}
+
+static void check_embed(enum tensor_type type, uint32_t rows)
+{
+    const uint32_t tokens[] = {rows - 1, 0, 17, 17, rows / 2};
+    size_t columns = awkward_columns(type);
+    open_backend(NUMERICS_EXACT);
+    const struct weights *weights = load(type, rows, columns, 0.05F);
+    prepare_backend((struct backend_limits){.columns = columns});
+    struct batch batch = plain_batch(COUNT_OF(tokens));
+    batch.tokens = tokens;
+    struct product embedding = {floats_to_device(NULL, COUNT_OF(tokens) * columns),
+                                &weights->matrix};
+    backend->table->run(backend, &batch, issue_embed, &embedding);
+
+    const float *out = floats_from_device(embedding.out, COUNT_OF(tokens) * columns);
+    bool exact = backend->host_memory || type == TENSOR_F16 || type == TENSOR_BF16;
+    for (size_t i = 0; i < COUNT_OF(tokens); i++)
+        assert_near(out + i * columns, widen(weights->values + tokens[i] * columns, columns),
+                    columns, exact ? 0 : 2 * tolerance_of(type));
+}
+
+static void every_type_embeds(UNUSED void **state)
+{
+    for (enum tensor_type type = 0; type < TENSOR_TYPE_COUNT; type++)
+        check_embed(type, 37);
+    check_embed(TENSOR_BF16, 7500); /* loaded in pieces */
+}
+
+int test_matmul(void)
+{
+    const struct CMUnitTest tests[] = {
+        TEST(every_type_matches_in_every_batch),
+        TEST(small_shapes_match),
+        TEST(products_of_one_input_equal_separate_ones),
+        TEST(magnitudes_need_not_suit_f16),
+        TEST(fast_numerics_match),
+        TEST(a_nan_stays_in_its_token),
+        TEST(a_product_sees_what_came_just_before),
+        TEST(every_type_embeds),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,310 @@
+#include "tests/operations/mixer.h"
+
+#include "common/half.h"
+
+enum {
+    READERS = 3,
+    SUBJECT = 1, /* between the others */
+    SLOTS = 2 * READERS,
+    SNAPSHOTS = 5,
+    STATE_BLOCK_BYTES = 3 * SEGMENT_ALIGNMENT, /* so that snapshots cross many edges */
+    POISON = 0xff,
+};
+
+/* What a reading leaves. */
+struct result {
+    float *out;
+    uint16_t *pages;              /* [token, keys and values] */
+    float *states[SNAPSHOTS + 1]; /* the last is the slot's */
+};
+
+struct reading {
+    const struct mixer *mixer;
+    const struct way *way;
+    const float *const *inputs;
+    void *op;
+    struct storage storage;
+    uint32_t page_count;      /* of a reader */
+    uint32_t snapshot_blocks; /* of each */
+    uint32_t block_count;
+    uint32_t *block_ids;
+    uint32_t done[READERS];
+    uint32_t slots[READERS];
+    float *device_inputs[MAX_INPUTS];
+    float *device_out;
+    struct result result;
+};
+
+/* How many tokens come before each snapshot, and before the end. */
+static uint32_t tokens_at(const struct mixer *mixer, size_t snapshot)
+{
+    const uint32_t counts[SNAPSHOTS + 1] = {1, 2, 16, 17, mixer->token_count, mixer->token_count};
+    return counts[snapshot];
+}
+
+static size_t values_offset(const struct mixer *mixer)
+{
+    return MIXER_OFFSET + PAGE_TOKENS * mixer->key_halves * sizeof(uint16_t);
+}
+
+static size_t most_rows(const struct mixer *mixer)
+{
+    return (size_t)READERS * mixer->token_count;
+}
+
+static void lay_out(struct reading *reading)
+{
+    const struct mixer *mixer = reading->mixer;
+    size_t state_bytes = mixer->state_floats * sizeof(float);
+    size_t page_bytes = 2 * values_offset(mixer);
+    reading->storage.slot_bytes = round_up(state_bytes, SEGMENT_ALIGNMENT) + 2 * MIXER_OFFSET;
+    reading->storage.block_bytes = mixer->key_halves > 0 ? page_bytes : STATE_BLOCK_BYTES;
+    reading->page_count = divide_up(mixer->token_count, PAGE_TOKENS);
+    reading->snapshot_blocks = divide_up(reading->storage.slot_bytes, reading->storage.block_bytes);
+    reading->block_count = READERS * reading->page_count + SNAPSHOTS * reading->snapshot_blocks;
+    reading->block_ids = host_array(reading->block_count, sizeof(uint32_t));
+    for (uint32_t i = 0; i < reading->block_count; i++)
+        reading->block_ids[i] = reading->block_count - 1 - i;
+}
+
+static void start(struct reading *reading)
+{
+    const struct mixer *mixer = reading->mixer;
+    struct storage *storage = &reading->storage;
+    lay_out(reading);
+    open_backend(NUMERICS_EXACT);
+    struct backend_limits limits = mixer->limits;
+    limits.rows = most_rows(mixer);
+    limits.spans = READERS + 1;
+    limits.snapshots = SNAPSHOTS;
+    limits.block_ids = reading->block_count;
+    limits.context_tokens = mixer->token_count;
+    limits.columns = mixer->output_width;
+    if (reading->way->cramped) {
+        limits.query_heads = 256;
+        limits.head_dim = MAX_HEAD_DIM;
+    }
+    prepare_backend(limits);
+
+    reading->op = mixer->load(mixer->shape);
+    storage->blocks = to_device(NULL, reading->block_count * storage->block_bytes);
+    storage->slots = to_device(NULL, SLOTS * storage->slot_bytes);
+    for (uint32_t i = 0; i < READERS; i++) {
+        reading->slots[i] = i;
+        backend->table->clear(backend, storage->slots + i * storage->slot_bytes + MIXER_OFFSET,
+                              mixer->state_floats * sizeof(float));
+    }
+    for (size_t i = 0; i < MAX_INPUTS && mixer->input_widths[i] > 0; i++)
+        reading->device_inputs[i] = floats_to_device(NULL, limits.rows * mixer->input_widths[i]);
+    reading->device_out = floats_to_device(NULL, limits.rows * mixer->output_width);
+    reading->result.out = host_array(mixer->token_count, mixer->output_width * sizeof(float));
+}
+
+struct arrays {
+    uint32_t *positions;
+    uint32_t *row_spans;
+    struct output *outputs;
+    struct span spans[READERS + 1];
+    struct snapshot snapshots[SNAPSHOTS];
+};
+
+static void add_snapshots(struct reading *reading, struct batch *batch, struct arrays *arrays,
+                          struct span *span)
+{
+    for (uint32_t i = 0; i < SNAPSHOTS; i++) {
+        uint32_t in_span = tokens_at(reading->mixer, i) - 1 - span->start_token;
+        uint32_t first_block = READERS * reading->page_count + i * reading->snapshot_blocks;
+        if (in_span < span->row_count)
+            arrays->snapshots[span->snapshot_count++] =
+                (struct snapshot){span->first_row + in_span, first_block};
+    }
+    batch->snapshot_count = span->snapshot_count;
+}
+
+/* A companion reads the subject's tokens from the end. */
+static struct span *add_span(struct reading *reading, struct batch *batch, struct arrays *arrays,
+                             uint32_t reader, uint32_t row_count)
+{
+    const struct mixer *mixer = reading->mixer;
+    uint32_t done = reading->done[reader];
+    struct span *span = &arrays->spans[batch->span_count];
+    *span = (struct span){
+        .first_row = batch->row_count,
+        .row_count = MIN(row_count, mixer->token_count - done),
+        .start_token = done,
+        .first_page = reader * reading->page_count,
+        .slot_in = reading->slots[reader],
+        .slot_out = (reading->slots[reader] + (reading->way->two_slots ? READERS : 0)) % SLOTS,
+    };
+    size_t first_token = reader == SUBJECT ? done : mixer->token_count - done - span->row_count;
+    for (size_t i = 0; i < MAX_INPUTS && mixer->input_widths[i] > 0; i++) {
+        size_t width = mixer->input_widths[i];
+        backend->table->upload(backend, reading->device_inputs[i] + span->first_row * width,
+                               reading->inputs[i] + first_token * width,
+                               span->row_count * width * sizeof(float));
+    }
+    for (uint32_t i = 0; i < span->row_count; i++) {
+        uint32_t row = batch->row_count++;
+        arrays->positions[row] = position_of(done + i);
+        arrays->row_spans[row] = batch->span_count;
+        arrays->outputs[batch->output_count++] = (struct output){batch->span_count, row};
+    }
+    batch->span_count++;
+    reading->done[reader] += span->row_count;
+    reading->slots[reader] = span->row_count > 0 ? span->slot_out : span->slot_in;
+    return span;
+}
+
+static void issue(void *context, const struct batch *batch)
+{
+    struct reading *reading = context;
+    reading->mixer->issue(reading->op, batch, reading->device_inputs, reading->device_out);
+}
+
+/* A chunk of one token makes a plain decode step, which a backend may replay. */
+static void read_chunk(struct reading *reading, struct arrays *arrays, uint32_t size, uint32_t step)
+{
+    struct batch batch = {
+        .storage = reading->storage,
+        .tokens = arrays->positions,
+        .positions = arrays->positions,
+        .row_spans = arrays->row_spans,
+        .spans = arrays->spans,
+        .snapshots = arrays->snapshots,
+        .outputs = arrays->outputs,
+        .block_id_count = reading->block_count,
+        .block_ids = reading->block_ids,
+    };
+    if (reading->way->companions)
+        add_span(reading, &batch, arrays, 0, size == 1 ? 1 : step % 3 * 9);
+    struct span *span = add_span(reading, &batch, arrays, SUBJECT, size);
+    add_snapshots(reading, &batch, arrays, span);
+    if (reading->way->companions)
+        add_span(reading, &batch, arrays, 2, 1);
+    backend->table->run(backend, &batch, issue, reading);
+
+    size_t width = reading->mixer->output_width;
+    backend->table->download(backend, reading->result.out + span->start_token * width,
+                             reading->device_out + span->first_row * width,
+                             span->row_count * width * sizeof(float));
+}
+
+/* Moves bytes out of a copy of the device's memory, and leaves poison in their place. */
+static void take(void *to, uint8_t *from, size_t bytes)
+{
+    if (to)
+        memcpy(to, from, bytes);
+    memset(from, POISON, bytes);
+}
+
+static void assert_all_poison(const uint8_t *bytes, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (bytes[i] != POISON)
+            fail_msg("byte %zu was written, and is not the operation's", i);
+    }
+}
+
+static uint8_t *block_at(const struct reading *reading, uint8_t *blocks, size_t place)
+{
+    return blocks + reading->block_ids[place] * reading->storage.block_bytes;
+}
+
+static void take_pages(struct reading *reading, uint8_t *blocks)
+{
+    const struct mixer *mixer = reading->mixer;
+    size_t bytes = mixer->key_halves * sizeof(uint16_t);
+    reading->result.pages = host_array(mixer->token_count, 2 * bytes);
+    for (size_t reader = 0; reader < READERS; reader++) {
+        for (size_t i = 0; i < 2 * (size_t)reading->done[reader]; i++) {
+            size_t token = i / 2;
+            uint8_t *page =
+                block_at(reading, blocks, reader * reading->page_count + token / PAGE_TOKENS);
+            size_t offset = i % 2 == 0 ? MIXER_OFFSET : values_offset(mixer);
+            take(reader == SUBJECT ? reading->result.pages + i * mixer->key_halves : NULL,
+                 page + offset + token % PAGE_TOKENS * bytes, bytes);
+        }
+    }
+}
+
+static void take_memory(struct reading *reading)
+{
+    const struct storage *storage = &reading->storage;
+    size_t count = reading->mixer->state_floats;
+    uint8_t *blocks = from_device(storage->blocks, reading->block_count * storage->block_bytes);
+    uint8_t *slots = from_device(storage->slots, SLOTS * storage->slot_bytes);
+    take_pages(reading, blocks);
+    for (size_t i = 0; i <= SNAPSHOTS; i++)
+        reading->result.states[i] = host_array(count, sizeof(float));
+    for (size_t i = 0; i < SNAPSHOTS * count; i++) {
+        size_t byte = MIXER_OFFSET + i % count * sizeof(float);
+        size_t place = READERS * reading->page_count + i / count * reading->snapshot_blocks;
+        uint8_t *block = block_at(reading, blocks, place + byte / storage->block_bytes);
+        take(&reading->result.states[i / count][i % count], block + byte % storage->block_bytes,
+             sizeof(float));
+    }
+    for (size_t slot = 0; slot < (reading->way->two_slots ? SLOTS : READERS); slot++)
+        take(slot == reading->slots[SUBJECT] ? reading->result.states[SNAPSHOTS] : NULL,
+             slots + slot * storage->slot_bytes + MIXER_OFFSET, count * sizeof(float));
+    assert_all_poison(blocks, reading->block_count * storage->block_bytes);
+    assert_all_poison(slots, SLOTS * storage->slot_bytes);
+}
+
+static struct result read_all(const struct mixer *mixer, const float *const inputs[],
+                              const struct way *way)
+{
+    struct reading reading = {.mixer = mixer, .way = way, .inputs = inputs};
+    struct arrays arrays = {
+        .positions = host_array(most_rows(mixer), sizeof(uint32_t)),
+        .row_spans = host_array(most_rows(mixer), sizeof(uint32_t)),
+        .outputs = host_array(most_rows(mixer), sizeof(struct output)),
+    };
+    start(&reading);
+    size_t chunk = 0;
+    for (uint32_t step = 0; reading.done[SUBJECT] < mixer->token_count; step++) {
+        read_chunk(&reading, &arrays, way->chunks[chunk], step);
+        chunk = chunk + 1 < MAX_CHUNKS && way->chunks[chunk + 1] > 0 ? chunk + 1 : 0;
+    }
+    take_memory(&reading);
+    return reading.result;
+}
+
+static void assert_matches_reference(const struct result *result, const struct mixer *mixer,
+                                     const float *const inputs[])
+{
+    size_t half_count = (size_t)mixer->token_count * 2 * mixer->key_halves;
+    for (size_t i = mixer->state_floats > 0 ? 0 : SNAPSHOTS; i <= SNAPSHOTS; i++) {
+        size_t tokens = tokens_at(mixer, i);
+        double *out = host_array(tokens * mixer->output_width, sizeof *out);
+        double *memory = host_array(mixer->state_floats + half_count, sizeof *memory);
+        mixer->reference(mixer->shape, inputs, tokens, out, memory);
+        for (size_t first = 0; first < tokens * mixer->output_width; first += mixer->output_width)
+            assert_near(result->out + first, out + first, mixer->output_width, mixer->tolerance);
+        assert_near(result->states[i], memory, mixer->state_floats, mixer->tolerance);
+
+        float *cached = host_array(half_count, sizeof *cached);
+        for (size_t j = 0; j < half_count; j++)
+            cached[j] = half_to_float(result->pages[j]);
+        assert_near(cached, memory, half_count, mixer->tolerance);
+    }
+}
+
+void check_mixer(const struct mixer *mixer, const struct way *ways, size_t way_count)
+{
+    const float *inputs[MAX_INPUTS];
+    for (size_t i = 0; i < MAX_INPUTS; i++)
+        inputs[i] = random_floats((size_t)mixer->token_count * mixer->input_widths[i], 1);
+    struct result whole = read_all(mixer, inputs, &(struct way){.chunks = {mixer->token_count}});
+    assert_matches_reference(&whole, mixer, inputs);
+
+    size_t tokens = mixer->token_count;
+    for (size_t i = 0; i < way_count; i++) {
+        struct result other = read_all(mixer, inputs, &ways[i]);
+        assert_memory_equal(other.out, whole.out, tokens * mixer->output_width * sizeof(float));
+        assert_memory_equal(other.pages, whole.pages,
+                            tokens * 2 * mixer->key_halves * sizeof(uint16_t));
+        for (size_t j = 0; j <= SNAPSHOTS; j++)
+            assert_memory_equal(other.states[j], whole.states[j],
+                                mixer->state_floats * sizeof(float));
+    }
+}

@@ -1,0 +1,43 @@
+/* Tests an operation that remembers earlier tokens. A sequence is read whole and held against the
+ * reference. Then it is read in other ways, which must give the same bits: outputs, pages, final
+ * state and snapshots. All memory starts as NaN, and what is not the operation's must stay so. */
+#pragma once
+
+#include "tests/operations/fixture.h"
+
+enum { MAX_INPUTS = 4, MAX_CHUNKS = 16, MIXER_OFFSET = SEGMENT_ALIGNMENT };
+
+struct mixer {
+    const void *shape;
+    uint32_t token_count;
+    uint32_t input_widths[MAX_INPUTS];
+    uint32_t output_width;
+    /* It has one or the other, at MIXER_OFFSET: state, or keys and then values for a page. */
+    uint32_t state_floats;
+    uint32_t key_halves; /* of a token */
+    struct backend_limits limits;
+    double tolerance;
+
+    /* Uploads the weights, and returns the operation. */
+    void *(*load)(const void *shape);
+    void (*issue)(void *op, const struct batch *batch, float *const inputs[], float *out);
+    /* Of the first `token_count` tokens. `memory` is the state after them, or each one's keys and
+     * values. Both it and `out` start as zeros. */
+    void (*reference)(const void *shape, const float *const inputs[], size_t token_count,
+                      double *out, double *memory);
+};
+
+struct way {
+    uint32_t chunks[MAX_CHUNKS]; /* their sizes go round, up to the first 0 */
+    bool companions;             /* other sequences share each batch */
+    bool two_slots;              /* slot_out is never slot_in */
+    bool cramped;                /* the limits are so wide that little scratch memory is left */
+};
+
+/* Unlike its place, so that the two cannot be confused. */
+static inline uint32_t position_of(size_t token)
+{
+    return (uint32_t)(token * 3 + 1000);
+}
+
+void check_mixer(const struct mixer *mixer, const struct way *ways, size_t way_count);

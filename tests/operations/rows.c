@@ -1,0 +1,174 @@
+/* The operations that treat each row on its own. */
+#include "tests/operations/fixture.h"
+
+enum { ROWS = 5, DIRECTIONS = 3 };
+
+static const uint32_t widths[] = {1, 7, 64, 257, 9001};
+
+static void issue_norm(void *op, UNUSED const struct batch *batch)
+{
+    backend->table->norm(backend, op);
+}
+
+static void issue_swiglu(void *op, const struct batch *batch)
+{
+    backend->table->swiglu(backend, batch, op);
+}
+
+static void issue_steer(void *op, const struct batch *batch)
+{
+    backend->table->steer(backend, batch, op);
+}
+
+static void issue_collect(void *op, const struct batch *batch)
+{
+    backend->table->collect(backend, batch, op);
+}
+
+/* Some of the widths are past the limit on columns, and so are no product's input. */
+static void start(void)
+{
+    open_backend(NUMERICS_EXACT);
+    prepare_backend((struct backend_limits){.columns = 300, .steering_count = DIRECTIONS});
+}
+
+static void run_rows(pass_function *issue, void *op, uint32_t row_count)
+{
+    struct batch batch = plain_batch(row_count);
+    backend->table->run(backend, &batch, issue, op);
+}
+
+static void norm_matches(UNUSED void **state)
+{
+    start();
+    for (size_t i = 0; i < COUNT_OF(widths); i++) {
+        size_t width = widths[i];
+        float *in = random_floats(ROWS * width, 0.01F); /* so that epsilon matters */
+        const float *weight = random_floats(width, 1);
+        double *expected = widen(in, ROWS * width);
+        for (size_t row = 0; row < ROWS; row++)
+            reference_norm(expected + row * width, weight, width, 1e-4);
+
+        struct norm_op op = {floats_to_device(NULL, ROWS * width),
+                             floats_to_device(in, ROWS * width),
+                             floats_to_device(weight, width),
+                             ROWS,
+                             width,
+                             1e-4F};
+        run_rows(issue_norm, &op, ROWS);
+        const float *out = floats_from_device(op.out, ROWS * width);
+        assert_near(out, expected, ROWS * width, FLOAT_TOLERANCE);
+
+        /* The last row alone, and in place. */
+        op.in = op.out = floats_to_device(in + (ROWS - 1) * width, width);
+        op.row_count = 1;
+        run_rows(issue_norm, &op, 1);
+        assert_memory_equal(floats_from_device(op.out, width), out + (ROWS - 1) * width,
+                            width * sizeof *out);
+    }
+}
+
+static void swiglu_matches(UNUSED void **state)
+{
+    start();
+    for (size_t i = 0; i < COUNT_OF(widths); i++) {
+        size_t count = (size_t)ROWS * widths[i];
+        float *gate = random_floats(count, 4);
+        const float *up = random_floats(count, 1);
+        gate[0] = -200; /* past the range of exp */
+        gate[1] = 100;
+        double *expected = widen(up, count);
+        for (size_t j = 0; j < count; j++)
+            expected[j] *= reference_silu(gate[j]);
+
+        struct swiglu_op op = {floats_to_device(gate, count), floats_to_device(up, count),
+                               widths[i]};
+        run_rows(issue_swiglu, &op, ROWS);
+        assert_near(floats_from_device(op.gate, count), expected, count, FLOAT_TOLERANCE);
+    }
+}
+
+static void reference_steer(double *row, const float *direction, size_t width, double scale,
+                            bool project)
+{
+    double dot = 0;
+    for (size_t i = 0; i < width; i++)
+        dot += row[i] * direction[i];
+    for (size_t i = 0; i < width; i++)
+        row[i] += (project ? -dot : 1) * scale * direction[i];
+}
+
+static void check_steer(size_t width, bool project)
+{
+    static const float scales[ROWS][DIRECTIONS] = {{1, 0, -2}, {0}, {0.5F, 0, 0}, {0, 0, 1}, {3}};
+    const float *in = random_floats(ROWS * width, 1);
+    float *directions = random_floats(DIRECTIONS * width, 1 / sqrtf((float)width));
+    directions[width] = NAN; /* in the one that no row uses */
+    double *expected = widen(in, ROWS * width);
+    for (size_t i = 0; i < ROWS * DIRECTIONS; i++) {
+        size_t row = i / DIRECTIONS;
+        size_t d = i % DIRECTIONS;
+        if (scales[row][d] != 0)
+            reference_steer(expected + row * width, directions + d * width, width, scales[row][d],
+                            project);
+    }
+
+    struct steer_op op = {floats_to_device(in, ROWS * width),
+                          floats_to_device(directions, DIRECTIONS * width), width, project};
+    struct batch batch = plain_batch(ROWS);
+    batch.steering_count = DIRECTIONS;
+    batch.steering = &scales[0][0];
+    backend->table->run(backend, &batch, issue_steer, &op);
+    const float *out = floats_from_device(op.residual, ROWS * width);
+    assert_near(out, expected, ROWS * width, FLOAT_TOLERANCE);
+    assert_memory_equal(out + width, in + width, width * sizeof *out);
+}
+
+static void steer_matches(UNUSED void **state)
+{
+    start();
+    for (size_t i = 0; i < COUNT_OF(widths); i++) {
+        check_steer(widths[i], false);
+        check_steer(widths[i], true);
+    }
+}
+
+/* recurrence.c tests the rest of `collect`. */
+static void collect_reads_stored_rows_first(UNUSED void **state)
+{
+    enum { WIDTH = SEGMENT_ALIGNMENT / sizeof(float) };
+    start();
+    const float *slots = random_floats(3 * WIDTH, 1);
+    const float *in = random_floats(2 * WIDTH, 1);
+    const struct span spans[] = {{.row_count = 2}, {.first_row = 2, .slot_in = 1, .slot_out = 2}};
+    const struct output outputs[] = {{1, ROW_STORED}, {0, 0}, {0, ROW_STORED}};
+    struct batch batch = plain_batch(2);
+    batch.storage.slots = to_device(slots, 3 * SEGMENT_ALIGNMENT);
+    batch.storage.slot_bytes = SEGMENT_ALIGNMENT;
+    batch.spans = spans;
+    batch.span_count = COUNT_OF(spans);
+    batch.outputs = outputs;
+    batch.output_count = COUNT_OF(outputs);
+    struct collect_op op = {floats_to_device(NULL, 3 * WIDTH), floats_to_device(in, 2 * WIDTH),
+                            WIDTH, 0};
+    backend->table->run(backend, &batch, issue_collect, &op);
+
+    const float *out = floats_from_device(op.out, 3 * WIDTH);
+    assert_memory_equal(out, slots + WIDTH, SEGMENT_ALIGNMENT);
+    assert_memory_equal(out + WIDTH, in, SEGMENT_ALIGNMENT);
+    assert_memory_equal(out + 2 * WIDTH, slots, SEGMENT_ALIGNMENT);
+    const float *after = from_device(batch.storage.slots, 3 * SEGMENT_ALIGNMENT);
+    assert_memory_equal(after, in + WIDTH, SEGMENT_ALIGNMENT);
+    assert_memory_equal(after + WIDTH, slots + WIDTH, 2 * SEGMENT_ALIGNMENT);
+}
+
+int test_rows(void)
+{
+    const struct CMUnitTest tests[] = {
+        TEST(norm_matches),
+        TEST(swiglu_matches),
+        TEST(steer_matches),
+        TEST(collect_reads_stored_rows_first),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,237 @@
+/* The sampler, against the rules of struct draw done by sorting. */
+#include "tests/operations/fixture.h"
+
+enum { MAX_ROWS = 24, MAX_WIDTH = 70001 };
+
+/* How far a backend's exp may move the edge between two tokens, as a share of the total weight. */
+#define EDGE_SLACK 1e-5
+
+struct ranked {
+    uint32_t token;
+    double logit;
+};
+
+static int compare_ranks(const void *first, const void *second)
+{
+    const struct ranked *a = first;
+    const struct ranked *b = second;
+    if (a->logit != b->logit)
+        return a->logit > b->logit ? -1 : 1;
+    return a->token < b->token ? -1 : 1;
+}
+
+static struct ranked *rank(const float *logits, size_t count, const struct draw *draw)
+{
+    struct ranked *ranks = host_array(count, sizeof *ranks);
+    for (uint32_t token = 0; token < count; token++)
+        ranks[token] = (struct ranked){token, logits[token]};
+    for (size_t i = 0; i < draw->adjustment_count; i++) {
+        const struct adjustment *change = &draw->adjustments[i];
+        float logit = logits[change->token];
+        ranks[change->token].logit =
+            (logit > 0 ? logit / change->penalty : logit * change->penalty) + change->bias;
+    }
+    qsort(ranks, count, sizeof *ranks, compare_ranks);
+    return ranks;
+}
+
+/* By token, and 0 for those that are not kept. */
+static double *kept_weights(const struct ranked *ranks, size_t count, struct sampling sampling)
+{
+    double *weights = host_array(count, sizeof *weights);
+    size_t kept = sampling.top_k > 0 ? MIN(sampling.top_k, count) : count;
+    double total = 0;
+    for (size_t i = 0; i < kept; i++) {
+        double weight = exp((ranks[i].logit - ranks[0].logit) / sampling.temperature);
+        total += weights[ranks[i].token] = floor(weight * DRAW_UNIT);
+    }
+    double before = 0;
+    for (size_t i = 0; i < kept; i++) {
+        double *weight = &weights[ranks[i].token];
+        bool keep = (i == 0 || before < sampling.top_p * total) &&
+                    *weight >= (double)sampling.min_p * DRAW_UNIT;
+        before += *weight;
+        *weight = keep ? *weight : 0;
+    }
+    return weights;
+}
+
+static void assert_choice(uint32_t token, const float *logits, size_t count,
+                          const struct draw *draw)
+{
+    assert_in_range(token, 0, count - 1);
+    const struct ranked *ranks = rank(logits, count, draw);
+    if (draw->sampling.temperature == 0) {
+        assert_int_equal(token, ranks[0].token);
+        return;
+    }
+    const double *weights = kept_weights(ranks, count, draw->sampling);
+    double before = 0;
+    double total = 0;
+    for (size_t i = 0; i < count; i++) {
+        before += i < token ? weights[i] : 0;
+        total += weights[i];
+    }
+    double mark = (double)draw->random * 0x1p-64;
+    assert_true(weights[token] > 0);
+    assert_true(mark >= before / total - EDGE_SLACK);
+    assert_true(mark <= (before + weights[token]) / total + EDGE_SLACK);
+}
+
+static void assert_logprobs(const struct drawn *drawn, const float *logits,
+                            const struct sample_op *op, size_t top_count)
+{
+    double total = 0;
+    for (size_t i = 0; i < op->width; i++)
+        total += exp((double)logits[i]);
+    assert_true(fabs(drawn->logprob - (logits[drawn->token] - log(total))) < 1e-4);
+    const struct ranked *ranks = rank(logits, op->token_count, &(struct draw){0});
+    for (size_t i = 0; i < top_count; i++) {
+        assert_int_equal(drawn->top[i].token, ranks[i].token);
+        assert_true(fabs(drawn->top[i].score - (ranks[i].logit - log(total))) < 1e-4);
+    }
+}
+
+static void start(void)
+{
+    open_backend(NUMERICS_EXACT);
+    prepare_backend((struct backend_limits){.outputs = MAX_ROWS, .logits = MAX_WIDTH});
+}
+
+static struct sample_op sample(const float *logits, uint32_t width, uint32_t token_count,
+                               const struct draw *draws, uint32_t row_count)
+{
+    const struct sample_op op = {
+        floats_to_device(logits, (size_t)row_count * width), row_count, width, token_count, draws,
+        host_array(row_count, sizeof(struct drawn))};
+    backend->table->sample(backend, &op);
+    return op;
+}
+
+/* Every third token is penalised, and some of them banned or raised. */
+static void add_adjustments(struct draw *draw, uint32_t token_count)
+{
+    struct adjustment *adjustments = host_array(token_count, sizeof *adjustments);
+    for (uint32_t token = 0; token < token_count; token += 3) {
+        float bias = token % 5 == 0 ? -INFINITY : token % 7 == 0 ? 2 : -0.25F;
+        adjustments[draw->adjustment_count++] = (struct adjustment){token, 1.5F, bias};
+    }
+    draw->adjustments = adjustments;
+}
+
+static void check_rules(uint32_t width, uint32_t token_count)
+{
+    static const struct sampling rules[] = {
+        {.temperature = 0, .top_p = 1},
+        {.temperature = 1, .top_p = 1},
+        {.temperature = 0.7F, .top_k = 20, .top_p = 0.95F},
+        {.temperature = 1.5F, .top_k = 1, .top_p = 1},
+        {.temperature = 9, .top_k = 100, .top_p = 1},
+        {.temperature = 9, .top_k = 2000, .top_p = 0.5F},
+        {.temperature = 1, .top_p = 0.8F},
+        {.temperature = 2, .top_p = 0},
+        {.temperature = 1, .top_p = 1, .min_p = 0.05F},
+        {.temperature = 2, .top_k = 40, .top_p = 0.9F, .min_p = 0.3F},
+        {.temperature = 1e-6F, .top_k = UINT32_MAX, .top_p = 1},
+        {.temperature = 1, .top_p = 1, .min_p = 1},
+    };
+    float *logits = random_floats((size_t)MAX_ROWS * width, 3);
+    struct draw draws[MAX_ROWS];
+    for (size_t row = 0; row < MAX_ROWS; row++) {
+        draws[row] = (struct draw){.sampling = rules[row / 2], .random = random_bits()};
+        draws[row].logprobs = row % 3 == 0;
+        draws[row].top_count = MIN(row, MAX_TOP_LOGPROBS);
+        if (row % 2 == 1)
+            add_adjustments(&draws[row], token_count);
+        for (size_t i = token_count; i < width; i++)
+            logits[row * width + i] = 12; /* padding, and the highest of all */
+    }
+
+    const struct sample_op op = sample(logits, width, token_count, draws, MAX_ROWS);
+    for (size_t row = 0; row < MAX_ROWS; row++) {
+        assert_true(op.results[row].finite);
+        assert_choice(op.results[row].token, logits + row * width, token_count, &draws[row]);
+        if (draws[row].logprobs)
+            assert_logprobs(&op.results[row], logits + row * width, &op, draws[row].top_count);
+    }
+    const struct drawn *alone =
+        sample(logits + 9 * width, width, token_count, draws + 9, 1).results;
+    assert_int_equal(alone->token, op.results[9].token);
+    assert_memory_equal(&alone->logprob, &op.results[9].logprob, sizeof(float));
+}
+
+static void choices_follow_the_rules(UNUSED void **state)
+{
+    start();
+    check_rules(23, 23);
+    check_rules(256, 256);
+    check_rules(1001, 990);
+    check_rules(MAX_WIDTH, MAX_WIDTH - 2);
+}
+
+/* Equal logits weigh exactly the same, so these have no slack. */
+static void ties_and_edges_are_exact(UNUSED void **state)
+{
+    static const float logits[] = {-90, -0.0F, 0, -90, 0, -0.0F, -90};
+    static const uint64_t half = (uint64_t)1 << 63;
+    static const struct {
+        struct sampling sampling;
+        uint64_t random;
+        uint32_t token;
+    } cases[] = {
+        {{.temperature = 0, .top_p = 1}, UINT64_MAX, 1},
+        {{.temperature = 1, .top_p = 1}, 0, 1},
+        {{.temperature = 1, .top_p = 1}, half - 1, 2},
+        {{.temperature = 1, .top_p = 1}, half, 4},
+        {{.temperature = 1, .top_p = 1}, UINT64_MAX, 5},
+        {{.temperature = 1, .top_k = 3, .top_p = 1}, UINT64_MAX, 4},
+        {{.temperature = 1, .top_p = 0.5F}, UINT64_MAX, 2},
+        {{.temperature = 1, .top_p = 0.51F}, UINT64_MAX, 4},
+        {{.temperature = 1, .top_k = 2, .top_p = 0.5F}, UINT64_MAX, 1},
+        {{.temperature = 1, .top_p = 1, .min_p = 1}, UINT64_MAX, 5},
+    };
+    start();
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct draw draw = {.sampling = cases[i].sampling, .random = cases[i].random};
+        assert_int_equal(sample(logits, 7, 7, &draw, 1).results->token, cases[i].token);
+    }
+}
+
+static void a_token_comes_even_if_all_are_banned(UNUSED void **state)
+{
+    static const float logits[] = {1, 2, 3};
+    static const struct adjustment bans[] = {{0, 1, -INFINITY}, {1, 1, -INFINITY}};
+    const struct draw draw = {SAMPLING_NEUTRAL, UINT64_MAX, 2, bans, true, 3};
+    start();
+    const struct drawn *drawn = sample(logits, 3, 2, &draw, 1).results;
+    assert_true(drawn->finite);
+    assert_int_equal(drawn->token, 0);
+    assert_int_equal(drawn->top[1].token, 0);
+    assert_true(drawn->top[2].score == -INFINITY);
+}
+
+static void logits_that_are_not_finite_are_reported(UNUSED void **state)
+{
+    enum { WIDTH = 100 };
+    const struct draw draw = {.sampling = SAMPLING_NEUTRAL};
+    const struct draw draws[] = {draw, draw, draw, draw};
+    float *logits = random_floats(4 * WIDTH, 1);
+    logits[0] = NAN;
+    logits[WIDTH + 50] = -INFINITY;
+    logits[4 * WIDTH - 1] = INFINITY; /* in the padding */
+    start();
+    const struct drawn *results = sample(logits, WIDTH, WIDTH - 1, draws, 4).results;
+    for (size_t row = 0; row < 4; row++)
+        assert_int_equal(results[row].finite, row == 2);
+}
+
+int test_sample(void)
+{
+    const struct CMUnitTest tests[] = {
+        TEST(choices_follow_the_rules),
+        TEST(ties_and_edges_are_exact),
+        TEST(a_token_comes_even_if_all_are_banned),
+        TEST(logits_that_are_not_finite_are_reported),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

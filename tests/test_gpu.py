@@ -1,0 +1,95 @@
+"""A worker on a GPU: the emulated ones, or the card that tests/gpu/run names."""
+
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from support import models
+from support.devices import EMULATED, GPUS
+from support.oracle import assert_close, random_tokens, reference_logits
+from support.servers import program, serve
+from support.shapes import SHAPES
+
+
+@pytest.fixture(params=GPUS, ids=lambda device: device.label)
+def gpu(request):
+    return request.param
+
+
+def serve_on(gpu, model, *options):
+    return serve(model, "--device", gpu.name, "--device-cache", "8M", *options, worker=gpu.worker)
+
+
+def refusal(gpu, model, directory, name=None):
+    command = [program(gpu.worker), "--model", model, "--device", name or gpu.name]
+    command += ["--name", "gpu", "--runtime-dir", directory / "run"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=120)
+    assert done.returncode == 78, done.stderr
+    return done.stderr
+
+
+def test_fragments_lie_as_documented(gpu):
+    command = [program(gpu.tools) / "fragments", gpu.name.removeprefix("cuda:")]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_fast_numerics_match_transformers(gpu, zoo):
+    tokens = random_tokens(135)
+    folder = zoo.folder("hybrid-odd")
+    fast = gpu.logits(folder, tokens, options=("--numerics", "fast"))
+    assert_close(fast, reference_logits(folder, tokens, f16_products=True), gpu.float_tolerance)
+    assert (fast != gpu.logits(folder, tokens)).any(), "cuBLAS was not used"
+
+
+def test_a_chat_is_served_and_cached(gpu, zoo):
+    letters = dict.fromkeys(map(str, b"BCDFGJKL"), 100)  # they tokenize as they were drawn
+    fields = {"max_tokens": 6, "logit_bias": letters, "seed": 1, "logprobs": True}
+    with serve_on(gpu, zoo.folder("hybrid"), "--numerics", "exact") as gateway:
+        messages = [{"role": "user", "content": "Tell me about lighthouses."}]
+        first = gateway.chat(messages, **fields)
+        messages += [first["choices"][0]["message"], {"role": "user", "content": "And then?"}]
+        second = gateway.chat(messages, **fields)
+        cold = gateway.chat(messages, cache_prompt=False, **fields)
+    assert second["usage"]["completion_tokens"] == 6
+    assert second["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+    assert cold["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+    assert second["cache"]["exact"]
+    assert second["choices"] == cold["choices"]
+
+
+def test_streams_that_share_steps_get_their_own_replies(gpu, zoo):
+    with serve_on(gpu, zoo.folder("tiny"), "--numerics", "exact") as gateway:
+
+        def complete(seed):
+            fields = {"max_tokens": 20 + 3 * seed, "seed": seed, "logprobs": 2, "ignore_eos": True}
+            prompt = random_tokens(5 + seed, seed)
+            return gateway.complete(prompt=prompt, cache_prompt=False, **fields)["choices"]
+
+        with ThreadPoolExecutor(4) as pool:
+            together = list(pool.map(complete, range(4)))
+        assert together == list(map(complete, range(4)))
+
+
+def test_fast_numerics_are_the_default_and_say_so(gpu, zoo):
+    with serve_on(gpu, zoo.folder("tiny")) as gateway:
+        reply = gateway.complete(prompt=random_tokens(100), max_tokens=2, ignore_eos=True)
+    assert reply["usage"]["completion_tokens"] == 2
+    assert not reply["cache"]["exact"]
+
+
+def test_a_missing_card_is_named(gpu, zoo, tmp_path):
+    assert "there is no cuda:99" in refusal(gpu, zoo.folder("tiny"), tmp_path, "cuda:99")
+
+
+@pytest.mark.parametrize("emulated", EMULATED[:1], ids=lambda device: device.label)
+def test_a_model_that_does_not_fit_says_by_how_much(emulated, tmp_path):
+    """Its file is small, but the GPU pads each row to 256 bytes: two matrices of 256 MiB."""
+    shape = replace(SHAPES["llama"], width=2, vocabulary=1 << 20, tied=False)
+    said = refusal(emulated, models.write_folder(tmp_path / "model", shape), tmp_path)
+    match = re.search(r"does not fit on cuda:0: it needs (\d+) MiB more", said)
+    assert match, said
+    assert int(match[1]) >= 2 * 256 - 248  # the emulator has 256 MiB, and 8 are kept back
