@@ -15,19 +15,19 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
 from support.models import write_gguf
 from support.servers import Gateway, serve
-from support.shapes import QWEN3_5_08B
+from support.shapes import QWEN3_5_08B, Shape
 
 __all__ = ["Gateway", "serve"]
 
 
-def q4_k_m_type(name: str) -> Type:
+def q4_k_m_type(name: str, shape: Shape = QWEN3_5_08B) -> Type:
     """llama.cpp's recipe: more bits for the head, and for some values and down projections."""
-    if name == "token_embd.weight":
+    if name == ("token_embd.weight" if shape.tied else "output.weight"):
         return Type.Q6_K
     match = re.fullmatch(r"blk\.(\d+)\.(attn_qkv|attn_v|ffn_down)\.weight", name)
     if not match:
         return Type.Q4_K
-    layer, eighth = int(match[1]), QWEN3_5_08B.layers // 8
+    layer, eighth = int(match[1]), shape.layers // 8
     favoured = layer < eighth or layer >= 7 * eighth or (layer - eighth) % 3 == 2
     return Type.Q6_K if favoured else Type.Q4_K
 
