@@ -2,7 +2,7 @@
  * stays in the first-level cache while all of a span's tokens pass over it. */
 #include "worker/backend/cpu/kernels.h"
 
-enum { BAND_COLUMNS = 32, BAND_VECTORS = BAND_COLUMNS / LANES, CACHE_LINE_BYTES = 64 };
+enum { BAND_COLUMNS = 32, BAND_VECTORS = BAND_COLUMNS / LANES };
 
 #define FOR_BAND(v)                                                                                \
     UNROLL                                                                                         \
@@ -186,7 +186,7 @@ static void run_head(const void *context, uint32_t task, UNUSED uint32_t thread)
     /* Memory delivers the state faster in order than band by band. */
     const uint8_t *state = cpu_slot(job->batch, head.span->slot_in, head.state_offset);
     for (size_t i = 0; i < state_bytes; i += CACHE_LINE_BYTES)
-        __builtin_prefetch(state + i, 0, 2);
+        __builtin_prefetch(state + i, 0, SECOND_LEVEL_CACHE);
 
     for (size_t column = 0; column < op->value_dim; column += BAND_COLUMNS)
         run_band(&head, job->batch, column);

@@ -4,6 +4,9 @@
 #include "worker/backend/cpu/device.h"
 #include "worker/backend/cpu/simd.h"
 
+/* The locality to prefetch with. The first level can await too few lines at once. */
+enum { SECOND_LEVEL_CACHE = 2 };
+
 #define cpu_load_matrix SIMD_NAME(cpu_load_matrix)
 #define cpu_embed SIMD_NAME(cpu_embed)
 #define cpu_norm SIMD_NAME(cpu_norm)

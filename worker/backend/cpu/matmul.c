@@ -9,8 +9,7 @@
 
 enum {
     TILE_TOKENS = 4,
-    PREFETCH_BYTES = 3 * KIB, /* one token's products outrun the processor's own prefetcher */
-    CACHE_LINE_BYTES = 64,
+    PREFETCH_BYTES = 8 * KIB, /* one token's products outrun the processor's own prefetcher */
     TASKS_A_THREAD = 8,
 };
 
@@ -114,7 +113,7 @@ PRIMITIVE void prefetch(const uint8_t *weights, size_t bytes)
 {
     UNROLL
     for (size_t i = 0; i < bytes; i += CACHE_LINE_BYTES)
-        __builtin_prefetch(weights + PREFETCH_BYTES + i);
+        __builtin_prefetch(weights + PREFETCH_BYTES + i, 0, SECOND_LEVEL_CACHE);
 }
 
 PRIMITIVE vint group_factors(const uint8_t *factors, size_t group, size_t vector)

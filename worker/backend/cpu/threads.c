@@ -14,7 +14,7 @@
 
 #include "common/clock.h"
 
-enum { CACHE_LINE_BYTES = 64, SPINS_BETWEEN_YIELDS = 256 };
+enum { SPINS_BETWEEN_YIELDS = 256 };
 
 /* Longer than the gap between two decode steps. */
 static const double SPIN_MS = 1;

@@ -4,6 +4,8 @@
 
 #include "common/error.h"
 
+enum { CACHE_LINE_BYTES = 64 };
+
 struct threads;
 
 /* `thread` is below the pool's size, and no two running tasks share it. */
