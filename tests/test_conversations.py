@@ -73,8 +73,9 @@ def test_continuing_after_a_stop_string_and_a_pause_reads_nothing(pair):
 
 
 def test_continuing_after_a_hang_up_reads_at_most_64(pair):
+    """This model outruns any client, so the limit stands in for how far a real one gets ahead."""
     messages, text = [question()], ""
-    with pair.warm.stream(CHAT, messages=messages, **DEFAULTS | {"max_tokens": 9000}) as events:
+    with pair.warm.stream(CHAT, messages=messages, **DEFAULTS | {"max_tokens": 300}) as events:
         while len(text) < 150:
             text += next(events)["choices"][0]["delta"].get("content") or ""
     assert read(pair.chat([*messages, assistant(text)])) <= 64

@@ -120,7 +120,8 @@ static void serve(struct server *server)
     for (;;) {
         struct pollfd watched[] = {{stop_fd, POLLIN, 0},
                                    {link_descriptor(server->link), POLLIN, 0}};
-        poll(watched, COUNT_OF(watched), engine_has_work(engine) ? 0 : -1);
+        bool busy = engine_has_work(engine) || cache_warm(engine_cache(engine));
+        poll(watched, COUNT_OF(watched), busy ? 0 : -1);
         if (watched[0].revents)
             return;
         take_news(server);

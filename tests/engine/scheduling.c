@@ -228,6 +228,24 @@ static void unused_reading_ahead_is_counted_as_wasted(UNUSED void **state)
     rig_close(rig);
 }
 
+static void stale_reading_ahead_displaces_no_conversation(UNUSED void **state)
+{
+    struct rig *rig = rig_open((struct rig_options){.tokens = 1280, .checkpoints = 2});
+    struct talk *chat = talk_new(rig);
+    for (size_t i = 0; i < 4; i++)
+        talk_add_message(chat, 300);
+    rig_ask(rig, chat, 0);
+
+    /* By the time that the worker is idle, another request has come. */
+    uint32_t context = engine_budget(rig->worker.engine)->context_tokens;
+    struct request request = request_for(random_talk(rig, context - 64), 0);
+    request.purpose = PURPOSE_READ_AHEAD;
+    rig_submit(rig, request);
+    rig_ask(rig, chat, 0);
+    assert_int_equal(rig_ask(rig, chat, 0)->report.read_tokens, 0);
+    rig_close(rig);
+}
+
 static void logits_that_are_not_finite_fail_and_leave_nothing(UNUSED void **state)
 {
     struct rig *rig = rig_open(ROOMY);
@@ -288,6 +306,7 @@ int main(int count, char **arguments)
         cmocka_unit_test(reading_ahead_gives_way_and_then_goes_on),
         cmocka_unit_test(a_request_takes_over_what_was_read_ahead),
         cmocka_unit_test(unused_reading_ahead_is_counted_as_wasted),
+        cmocka_unit_test(stale_reading_ahead_displaces_no_conversation),
         cmocka_unit_test(logits_that_are_not_finite_fail_and_leave_nothing),
         cmocka_unit_test(bad_requests_are_refused_by_cause),
     };

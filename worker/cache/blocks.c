@@ -28,6 +28,7 @@ uint32_t blocks_take(struct blocks *blocks)
     CHECK(blocks->free_count > 0);
     uint32_t id = blocks->free_ids[--blocks->free_count];
     blocks->accounts[id].references = 1;
+    blocks->reached_count = MAX(blocks->reached_count, id + 1);
     return id;
 }
 

@@ -12,7 +12,8 @@ struct blocks {
     uint32_t count;
     uint32_t free_count;
     uint32_t pinned_count;
-    uint32_t *free_ids; /* a stack, so that memory in use stays warm and the rest untouched */
+    uint32_t reached_count; /* the blocks from this id on have never been taken */
+    uint32_t *free_ids;     /* a stack, so that memory in use stays warm and the rest untouched */
     struct block_account *accounts;
 };
 

@@ -66,6 +66,22 @@ static uint8_t *slot_at(const struct cache *cache, uint32_t slot)
     return cache->storage.slots + slot * cache->storage.slot_bytes;
 }
 
+bool cache_warm(struct cache *cache)
+{
+    enum { CHECKPOINTS_AHEAD = 8, PAGES_AHEAD = 64, CALL_BYTES = 2 * MIB };
+    const struct blocks *blocks = &cache->blocks;
+    size_t block_bytes = cache->storage.block_bytes;
+    size_t first = MAX(cache->warm_blocks, blocks->reached_count);
+    size_t end = MIN(blocks->count, (size_t)blocks->reached_count + PAGES_AHEAD +
+                                        (size_t)CHECKPOINTS_AHEAD * cache->state_blocks);
+    if (!cache->backend->host_memory || first >= end)
+        return false;
+    size_t count = MIN(end - first, divide_up(CALL_BYTES, block_bytes));
+    cache->backend->table->clear(cache->backend, block_at(cache, first), count * block_bytes);
+    cache->warm_blocks = (uint32_t)(first + count);
+    return true;
+}
+
 enum direction { TO_SLOT, FROM_SLOT };
 
 static void copy_state(struct cache *cache, const struct checkpoint *checkpoint,
@@ -150,7 +166,7 @@ static void touch_path(struct cache *cache, struct lease *lease)
 {
     cache->last_stamp++;
     for (struct node *node = lease->base; node; node = node->parent) {
-        node->last_request = cache->requests;
+        node->last_request = MAX(node->last_request, claim_last_request(cache, &lease->claim));
         node->stamp = cache->last_stamp;
     }
 }
@@ -216,8 +232,10 @@ bool cache_lease(struct cache *cache, struct lease *lease, const struct claim *c
 bool cache_extend(struct cache *cache, struct lease *lease)
 {
     uint32_t wanted = pages_for(lease->claim.prefix->count);
+    struct placement end = {lease->claim.prefix->count, CHECKPOINT_REPLY};
+    double worth = lease->claim.background ? evict_weigh_candidate(cache, lease, end, 0) : INFINITY;
     if (!ARRAY_RESERVE(lease->pages, lease->page_capacity, wanted) ||
-        !evict_for(cache, wanted - lease->page_count, INFINITY))
+        !evict_for(cache, wanted - lease->page_count, worth))
         return false;
     for (; lease->page_count < wanted; lease->page_count++) {
         lease->pages[lease->page_count] = blocks_take(&cache->blocks);
@@ -290,7 +308,7 @@ void cache_commit(struct cache *cache, struct lease *lease, struct checkpoint *c
         node->ahead_tokens += node->end - base->end;
     lease->base = node;
     touch_path(cache, lease);
-    checkpoint->last_request = cache->requests;
+    checkpoint->last_request = node->last_request;
     tree_attach(&cache->tree, node, checkpoint);
     tree_release(&cache->tree, base);
 }

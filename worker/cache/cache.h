@@ -18,6 +18,7 @@ struct cache {
 
     struct blocks blocks;
     struct tree tree;
+    uint32_t warm_blocks; /* the blocks below this id have memory behind them */
     uint32_t *free_slots;
     uint32_t free_slot_count;
     LIST_HEAD(, lease) leases;
@@ -35,7 +36,10 @@ struct claim {
     uint32_t rounds;       /* that the conversation is known to have had */
     uint32_t spare_blocks; /* that must stay within reach of other leases */
     bool cold;             /* reuses nothing */
-    bool background; /* no client waits for it, so it is no sign that a conversation is alive */
+    /* No client waits for it. It is then only as fresh as the request that it follows, which was
+     * number `after_request`, and its pages must be worth what they displace. */
+    bool background;
+    uint64_t after_request;
     bool read_ahead;
 };
 
@@ -58,8 +62,18 @@ bool cache_create(struct cache *cache, struct backend *backend, const struct lay
                   uint32_t block_count, uint32_t slot_count, struct error *error);
 void cache_destroy(struct cache *cache);
 
+/* For idle moments. The host backs memory only when it is first written, which takes many times as
+ * long as the write, so this writes a few of the blocks that will be taken next. False when enough
+ * of them are ready. */
+bool cache_warm(struct cache *cache);
+
 /* How many tokens a lease on the prefix would reuse now. */
 uint32_t cache_reusable_tokens(struct cache *cache, const struct prefix *prefix);
+static inline uint64_t claim_last_request(const struct cache *cache, const struct claim *claim)
+{
+    return claim->background ? claim->after_request : cache->requests;
+}
+
 /* Resumes as deep as it can, with pages for the whole prefix. A slot must be free. */
 bool cache_lease(struct cache *cache, struct lease *lease, const struct claim *claim,
                  struct cache_report *report);

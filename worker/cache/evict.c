@@ -78,6 +78,7 @@ double evict_weigh_candidate(const struct cache *cache, const struct lease *leas
         .position = placement.position,
         .rounds = lease->claim.rounds,
         .hits = placement.kind == CHECKPOINT_FORK, /* two requests have come this far */
+        .age = cache->requests - claim_last_request(cache, &lease->claim),
         .leaf = leaf,
         .saved_tokens = placement.position - (leaf ? 0 : after),
         .state_tokens = state_tokens(cache),

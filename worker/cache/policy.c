@@ -103,7 +103,7 @@ static double chance_of_return(const struct standing *standing)
 
 double policy_worth(const struct standing *standing)
 {
-    enum { HALF_LIFE_REQUESTS = 64 };
+    enum { HALF_LIFE_REQUESTS = 16 };
     double chance = chance_of_return(standing) / (1 + (double)standing->age / HALF_LIFE_REQUESTS);
     double saved = standing->saved_tokens;
     /* A reply is continued more often than its prompt is repeated. */

@@ -110,6 +110,7 @@ bool engine_submit(struct engine *engine, const struct request *request, struct 
         if (engine->background.count >= MAX_BACKGROUND_REQUESTS)
             drop(&engine->background, TAILQ_FIRST(&engine->background.list));
         sequence->cancelled = sequence->skip_cache;
+        sequence->after_request = engine->cache.requests;
         queue_append(&engine->background, sequence);
         return true;
     }

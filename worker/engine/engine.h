@@ -30,7 +30,6 @@ struct engine *engine_create(const struct engine_parts *parts, struct error *err
 void engine_destroy(struct engine *engine);
 
 const struct budget *engine_budget(const struct engine *engine);
-/* For inspection. */
 struct cache *engine_cache(struct engine *engine);
 
 /* These only take note, so the poll function may call them. A refused request yields no events. */

@@ -27,9 +27,10 @@ void schedule_retire(struct engine *engine, struct sequence *sequence, enum chec
 
 void schedule_fail(struct engine *engine, struct sequence *sequence, const char *reason)
 {
+    if (sequence->purpose != PURPOSE_REPLY)
+        return;
     log_warning("a request failed: %s", reason);
-    if (sequence->purpose == PURPOSE_REPLY)
-        engine_emit(engine, sequence, EVENT_FAILED)->failure = text_of(reason);
+    engine_emit(engine, sequence, EVENT_FAILED)->failure = text_of(reason);
 }
 
 /* It will resume from whatever checkpoint of it is left by then. */
@@ -161,6 +162,7 @@ static bool try_lease(struct engine *engine, struct sequence *sequence, struct c
         .spare_blocks = engine->running.count > 0 ? engine->running.count + 1 : 0,
         .cold = sequence->cold || sequence->skip_cache,
         .background = sequence->purpose != PURPOSE_REPLY,
+        .after_request = sequence->after_request,
         .read_ahead = sequence->purpose == PURPOSE_READ_AHEAD,
     };
     return cache_lease(&engine->cache, &sequence->lease, &claim, report);

@@ -10,7 +10,8 @@ struct sequence {
     enum purpose purpose;
     bool ignore_eos;
     bool skip_cache;
-    uint64_t conversation; /* the digest of its lineage */
+    uint64_t conversation;  /* the digest of its lineage */
+    uint64_t after_request; /* see struct claim */
 
     uint32_t *tokens;     /* the prompt, the reply so far, and room for the rest */
     struct prefix prefix; /* of those */

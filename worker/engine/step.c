@@ -4,8 +4,8 @@
 
 #include "worker/engine/state.h"
 
-/* The gateway stops a reply a few tokens after the client's last, so two cover it. */
-enum { ROLLING_PERIOD_TOKENS = 64, ROLLING_KEPT = 2 };
+/* A client that hangs up has seldom seen the latest tokens, which were still on their way. */
+enum { ROLLING_PERIOD_TOKENS = 64, ROLLING_KEPT = 3 };
 
 static struct sequence *shortest_reader(struct engine *engine, const struct sequence *except)
 {
