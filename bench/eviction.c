@@ -6,7 +6,7 @@
  *
  * A trace is one conversation in kv-cache-tester's format: its requests' times, and an id for each
  * 64 tokens of their prompts. All traces start together. Replies have no ids, so only prompts are
- * replayed. The working set is what the cache holds in the end if it never evicts. */
+ * replayed. The working set is the pages of all the tokens, each counted once. */
 #include <stdlib.h>
 
 #include "common/file.h"
@@ -126,12 +126,8 @@ static struct cache_report serve(struct cache *cache, const struct arrival *arri
     return report;
 }
 
-struct outcome {
-    uint64_t reread_tokens;
-    uint32_t used_blocks;
-};
-
-static struct outcome replay(struct arrivals *arrivals, uint32_t block_count, worth_function *worth)
+/* Returns the tokens read again. */
+static uint64_t replay(struct arrivals *arrivals, uint32_t block_count, worth_function *worth)
 {
     static const struct backend_table table = {
         .allocate = allocate_nothing, .copy = copy_nothing, .clear = clear_nothing};
@@ -144,18 +140,17 @@ static struct outcome replay(struct arrivals *arrivals, uint32_t block_count, wo
     CHECK(cache_create(&cache, &backend, &layout, block_count, 1, &error));
     cache.worth = worth;
 
-    struct outcome outcome = {0};
+    uint64_t reread_tokens = 0;
     for (size_t i = 0; i < arrivals->count; i++) {
         struct arrival *arrival = &arrivals->items[i];
         struct cache_report report = serve(&cache, arrival);
         if (block_count == UNLIMITED_BLOCKS)
             arrival->unseen_tokens = arrival->token_count - report.shared_tokens;
-        outcome.reread_tokens += report.read_tokens - arrival->unseen_tokens;
+        reread_tokens += report.read_tokens - arrival->unseen_tokens;
     }
     CHECK(cache_audit(&cache, &error) && (block_count < UNLIMITED_BLOCKS || cache.evictions == 0));
-    outcome.used_blocks = block_count - cache.blocks.free_count;
     cache_destroy(&cache);
-    return outcome;
+    return reread_tokens;
 }
 
 int main(int count, char **arguments)
@@ -170,19 +165,22 @@ int main(int count, char **arguments)
     }
     qsort(arrivals.items, arrivals.count, sizeof *arrivals.items, compare_arrivals);
 
-    struct outcome unlimited = replay(&arrivals, UNLIMITED_BLOCKS, policy_worth);
-    printf("%zu requests; the working set is %.0f GiB\n", arrivals.count,
-           (double)unlimited.used_blocks * PAGE_TOKENS * TOKEN_BYTES / GIB);
+    unsigned long long unlimited = replay(&arrivals, UNLIMITED_BLOCKS, policy_worth);
+    size_t distinct_tokens = 0;
+    for (size_t i = 0; i < arrivals.count; i++)
+        distinct_tokens += arrivals.items[i].unseen_tokens;
+    printf("%zu requests; the working set is %zu tokens, or %zu GiB\n", arrivals.count,
+           distinct_tokens, distinct_tokens * TOKEN_BYTES / GIB);
     printf("tokens read again\n%10s %12s %12s\n", "budget", "dogear", "LRU");
     bool better = true;
     for (size_t i = 0; i < COUNT_OF(percentages); i++) {
-        uint32_t blocks = unlimited.used_blocks * percentages[i] / 100;
-        unsigned long long ours = replay(&arrivals, blocks, policy_worth).reread_tokens;
-        unsigned long long plain = replay(&arrivals, blocks, least_recently_used).reread_tokens;
+        uint32_t blocks = pages_for(distinct_tokens * percentages[i] / 100);
+        unsigned long long ours = replay(&arrivals, blocks, policy_worth);
+        unsigned long long plain = replay(&arrivals, blocks, least_recently_used);
         printf("%9u%% %12llu %12llu\n", percentages[i], ours, plain);
         better &= ours < plain;
     }
-    printf("%10s %12llu\n", "unlimited", (unsigned long long)unlimited.reread_tokens);
+    printf("%10s %12llu\n", "unlimited", unlimited);
 
     for (size_t i = 0; i < arrivals.count; i++)
         free(arrivals.items[i].tokens);

@@ -1,0 +1,54 @@
+"""The benchmarks that count tokens, not time, and so give the same result on any machine."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.chats import DEFAULTS
+from support.servers import program, serve
+
+BENCH = Path(__file__).parent.parent / "bench"
+
+
+def replay(zoo, **fields):
+    """The most that one request read again, for each use."""
+    extra = {"logit_bias": DEFAULTS["logit_bias"]} | fields
+    with serve(zoo.folder("tiny"), "--threads", "1") as gateway:
+        command = [sys.executable, BENCH / "replay.py", gateway.url + "/v1", "--pause", "0"]
+        command += ["--document-characters", "2000", "--extra-body", json.dumps(extra)]
+        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    rows = re.findall(r"^([a-z ]+?) +\d+ +\d+ +(\d+) ", output, re.MULTILINE)
+    return {use: int(most) for use, most in rows}
+
+
+@pytest.mark.slow
+def test_the_replayer_tells_a_cache_from_none(zoo):
+    cached, uncached = replay(zoo), replay(zoo, cache_prompt=False)
+    assert len(cached) == 8 and cached["regenerating"] == cached["continuing"] == 0
+    assert uncached["branching in a document"] in range(2000, 2030)
+    assert all(cached[use] < uncached[use] for use in cached)
+
+
+def write_trace(path, number):
+    """An agent that adds 2,000 tokens a request. The later ones start later."""
+    requests = [
+        {"t": 3 * number + 10 * turn, "hash_ids": list(range(400 + 32 * turn))}
+        for turn in range(12)
+    ]
+    path.write_text(json.dumps({"tool_tokens": 900, "system_tokens": 100, "requests": requests}))
+    return path
+
+
+@pytest.mark.slow
+def test_eviction_reads_less_again_than_lru(tmp_path):
+    trace_sets = [[write_trace(tmp_path / f"{number}.json", number) for number in range(48)]]
+    if shared := os.environ.get("DOGEAR_SHARED"):
+        trace_sets.append(sorted(Path(shared, "traces/agent").iterdir()))
+    for traces in trace_sets:
+        done = subprocess.run([program("bench/eviction"), *traces], capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
