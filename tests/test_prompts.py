@@ -333,6 +333,32 @@ def test_leading_system_messages_are_merged(prompter):
     assert 0 == prompt["starts"][0] < prompt["starts"][1] < prompt["starts"][2]
 
 
+@pytest.mark.parametrize("arguments", ['{"zoom": 1234', "[1234]"])
+def test_arguments_that_are_no_object_still_render(prompter, arguments):
+    def text(given):
+        call = calls()[0] | {"function": {"name": "look", "arguments": given}}
+        talk = [user("Look"), assistant("", tool_calls=[call]), result("Bad call"), user("Again")]
+        return decode(prompter.tokens(messages=talk, tools=[tool()]))
+
+    shows_calls = "1234" in text({"zoom": 1234})
+    assert ("1234" in text(arguments)) == shows_calls
+
+
+@pytest.mark.parametrize(
+    ("shows", "expected"),
+    [
+        ("{{ arguments }}", "{x"),
+        ("{% for k, v in arguments|items %}{{ k }}={{ v }}{% endfor %}", "arguments={x"),
+        ("{% if arguments is mapping %}{{ arguments|tojson }}{% endif %}", '{"arguments": "{x"}'),
+    ],
+)
+def test_text_arguments_are_wrapped_only_where_needed(prompter_of, shows, expected):
+    loop = "{% for arguments in messages[-1].tool_calls|map(attribute='function.arguments') %}"
+    call = {"function": {"name": "look", "arguments": "{x"}}
+    talk = [user("Look"), assistant("", tool_calls=[call])]
+    assert decode(prompter_of(loop + shows + "{% endfor %}").tokens(messages=talk)) == expected
+
+
 def test_system_text_joins_the_user_where_turns_must_alternate(prompter_of):
     talk = [system("A"), user("B"), assistant("C"), user("D"), system("E")]
     tokens = prompter_of(ALTERNATING).tokens(messages=talk)

@@ -31,14 +31,29 @@ static struct string *content_of(struct sandbox *sandbox, const struct dict *mes
     return &dict_find(sandbox, message, literal(sandbox, "content"))->string;
 }
 
-static struct value describe_call(struct sandbox *sandbox, const struct tool_call *call,
+/* What a model once wrote amiss comes back with every later turn, so it must always render. */
+static struct value describe_arguments(const struct renderer *renderer, json_t *arguments,
+                                       uint32_t origin)
+{
+    struct sandbox *sandbox = renderer->sandbox;
+    if (!arguments)
+        return value_dict(dict_create(sandbox));
+    struct value given = value_from_json(sandbox, arguments, origin);
+    if (json_is_object(arguments) || renderer->format->shows_text_arguments)
+        return given;
+    struct dict *wrapper = dict_create(sandbox);
+    dict_set_named(sandbox, wrapper, "arguments", given);
+    return value_dict(wrapper);
+}
+
+static struct value describe_call(const struct renderer *renderer, const struct tool_call *call,
                                   uint32_t origin)
 {
+    struct sandbox *sandbox = renderer->sandbox;
     struct dict *function = dict_create(sandbox);
     set_text(sandbox, function, "name", call->name, origin);
     dict_set_named(sandbox, function, "arguments",
-                   call->arguments ? value_from_json(sandbox, call->arguments, origin)
-                                   : value_dict(dict_create(sandbox)));
+                   describe_arguments(renderer, call->arguments, origin));
     struct dict *described = dict_create(sandbox);
     set_text(sandbox, described, "id", call->id, origin);
     dict_set_named(sandbox, described, "type", literal(sandbox, "function"));
@@ -48,13 +63,15 @@ static struct value describe_call(struct sandbox *sandbox, const struct tool_cal
 
 /* Roles count as the template's text, since some templates build control tokens from them.
  * Absent content is empty, since many would fail on none, or write "None". */
-static struct dict *describe_message(struct sandbox *sandbox, const struct chat_message *message,
-                                     enum role role, uint32_t origin)
+static struct dict *describe_message(const struct renderer *renderer,
+                                     const struct chat_message *message, enum role role,
+                                     uint32_t origin)
 {
     static const char *const roles[] = {[ROLE_SYSTEM] = "system",
                                         [ROLE_USER] = "user",
                                         [ROLE_ASSISTANT] = "assistant",
                                         [ROLE_TOOL] = "tool"};
+    struct sandbox *sandbox = renderer->sandbox;
     struct dict *described = dict_create(sandbox);
     dict_set_named(sandbox, described, "role", literal(sandbox, roles[role]));
     dict_set_named(sandbox, described, "content",
@@ -65,7 +82,7 @@ static struct dict *describe_message(struct sandbox *sandbox, const struct chat_
 
     struct list calls = {0};
     for (size_t i = 0; i < message->tool_call_count; i++)
-        list_append(sandbox, &calls, describe_call(sandbox, &message->tool_calls[i], origin));
+        list_append(sandbox, &calls, describe_call(renderer, &message->tool_calls[i], origin));
     if (calls.count > 0)
         dict_set_named(sandbox, described, "tool_calls", value_list(calls));
     return described;
@@ -131,7 +148,7 @@ static void add_message(const struct renderer *renderer, struct transcript *tran
     enum role role = is_system && !shown ? ROLE_USER : message->role;
 
     uint32_t origin = index < chat->message_count ? ORIGIN_MESSAGES + index : ORIGIN_UNKNOWN;
-    struct dict *described = describe_message(sandbox, message, role, origin);
+    struct dict *described = describe_message(renderer, message, role, origin);
     described->written_at = &renderer->result->messages[index].turn;
     if (chat->ending == ENDING_CONTINUE && index + 1 == chat->message_count)
         leave_open(renderer, described, index);
@@ -302,12 +319,39 @@ static bool probe(const struct chat_format *format, const char *roles, bool *sho
     return rendered || error->kind == ERROR_INPUT;
 }
 
+/* Clears `*shown` unless the template shows a call whose arguments are a string. */
+static bool probe_arguments(const struct chat_format *format, bool *shown, struct error *error)
+{
+    static const char marker[] = "unparsed";
+    struct tool_call call = {
+        .id = text_of("call00001"), .name = text_of("text"), .arguments = json_string(marker)};
+    if (!call.arguments)
+        return error_no_memory(error);
+    const struct chat_message messages[] = {
+        {.role = ROLE_USER, .content = text_of("text")},
+        {.role = ROLE_ASSISTANT, .tool_calls = &call, .tool_call_count = 1},
+    };
+    struct chat chat = {
+        .messages = messages, .message_count = COUNT_OF(messages), .ending = ENDING_CLOSED};
+    struct sandbox sandbox = {0};
+    struct rendering rendering;
+    bool rendered = rendering_make(&rendering, format, &chat, &sandbox, error);
+    struct text text = rendered ? string_text(rendering.text) : (struct text){0};
+    *shown &= text.length > 0 && memmem(text.bytes, text.length, marker, strlen(marker));
+    arena_free(&sandbox.arena);
+    json_decref(call.arguments);
+    return rendered || error->kind == ERROR_INPUT;
+}
+
 bool chat_format_probe(struct chat_format *format, struct error *error)
 {
     format->shows_first_system = true;
     format->shows_later_system = true;
     format->shows_repeated_user = true;
+    format->shows_text_arguments = true;
     const struct chat_format unadapted = *format;
+    if (!probe_arguments(&unadapted, &format->shows_text_arguments, error))
+        return false;
 
     /* A template that needs tools or variables says nothing by failing without them. */
     bool shows_plain_chat = true;

@@ -21,6 +21,7 @@ struct chat_format {
     bool shows_first_system;
     bool shows_later_system; /* in its place */
     bool shows_repeated_user;
+    bool shows_text_arguments; /* a call's, where they are not a JSON object */
 };
 
 /* Where a message stands. Each offset may be NOWHERE. */
