@@ -157,6 +157,19 @@ def test_keeping_the_cache_changes_the_steering_at_the_new_message(zoo, vectors,
         assert (stranger["reused"], stranger["exact"]) == (0, True)
 
 
+@pytest.mark.parametrize("gateway_options", [[], ["--no-read-ahead"]])
+def test_conversations_that_open_alike_each_keep_their_steering(zoo, vectors, gateway_options):
+    options = ["--control-vector", f"mood={vectors['mood']}", "--steering-keep-cache"]
+    with serve_pair(zoo.folder("hybrid"), *options, gateway_options=gateway_options) as pair:
+        opening = [SYSTEM, user("Question 0?")]
+        replies = [pair.chat(opening, **steering) for steering in (ON, OFF)]
+        pair.pause()
+        for first, steering in zip(replies, (ON, OFF), strict=True):
+            messages = [*opening, assistant(content_of(first)), user("Question 1?")]
+            reused = pair.chat(messages, **steering)["cache"]["reused"]
+            assert reused >= pair.count(opening, add_generation_prompt=False)
+
+
 @pytest.mark.parametrize(
     ("directions", "options", "cause"),
     [

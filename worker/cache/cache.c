@@ -351,11 +351,18 @@ void cache_thin(struct cache *cache, struct lease *lease, enum checkpoint_kind k
     }
 }
 
-struct text cache_find_note(struct cache *cache, uint64_t key)
+static bool note_matches(const struct note *note, uint64_t key, struct text ending)
+{
+    struct text content = note->content;
+    return note->key == key && content.length >= ending.length &&
+           memcmp(content.bytes + content.length - ending.length, ending.bytes, ending.length) == 0;
+}
+
+struct text cache_find_note(struct cache *cache, uint64_t key, struct text ending)
 {
     const struct node *latest = NULL;
     for (const struct node *node = &cache->tree.root; node; node = tree_next(node, true)) {
-        if (node->checkpoint && node->checkpoint->note.key == key &&
+        if (node->checkpoint && note_matches(&node->checkpoint->note, key, ending) &&
             (!latest || node->stamp > latest->stamp))
             latest = node;
     }

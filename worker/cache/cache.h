@@ -102,8 +102,9 @@ void cache_save(struct cache *cache, struct lease *lease, enum checkpoint_kind k
  * CHECKPOINT_NONE stands for every kind. */
 void cache_thin(struct cache *cache, struct lease *lease, enum checkpoint_kind kind, uint32_t kept);
 
-/* Of the latest checkpoint that has the key, or absent. Valid until the cache next changes. */
-struct text cache_find_note(struct cache *cache, uint64_t key);
+/* Of the latest checkpoint whose note has that key and ending, or absent. Valid until the cache
+ * next changes. */
+struct text cache_find_note(struct cache *cache, uint64_t key, struct text ending);
 
 /* Recounts every reference, and says whether all accounts agree. No checkpoint may be reserved. */
 bool cache_audit(struct cache *cache, struct error *error);

@@ -42,15 +42,27 @@ static uint64_t note_key(const struct request *request, uint64_t conversation)
     return key | 1;
 }
 
+/* Conversations that differ only in their replies have one key, such as one question asked under
+ * two steerings. The one that is steered as the request asks is taken to be its own. */
+static struct text find_phases(struct cache *history, uint64_t key,
+                               const struct steering_phase *current)
+{
+    struct text scales = {(const char *)current->scales, sizeof current->scales};
+    struct text phases = cache_find_note(history, key, scales);
+    return phases.bytes ? phases : cache_find_note(history, key, text_of(""));
+}
+
 /* The phases of the conversation that the request continues, or absent. */
-static struct text recall(struct cache *history, const struct request *request)
+static struct text recall(struct cache *history, const struct request *request,
+                          const struct steering_phase *current)
 {
     const struct lineage *lineage = &request->lineage;
     if (!history || lineage->previous_digest == 0)
         return (struct text){0};
-    struct text phases = cache_find_note(history, note_key(request, lineage->previous_digest));
+    struct text phases = find_phases(history, note_key(request, lineage->previous_digest), current);
     /* An earlier try at this very turn knows them too. */
-    return phases.bytes ? phases : cache_find_note(history, note_key(request, lineage->digest));
+    return phases.bytes ? phases
+                        : find_phases(history, note_key(request, lineage->digest), current);
 }
 
 /* A phase replaces those that start no earlier, and is none if it changes nothing. */
@@ -84,7 +96,7 @@ bool steering_plan(struct steering_plan *plan, const struct request *request,
     if (!resolve_scales(current.scales, request, vectors, error))
         return false;
 
-    struct text recalled = recall(history, request);
+    struct text recalled = recall(history, request, &current);
     const struct steering_phase *earlier = (const void *)recalled.bytes;
     size_t earlier_count = recalled.length / sizeof *earlier;
     *plan = (struct steering_plan){

@@ -11,7 +11,7 @@
 /* The steering from one message on. Messages, unlike positions, survive a template's rewriting. */
 struct steering_phase {
     uint32_t first_message;
-    float scales[MAX_CONTROL_VECTORS];
+    float scales[MAX_CONTROL_VECTORS]; /* last, so that a note ends in its current ones */
 };
 
 struct steering_plan {
