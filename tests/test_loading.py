@@ -97,6 +97,14 @@ def test_a_size_that_cannot_work_is_named(zoo, options, cause):
     assert cause in refusal(zoo.folder("hybrid"), *options)
 
 
+def test_a_cache_of_size_zero_keeps_nothing(zoo):
+    with serve(zoo.folder("hybrid"), "--device-cache", "0") as gateway:
+        for _ in range(2):
+            reply = gateway.complete(prompt=[1] * 100, max_tokens=2, ignore_eos=True)
+            assert (reply["cache"]["read"], reply["usage"]["completion_tokens"]) == (100, 2)
+        assert gateway.metric("checkpoints") == 0
+
+
 def test_the_context_is_lowered_to_what_fits(zoo):
     with serve(zoo.folder("hybrid"), "--device-cache", "1M") as gateway:
         assert gateway.http.get("/v1/models").json()["data"][0]["max_model_len"] == 4096

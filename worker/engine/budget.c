@@ -38,8 +38,10 @@ bool budget_plan_cache(struct budget *budget, const struct model *model,
                            budget->parallel, divide_up(slot_bytes + block_bytes - room, MIB));
     room -= slot_bytes;
 
+    /* Running requests need their pages even where nothing is kept after them. */
     size_t bytes = settings->device_cache;
-    if (bytes == SIZE_AUTOMATIC) {
+    budget->keeps_nothing = bytes == 0;
+    if (bytes == SIZE_AUTOMATIC || budget->keeps_nothing) {
         bytes = model->backend->host_memory
                     ? room / HOST_SHARE / settings->host_workers
                     : room - MIN(MAX(room / DEVICE_MARGIN_SHARE, DEVICE_MARGIN_BYTES), room / 2);

@@ -10,6 +10,7 @@ struct budget {
     uint32_t chunk_tokens;
     uint32_t context_tokens;
     uint32_t block_count;
+    bool keeps_nothing; /* the blocks serve running requests only */
 };
 
 /* All but the blocks. Comes before the activations are allocated. */

@@ -101,6 +101,7 @@ bool engine_submit(struct engine *engine, const struct request *request, struct 
         .vectors = engine->parts.vectors,
         .history = engine->parts.settings->steering_keep_cache ? &engine->cache : NULL,
         .context_tokens = engine->budget.context_tokens,
+        .skip_cache = engine->budget.keeps_nothing,
     };
     struct sequence *sequence = sequence_create(request, &rules, error);
     if (!sequence)

@@ -65,7 +65,7 @@ static bool fill(struct sequence *sequence, const struct request *request,
     sequence->id = request->id;
     sequence->purpose = request->purpose;
     sequence->ignore_eos = request->ignore_eos;
-    sequence->skip_cache = request->skip_cache;
+    sequence->skip_cache = request->skip_cache || rules->skip_cache;
     sequence->conversation = request->lineage.digest;
     sequence->prompt_count = request->prompt_count;
     sequence->max_count = request->prompt_count + max_tokens;
@@ -77,7 +77,7 @@ static bool fill(struct sequence *sequence, const struct request *request,
         (foreground && !sampler_create(&sequence->sampler, request, max_tokens, rules->card)))
         return error_no_memory(error);
     if (!steering_plan(&sequence->steering, request, rules->vectors,
-                       request->skip_cache ? NULL : rules->history, arena, error))
+                       sequence->skip_cache ? NULL : rules->history, arena, error))
         return false;
 
     memcpy(sequence->tokens, request->prompt, request->prompt_count * sizeof *request->prompt);

@@ -44,6 +44,7 @@ struct sequence_rules {
     const struct control_vectors *vectors;
     struct cache *history; /* see steering_plan */
     uint32_t context_tokens;
+    bool skip_cache; /* whatever the request says */
 };
 
 /* Checks everything in the request, and copies what it needs. */
