@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -57,14 +58,19 @@ def test_stops_cleanly(serve, services, number):
     assert list(services.runtime_dir.iterdir()) == []
 
 
-def test_a_second_signal_kills_what_will_not_stop(serve, tmp_path):
+def test_a_later_signal_kills_what_will_not_stop(serve, tmp_path):
     (tmp_path / "stubborn").touch()
     service = serve()
     service.wait_for_log("worker is up")
-    service.signal(signal.SIGTERM)
-    service.wait_for_log("serve: stopping")
-    service.stop()
-    assert "worker cpu has not stopped; killing it" in service.log()
+
+    def insist():
+        service.process.terminate()
+        return "worker cpu has not stopped; killing it" in service.log()
+
+    began = time.monotonic()
+    wait_for(insist, "the kill", timeout_s=20)
+    assert time.monotonic() - began >= 1, "signals that come together are one request"
+    assert service.wait() == 0
     assert service.living_children() == []
 
 

@@ -15,6 +15,7 @@ enum {
     LONGEST_PAUSE_MS = 30000,
     STEADY_MS = 30000, /* a child that ran this long is not in a crash loop */
     GRACE_MS = 30000,
+    ECHO_MS = 1000, /* timeout(1) signals both us and our group, which is one request to stop */
 };
 
 struct supervisor {
@@ -22,6 +23,7 @@ struct supervisor {
     size_t count;
     bool on_terminal;
     bool stopping;
+    double stopping_since_ms;
     const struct child *culprit; /* whose failure ended the service, or NULL */
 };
 
@@ -78,6 +80,10 @@ static void ask_to_end(struct child *child)
 /* Asked a second time, it no longer waits for a clean stop. */
 static void stop_all(struct supervisor *supervisor)
 {
+    if (!supervisor->stopping)
+        supervisor->stopping_since_ms = clock_now_ms();
+    else if (clock_now_ms() - supervisor->stopping_since_ms < ECHO_MS)
+        return;
     for (size_t i = 0; i < supervisor->count; i++) {
         struct child *child = &supervisor->children[i];
         if (!is_alive(child))
