@@ -1,5 +1,7 @@
 """Finding workers, choosing among them, and losing them."""
 
+import json
+
 import pytest
 
 from support import scripted
@@ -165,6 +167,17 @@ def test_a_stopping_gateway_tells_its_clients_and_a_new_one_takes_over(cluster, 
     gateway = cluster.start_gateway("--port", gateway.port)
     gateway.wait_until_ready()
     assert settle(gateway, worker) == []
+
+
+@pytest.mark.parametrize("padding", ["", "a"])
+def test_a_template_error_quotes_the_client_only_to_the_client(cluster, padding):
+    template = "{{ raise_exception('No: ' + messages[0].content) }}"
+    gateway, _ = start(cluster, "--verbose", template=template)
+    text = f'secret "%s\n{padding}' + "é" * 1000  # one padding has the cut fall inside a character
+    refusal = gateway.http.post(CHAT, json={"messages": [user(text)]})
+    message = json.loads(refusal.content.decode())["error"]["message"]
+    assert refusal.status_code == 400 and f"No: {text[:100]}" in message
+    assert "status 400" in gateway.log() and "secret" not in gateway.log()
 
 
 def test_the_template_can_be_supplied(cluster):

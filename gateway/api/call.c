@@ -284,7 +284,8 @@ bool calls_can_generate(const struct calls *calls, struct failure *failure)
     if (calls->stopping)
         return refuse_while_stopping(failure);
     return fleet_context_tokens(router_fleet(calls->router)) > 0 ||
-           failure_set(failure, FAILURE_UNAVAILABLE, NULL, "no worker is ready yet");
+           failure_set(failure, FAILURE_UNAVAILABLE, NULL,
+                       "no worker is ready: the model is loading, or its worker is restarting");
 }
 
 /* `own_bytes` are already counted in the calls' total. One call alone is always let in. */
