@@ -5,8 +5,13 @@ import functools
 import numpy as np
 
 
-@functools.cache
 def reference_model(path, f16_products=False):
+    """The same object however the arguments are spelled, so that a hook on it takes effect."""
+    return load_model(path, f16_products)
+
+
+@functools.cache
+def load_model(path, f16_products):
     # Imported late, since that takes seconds.
     import torch
     from transformers import AutoModelForCausalLM
