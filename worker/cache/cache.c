@@ -174,11 +174,11 @@ static void touch_path(struct cache *cache, struct lease *lease)
 /* A client has come back for the lease's base. */
 static void count_hit(struct cache *cache, struct lease *lease)
 {
+    struct checkpoint *checkpoint = lease->base->checkpoint;
     for (struct node *node = lease->base; node; node = node->parent) {
         cache->used_ahead_tokens += node->ahead_tokens;
         node->ahead_tokens = 0;
     }
-    struct checkpoint *checkpoint = lease->base->checkpoint;
     if (!checkpoint)
         return;
     checkpoint->hits++;
