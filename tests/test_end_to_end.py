@@ -1,5 +1,7 @@
 """A real gateway before real workers."""
 
+from pathlib import Path
+
 import openai
 import pytest
 from huggingface_hub import snapshot_download
@@ -105,3 +107,14 @@ def test_the_cache_outlives_a_gateway(cluster, zoo):
         gateway.wait_until_ready()
         assert gateway.complete(prompt=[8] * 100)["cache"]["reused"] == expected
         gateway.kill()
+
+
+def test_an_idle_worker_sleeps(zoo):
+    with serve(zoo.folder("hybrid"), "--threads", "4") as gateway:
+        gateway.complete(prompt=list(range(200)))
+        tasks = Path(f"/proc/{gateway.cluster.workers[0].process.pid}/task")
+        # A thread that spins is runnable, however often it yields.
+        wait_for(
+            lambda: all("(sleeping)" in path.read_text() for path in tasks.glob("*/status")),
+            "every thread to sleep",
+        )

@@ -38,9 +38,19 @@ bool cache_create(struct cache *cache, struct backend *backend, const struct lay
     return storage->blocks != NULL;
 }
 
+void cache_clear(struct cache *cache)
+{
+    while (cache->tree.checkpoint_count > 0) {
+        struct node *node = &cache->tree.root;
+        while (!node->checkpoint)
+            node = tree_next(node, true);
+        tree_drop_checkpoint(&cache->tree, node);
+    }
+}
+
 void cache_destroy(struct cache *cache)
 {
-    tree_clear(&cache->tree);
+    cache_clear(cache);
     blocks_destroy(&cache->blocks);
     free(cache->free_slots);
 }

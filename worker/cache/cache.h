@@ -61,6 +61,8 @@ size_t cache_block_bytes(const struct layout *layout);
 bool cache_create(struct cache *cache, struct backend *backend, const struct layout *layout,
                   uint32_t block_count, uint32_t slot_count, struct error *error);
 void cache_destroy(struct cache *cache);
+/* Drops every checkpoint. */
+void cache_clear(struct cache *cache);
 
 /* For idle moments. The host backs memory only when it is first written, which takes many times as
  * long as the write, so this writes a few of the blocks that will be taken next. False when enough

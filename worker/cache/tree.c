@@ -35,7 +35,7 @@ struct match tree_match(struct tree *tree, const struct prefix *prefix)
 void tree_list_pages(const struct node *node, uint32_t *pages)
 {
     /* Of two nodes that list a page, the deeper one has more of its tokens. */
-    for (uint32_t listed = pages_for(node->end); listed > 0; node = node->parent) {
+    for (uint32_t listed = pages_for(node->end); node->parent; node = node->parent) {
         uint32_t first = node->start / PAGE_TOKENS;
         memcpy(pages + first, node->pages, (listed - first) * sizeof *pages);
         listed = first;
@@ -108,7 +108,7 @@ static struct node *split(struct tree *tree, struct node *node, uint32_t positio
 
 struct node *tree_hold_at(struct tree *tree, struct node *node, uint32_t position)
 {
-    while (node->parent && position <= node->start)
+    while (position < node->end && position <= node->start)
         node = node->parent;
     if (position < node->end)
         node = split(tree, node, position);
@@ -213,17 +213,4 @@ void tree_drop_checkpoint(struct tree *tree, struct node *node)
     node->checkpoint = NULL;
     tree->checkpoint_count--;
     tidy(tree, node);
-}
-
-void tree_clear(struct tree *tree)
-{
-    /* The root adopts each node's children in turn, so that no depth needs a stack. */
-    for (struct node *node; (node = tree_next(&tree->root, true));) {
-        for (struct node *child; (child = LIST_FIRST(&node->children));)
-            set_parent(child, &tree->root);
-        if (node->checkpoint)
-            checkpoint_free(node->checkpoint, tree->blocks);
-        free_node(tree, node);
-    }
-    tree->checkpoint_count = 0;
 }

@@ -101,6 +101,3 @@ void checkpoint_free(struct checkpoint *checkpoint, struct blocks *blocks);
 /* After either of these, nodes that are neither held nor have a checkpoint may be gone. */
 void tree_release(struct tree *tree, struct node *node);
 void tree_drop_checkpoint(struct tree *tree, struct node *node);
-
-/* Nothing may be held. */
-void tree_clear(struct tree *tree);

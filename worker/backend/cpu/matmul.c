@@ -126,7 +126,7 @@ PRIMITIVE vfloat block_factors(const uint8_t *factors, size_t vector)
     return vfloat_load_halves((const uint16_t *)factors + vector * LANES, LANES);
 }
 
-/* Adds one run's products to `dots`, each times its group's scale unless `scales` is NULL. */
+/* Adds one run's products to `dots`, each times its group's scale if the format has those. */
 KERNEL void dot_run(int_tile dots, const struct tensor_format *format, size_t tokens,
                     const uint8_t *run, const uint8_t *scales, const int8_t *inputs,
                     size_t input_stride)
@@ -148,9 +148,10 @@ KERNEL void dot_run(int_tile dots, const struct tensor_format *format, size_t to
                 partial[t][v] = dot_step(partial[t][v], quants[v], input, format->bits);
             }
         }
+        size_t group = first * STEP_COLUMNS / format->group_values;
         bool scaled = format->block_values > RUN_COLUMNS;
-        vint factors[] = {scaled ? group_factors(scales, first / group_steps, 0) : vint_of(1),
-                          scaled ? group_factors(scales, first / group_steps, 1) : vint_of(1)};
+        vint factors[] = {scaled ? group_factors(scales, group, 0) : vint_of(1),
+                          scaled ? group_factors(scales, group, 1) : vint_of(1)};
         FOR_TILE (t, v, tokens)
             dots[t][v] += dot_finish(partial[t][v], factors[v]);
     }
@@ -165,7 +166,8 @@ KERNEL void add_narrow_block(float_tile sums, const struct tensor_format *format
     FOR_TILE (t, v, tokens)
         dots[t][v] = vint_of(inputs[t].sum) * -zero;
     prefetch(block, layout.runs);
-    dot_run(dots, format, tokens, block + layout.runs, NULL, inputs->values, sizeof *inputs);
+    dot_run(dots, format, tokens, block + layout.runs, block + layout.group_scales, inputs->values,
+            sizeof *inputs);
 
     FOR_TILE (t, v, tokens) {
         vfloat value = vfloat_from_ints(dots[t][v]) * block_factors(block, v);
