@@ -190,7 +190,7 @@ bool arrive(Meeting &meeting, unsigned expected, int line)
 
 } // namespace
 
-void fail(const char *format, ...)
+void fail(const char *format, ...) // NOLINT(cert-dcl50-cpp): the compiler checks the format
 {
     char message[256];
     va_list arguments;

@@ -54,7 +54,9 @@ def main() -> int:
     bundle = options.build.parent
     libraries = ":".join(filter(None, [str(bundle / "lib"), os.environ.get("LD_LIBRARY_PATH")]))
 
-    def is_clean(tool: str, name: str, command: list[object]) -> bool:
+    def is_clean(run: tuple[str, str]) -> bool:
+        tool, name = run
+        command = commands[name]
         prefix = [
             sanitizer,
             "--tool",
@@ -75,7 +77,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as directory, ThreadPoolExecutor(len(TOOLS)) as pool:
         commands = workloads(bundle / "programs/tests/tools", options.device, Path(directory))
         runs = itertools.product(["bare"] if options.rehearse else TOOLS, commands)
-        clean = list(pool.map(lambda run: is_clean(*run, commands[run[1]]), runs))
+        clean = list(pool.map(is_clean, runs))
         for log in Path(directory).glob("*.log"):
             print(log.read_text(errors="replace")[:20000])
     how = "without compute-sanitizer" if options.rehearse else "under compute-sanitizer"

@@ -81,7 +81,7 @@ static void reference(const void *shape, const float *const inputs[], size_t tok
 
         for (size_t head = 0; head < op->query_heads; head++, out += dim) {
             const float *given = inputs[0] + (token * op->query_heads + head) * query_stride(op);
-            double query[MAX_HEAD_DIM];
+            double query[MAX_HEAD_DIM] = {0};
             turn(query, op, given, op->query_norm, token);
             attend(out, op, query, memory + head / (op->query_heads / op->kv_heads) * dim,
                    token + 1);

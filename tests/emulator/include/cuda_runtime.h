@@ -15,49 +15,60 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 
+namespace emulator
+{
+
 /* A vector is copied with one instruction, which faults unless the address is a multiple of its
  * size. */
-#define EMULATOR_VECTOR(name, bytes, members)                                                      \
-    struct alignas(bytes) name {                                                                   \
-        members;                                                                                   \
-        name() = default;                                                                          \
-        name(const name &other)                                                                    \
-        {                                                                                          \
-            emulator::copy_aligned<bytes>(this, &other);                                           \
-        }                                                                                          \
-        name &operator=(const name &other)                                                         \
-        {                                                                                          \
-            emulator::copy_aligned<bytes>(this, &other);                                           \
-            return *this;                                                                          \
-        }                                                                                          \
+template <typename Members>
+struct alignas(sizeof(Members)) Vector : Members {
+    Vector() = default;
+
+    explicit Vector(Members members) : Members(members)
+    {
     }
 
-EMULATOR_VECTOR(float2, 8, float x; float y);
-EMULATOR_VECTOR(float4, 16, float x; float y; float z; float w);
-EMULATOR_VECTOR(uint4, 16, unsigned x; unsigned y; unsigned z; unsigned w);
+    Vector(const Vector &other)
+    {
+        copy_aligned<sizeof(Members)>(this, &other);
+    }
+
+    Vector &operator=(const Vector &other)
+    {
+        if (this != &other)
+            copy_aligned<sizeof(Members)>(this, &other);
+        return *this;
+    }
+};
+
+struct Two {
+    float x, y;
+};
+
+template <typename Value>
+struct Four {
+    Value x, y, z, w;
+};
+
+} // namespace emulator
+
+using float2 = emulator::Vector<emulator::Two>;
+using float4 = emulator::Vector<emulator::Four<float>>;
+using uint4 = emulator::Vector<emulator::Four<unsigned>>;
 
 inline float2 make_float2(float x, float y)
 {
-    const float values[] = {x, y};
-    float2 vector;
-    memcpy(static_cast<void *>(&vector), values, sizeof values);
-    return vector;
+    return float2(emulator::Two{x, y});
 }
 
 inline float4 make_float4(float x, float y, float z, float w)
 {
-    const float values[] = {x, y, z, w};
-    float4 vector;
-    memcpy(static_cast<void *>(&vector), values, sizeof values);
-    return vector;
+    return float4(emulator::Four<float>{x, y, z, w});
 }
 
 inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w)
 {
-    const unsigned values[] = {x, y, z, w};
-    uint4 vector;
-    memcpy(static_cast<void *>(&vector), values, sizeof values);
-    return vector;
+    return uint4(emulator::Four<unsigned>{x, y, z, w});
 }
 
 inline void __syncthreads(int line = __builtin_LINE())
