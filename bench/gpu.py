@@ -78,7 +78,7 @@ def write_model(path: Path, shape: Shape, type_of: Callable[[str], Type]) -> int
     names = gguf.TensorNameMap(gguf.MODEL_ARCH.QWEN35, shape.layers)
     writer = gguf.GGUFWriter(path, "qwen35")
     models.describe_model(writer, shape)
-    models.describe_tokenizer(writer, shape, padded=False)
+    models.describe_tokenizer(writer, shape, words=["user"])  # so that no row is padding
     table, offsets, sources, end, read_bytes = b"", {}, [], 0, 0
     for name, size in shape.tensors().items():
         new_name = names.get_name(name.replace("dt_bias", "dt_proj.bias"), (".weight", ".bias"))
