@@ -10,9 +10,10 @@ if not cuda_found
 endif
 
 # Meson's own CUDA support would have nvcc link the worker, against shared libraries.
+fs = import('fs')
 toolkit = run_command('realpath', nvcc.full_path(), check: true).stdout().strip()
-toolkit = import('fs').parent(import('fs').parent(toolkit))
-cuda_library_path = toolkit / (import('fs').is_dir(toolkit / 'lib64') ? 'lib64' : 'lib')
+toolkit = fs.parent(fs.parent(toolkit))
+cuda_library_path = toolkit / (fs.is_dir(toolkit / 'lib64') ? 'lib64' : 'lib')
 cuda_runtime = declare_dependency(
   compile_args: ['-isystem', toolkit / 'include'],
   link_args: '-Wl,-rpath,' + cuda_library_path,
@@ -38,10 +39,12 @@ foreach name : cuda_kernels
   kernel_objects += compile_cuda.process(name + '.cu')
 endforeach
 
+cublas_version = cc.get_define('CUBLAS_VER_MAJOR', prefix: '#include <cublas_v2.h>',
+  dependencies: cuda_runtime)
+# Only if it need not care for traps does the compiler convert weights to f16 with vectors.
 cuda_backend = declare_dependency(
   compile_args: '-DDOGEAR_CUDA',
   link_with: static_library('cuda_backend', cuda_sources, kernel_objects,
-    c_args: '-DCUBLAS_LIBRARY="libcublas.so.@0@"'.format(
-      cc.get_define('CUBLAS_VER_MAJOR', prefix: '#include <cublas_v2.h>', dependencies: cuda_runtime)),
+    c_args: ['-DCUBLAS_LIBRARY="libcublas.so.@0@"'.format(cublas_version), '-fno-trapping-math'],
     dependencies: [common, cuda_runtime]),
   dependencies: cuda_runtime)

@@ -31,10 +31,18 @@ static size_t strip_bytes(const struct tiles *tiles)
     return (size_t)tiles->steps * tiles->tile_bytes;
 }
 
-/* Reads a tile's width of a float row, padded with zeros. */
+/* Reads a tile's width of a float row, padded with zeros. Nearly all the float weights that anyone
+ * loads are BF16, so they get a loop that the compiler turns into vectors. */
 static void read_floats(float *floats, const struct job *job, size_t row, size_t column)
 {
     size_t count = MIN(job->columns - column, TILE_COLUMNS);
+    if (job->tensor->type == TENSOR_BF16 && count == TILE_COLUMNS) {
+        uint16_t bfloats[TILE_COLUMNS];
+        memcpy(bfloats, source_at(job, row, column), sizeof bfloats);
+        for (size_t i = 0; i < TILE_COLUMNS; i++)
+            floats[i] = bfloat_to_float(bfloats[i]);
+        return;
+    }
     tensor_to_floats(floats, job->tensor->type, source_at(job, row, column), count);
     memset(floats + count, 0, (TILE_COLUMNS - count) * sizeof *floats);
 }
