@@ -27,12 +27,14 @@ def main_device(request):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The emulator is slow. Of the engine's tests it takes the short ones on the hybrid model.
-    Under the sanitizers it takes none of them, and sm_75 has only its operations tested."""
+    """The emulator is slow. Of the engine's tests it takes the short ones on the hybrid model,
+    except those that count reuse in long prompts. Under the sanitizers it takes none of them, and
+    sm_75 has only its operations tested."""
     for item in list(items):
         given = item.callspec.params if hasattr(item, "callspec") else {}
         if given.get("main_device") in EMULATED:
-            if item.get_closest_marker("slow") or given.get("name") == "tiny-llama":
+            spared = given.get("name") == "tiny-llama" or given.get("suite") == "reuse"
+            if spared or item.get_closest_marker("slow"):
                 items.remove(item)
             item.add_marker(pytest.mark.slow)
         elif given.get("device") in EMULATED[1:] and "group" not in given:

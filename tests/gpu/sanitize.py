@@ -61,7 +61,8 @@ def main() -> int:
             sanitizer,
             "--tool",
             tool,
-            "--error-exitcode=1",
+            "--error-exitcode",
+            "1",
             "--log-file",
             f"{directory}/%p.log",
         ]

@@ -108,7 +108,7 @@ static bool cuda_prepare(struct backend *backend, const struct backend_limits *l
                            limits->rows, limits->block_ids, cuda->queue.device_index);
     cuda->limits = *limits;
     cuda->workspace_bytes = size_workspace(cuda);
-    cuda->split_space.cell_count = cuda->workspace_bytes / SPLIT_CELL_BYTES;
+    cuda->split_space.cell_count = MIN(cuda->workspace_bytes / SPLIT_CELL_BYTES, SPLIT_MAX_CELLS);
     size_t slot_lines = MAX(limits->query_heads, 1);
     size_t slot_count =
         cuda->workspace_bytes / (slot_lines * (limits->head_dim + 2) * sizeof(float));

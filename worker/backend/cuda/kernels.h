@@ -58,6 +58,9 @@ enum {
     SPLIT_MAX_TOKENS = 64,     /* up to here, each slice of a band gets a block of its own */
     SPLIT_BAND_TOKENS = 8, /* a cell has the sums of one slice of a band, for this many tokens */
     SPLIT_CELL_BYTES = BAND_ROWS * SPLIT_BAND_TOKENS * 4,
+    /* Between them, these keep a product within a grid's height. */
+    SPLIT_MAX_CELLS = 32768,
+    MATRIX_MAX_ROWS = 32000 * BAND_ROWS,
 };
 
 /* Where blocks leave the sums of their slices. Products for which it is too small are not split. */

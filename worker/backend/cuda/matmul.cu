@@ -334,23 +334,17 @@ struct Band {
     }
 };
 
-/* Blocks that share weights are neighbours along x. There are too many of the others for y alone.
- */
-constexpr uint32_t GRID_HEIGHT = 32768;
-
+/* Blocks that share weights are neighbours along x. Along y are the products, their bands, and
+ * their slices. */
 template <typename Shape>
 __global__ void __launch_bounds__(Shape::THREADS, Shape::BLOCKS)
     multiply_bands(const __grid_constant__ Job job)
 {
     allow_next_kernel();
-    uint32_t block = blockIdx.z * GRID_HEIGHT + blockIdx.y;
+    uint32_t block = blockIdx.y;
     uint32_t chosen = 0;
-    while (chosen < MATMUL_MAX_PRODUCTS && block >= job.products[chosen].end_block)
+    while (block >= job.products[chosen].end_block)
         chosen++;
-    if (chosen == MATMUL_MAX_PRODUCTS) {
-        wait_for_previous_kernel();
-        return;
-    }
     const Product &product = job.products[chosen];
     block -= chosen > 0 ? job.products[chosen - 1].end_block : 0;
 
@@ -393,8 +387,7 @@ void launch_shape(const queue *queue, Job job, const tile_product *products, uin
         cells += split ? wanted_cells : 0;
         shared_bytes = MAX(shared_bytes, stages * stage_bytes);
     }
-    launch(queue, "a matrix product", multiply_bands<Shape>,
-           dim3(token_blocks, MIN(blocks, GRID_HEIGHT), count_units(blocks, GRID_HEIGHT)),
+    launch(queue, "a matrix product", multiply_bands<Shape>, dim3(token_blocks, blocks),
            Shape::THREADS, shared_bytes, job);
 }
 

@@ -226,8 +226,8 @@ bool cuda_load_matrix(struct backend *backend, struct matrix *matrix, const stru
     if (!tiles)
         return error_no_memory(error);
     *tiles = describe(tensor->type, tensor->shape[0], tensor->shape[1]);
-    if (strip_bytes(tiles) > STAGING_BYTES)
-        return error_input(error, "%s has too many columns for a GPU", tensor->name);
+    if (tensor->shape[0] > MATRIX_MAX_ROWS || strip_bytes(tiles) > STAGING_BYTES)
+        return error_input(error, "%s has too many rows or columns for a GPU", tensor->name);
     *matrix = (struct matrix){
         .type = tensor->type,
         .rows = tiles->rows,
