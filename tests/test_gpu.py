@@ -10,7 +10,7 @@ import pytest
 from support import models
 from support.devices import EMULATED, GPUS
 from support.oracle import assert_close, random_tokens, reference_logits
-from support.servers import program, serve
+from support.servers import program, refusal, serve
 from support.shapes import SHAPES
 
 
@@ -21,14 +21,6 @@ def gpu(request):
 
 def serve_on(gpu, model, *options):
     return serve(model, "--device", gpu.name, "--device-cache", "8M", *options, worker=gpu.worker)
-
-
-def refusal(gpu, model, directory, name=None):
-    command = [program(gpu.worker), "--model", model, "--device", name or gpu.name]
-    command += ["--name", "gpu", "--runtime-dir", directory / "run"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=120)
-    assert done.returncode == 78, done.stderr
-    return done.stderr
 
 
 def test_fragments_lie_as_documented(gpu):
@@ -81,15 +73,17 @@ def test_fast_numerics_are_the_default_and_say_so(gpu, zoo):
     assert not reply["cache"]["exact"]
 
 
-def test_a_missing_card_is_named(gpu, zoo, tmp_path):
-    assert "there is no cuda:99" in refusal(gpu, zoo.folder("tiny"), tmp_path, "cuda:99")
+def test_a_missing_card_is_named(gpu, zoo):
+    said = refusal(zoo.folder("tiny"), "--device", "cuda:99", worker=gpu.worker)
+    assert "there is no cuda:99" in said
 
 
 @pytest.mark.parametrize("emulated", EMULATED[:1], ids=lambda device: device.label)
 def test_a_model_that_does_not_fit_says_by_how_much(emulated, tmp_path):
     """Its file is small, but the GPU pads each row to 256 bytes: two matrices of 256 MiB."""
     shape = replace(SHAPES["llama"], width=2, vocabulary=1 << 20, tied=False)
-    said = refusal(emulated, models.write_folder(tmp_path / "model", shape), tmp_path)
+    folder = models.write_folder(tmp_path / "model", shape)
+    said = refusal(folder, "--device", emulated.name, worker=emulated.worker)
     match = re.search(r"does not fit on cuda:0: it needs (\d+) MiB more", said)
     assert match, said
     assert int(match[1]) >= 2 * 256 - 248  # the emulator has 256 MiB, and 8 are kept back

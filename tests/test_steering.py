@@ -39,7 +39,9 @@ def vectors(tmp_path_factory):
     }
 
 
-def steered_reference(folder, tokens, scales, mode="add", layers=range(SHAPE.layers)):
+def steered_reference(
+    folder, tokens, scales, mode="add", layers=range(SHAPE.layers), f16_products=False
+):
     """A scale is a number, or one for each token."""
     import torch
 
@@ -60,9 +62,9 @@ def steered_reference(folder, tokens, scales, mode="add", layers=range(SHAPE.lay
 
     with ExitStack() as hooks:
         for layer in layers:
-            block = reference_model(folder).model.layers[layer]
+            block = reference_model(folder, f16_products).model.layers[layer]
             hooks.enter_context(block.register_forward_hook(hook_for(layer)))
-        return reference_logits(folder, tokens)
+        return reference_logits(folder, tokens, f16_products)
 
 
 @pytest.mark.parametrize("mode", ["add", "project"])
@@ -76,10 +78,12 @@ def test_steering_matches_a_hook(device, zoo, vectors, mode):
         "2-3",
     ]
     logits = device.logits(folder, TOKENS, options=options)
-    expected = steered_reference(folder, TOKENS, {"mood": 1, "tone": -0.7}, mode, layers=(2, 3))
+    scales = {"mood": 1, "tone": -0.7}
+    expected = steered_reference(folder, TOKENS, scales, mode, (2, 3), device.f16_products)
     assert_close(logits, expected, device.float_tolerance)
+    unsteered = reference_logits(folder, TOKENS, device.f16_products)
     with pytest.raises(AssertionError):
-        assert_close(logits, reference_logits(folder, TOKENS), device.float_tolerance)
+        assert_close(logits, unsteered, device.float_tolerance)
 
 
 def test_off_is_a_server_with_no_vector(device, zoo, vectors):

@@ -192,10 +192,10 @@ def serve(model, *worker_options, gateway_options=(), worker="worker/dogear-work
         yield gateway
 
 
-def refusal(model, *options):
+def refusal(model, *options, worker="worker/dogear-worker"):
     """The one line with which a worker refuses to start, and asks not to be restarted."""
     with Cluster() as cluster:
-        command = [program("worker/dogear-worker"), "--model", model, *options]
+        command = [program(worker), "--model", model, *options]
         command += ["--runtime-dir", cluster.runtime_dir]
         done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
     assert done.returncode == os.EX_CONFIG and done.stderr.count("\n") == 1, done.stderr
