@@ -4,6 +4,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
 
 #include "common/buffer.h"
 #include "common/machine.h"
@@ -37,6 +40,20 @@ void cpu_for_rows(struct backend *backend, row_function *function, const void *o
     threads_run(cpu_of(backend)->threads, divide_up(row_count, job.task_rows), run_rows, &job);
 }
 
+/* A checkpoint is not read soon, and ordinary stores would first fetch each line that they fill.
+ * The locked instruction that ends or starts a task orders these for other threads. */
+static void copy_past_caches(uint8_t *to, const uint8_t *from, size_t length)
+{
+#if defined(__x86_64__)
+    if (((uintptr_t)to | length) % CACHE_LINE_BYTES == 0) {
+        for (size_t i = 0; i < length; i += sizeof(__m128i))
+            _mm_stream_si128((__m128i *)(to + i), _mm_loadu_si128((const __m128i *)(from + i)));
+        return;
+    }
+#endif
+    memcpy(to, from, length);
+}
+
 void cpu_write_snapshot(const struct batch *batch, const struct snapshot *snapshot, size_t offset,
                         const void *bytes, size_t length)
 {
@@ -44,8 +61,9 @@ void cpu_write_snapshot(const struct batch *batch, const struct snapshot *snapsh
     for (size_t done = 0; done < length;) {
         size_t at = offset + done;
         size_t part = MIN(length - done, block_bytes - at % block_bytes);
-        memcpy(cpu_block(batch, snapshot->first_block + at / block_bytes, at % block_bytes),
-               (const char *)bytes + done, part);
+        copy_past_caches(
+            cpu_block(batch, snapshot->first_block + at / block_bytes, at % block_bytes),
+            (const uint8_t *)bytes + done, part);
         done += part;
     }
 }
