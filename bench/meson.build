@@ -1,1 +1,2 @@
 executable('eviction', 'eviction.c', dependencies: worker_core)
+executable('checkpoints', 'checkpoints.c', dependencies: worker)

@@ -3,7 +3,8 @@
 For each kind of use it prints the tokens that requests waited for although the server had already
 read or written them, and the time to the first token. Only the server's own usage figures are used:
 a request waited for its prompt less its cached tokens, and what was new in it is measured afterwards
-with small probes. The generation prompt is not counted as new.
+with small probes. They cannot tell the generation prompt after a question from what came before,
+so those few tokens count against the server.
 """
 
 import argparse
@@ -49,7 +50,8 @@ class Sample:
 class Client:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
-        headers = {"Authorization": f"Bearer {options.api_key}"}
+        # Some servers close a connection after a stream without saying so.
+        headers = {"Authorization": f"Bearer {options.api_key}", "Connection": "close"}
         self.http = httpx.Client(base_url=options.url, headers=headers, timeout=None)
         self.model = options.model or self.http.get("models").json()["data"][0]["id"]
         self.random = random.Random(options.seed)
@@ -159,10 +161,10 @@ def agent_loop(client: Client) -> None:
     """The calls are made up, so that any model will do. They count as new."""
 
     def new_round(call: Message, result: Message) -> Callable[[], int]:
-        question, reply = say("user", "a"), say("assistant", "a")
-        without = [question, reply, question]
-        within = [question, reply | {"tool_calls": [call]}, result, question]
-        return lambda: client.added_tokens(without, within)
+        """All that follows the reply's text is new, and that text is one token here."""
+        opening = [say("user", "a")]
+        added = [say("assistant", "a") | {"tool_calls": [call]}, result]
+        return lambda: client.added_tokens(opening, opening + added) - 1
 
     messages = client.start_chat(0)
     for task in range(2):
@@ -176,6 +178,7 @@ def agent_loop(client: Client) -> None:
             messages += [reply | {"tool_calls": [call]}, result]
             reply = client.ask(messages, new_round(call, result), tools=TOOLS)
         messages.append(reply)
+        time.sleep(10 * client.options.pause)  # a person looks at what the agent did
 
 
 def interleaved_chats(client: Client) -> None:
@@ -202,14 +205,16 @@ def main() -> None:
     parser.add_argument("--model", help="default: the first that the server lists")
     parser.add_argument("--api-key", default="none")
     parser.add_argument("--extra-body", type=json.loads, default={}, help="JSON for every request")
-    parser.add_argument("--pause", type=float, default=2, help="seconds after each reply")
+    parser.add_argument("--pause", type=float, default=1, help="seconds after each reply")
     parser.add_argument("--reply-tokens", type=int, default=32)
     parser.add_argument("--document-characters", type=int, default=8000)
     parser.add_argument("--seed", type=int, help="of the texts; default: new ones in each run")
+    parser.add_argument("--only", choices=[use.__name__ for use in USES])
     client = Client(parser.parse_args())
+    uses = [use for use in USES if client.options.only in (None, use.__name__)]
 
     print(f"{'use':26}{'requests':>9}{'read again':>12}{'at most':>9}{'first token, s':>16}")
-    for use in USES:
+    for use in uses:
         client.samples.clear()
         use(client)
         again = [max(0, sample.waited_tokens - sample.count_new()) for sample in client.samples]
