@@ -2,7 +2,7 @@
 
 For each kind of use it prints the tokens that requests waited for although the server had already
 read or written them, and the time to the first token. Only the server's own usage figures are used:
-a request waited for its prompt less its cached tokens, and what was new in it is measured afterwards
+a request waited for its prompt less its cached tokens, and what was new in it is measured later
 with small probes. They cannot tell the generation prompt after a question from what came before,
 so those few tokens count against the server.
 """

@@ -99,6 +99,8 @@ def events_of(response) -> Iterator:
 class Gateway(Process):
     """Call `connect` first. The methods that take fields expect a 200."""
 
+    cluster: "Cluster"
+
     def connect(self):
         match = self.wait_for_log(r"listening on (http://\S+:(\d+))\n")
         self.url, self.port = match[1], int(match[2])
