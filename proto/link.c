@@ -18,6 +18,7 @@
 
 enum {
     RECEIVE_QUEUE_MESSAGES = 256, /* with none, nng misses the death of a peer that we lag behind */
+    CLOSE_PATIENCE_S = 1,
     REDIAL_MIN_MS = 20,
     REDIAL_MAX_MS = 100,
     OUTBOX_MAX_BYTES = 2 * MESSAGE_MAX_BYTES,
@@ -188,10 +189,9 @@ struct link *link_dial(const char *path, struct error *error)
     return open_link(path, start_dialling, error);
 }
 
-void link_close(struct link *link)
+static void *tear_down(void *context)
 {
-    if (!link)
-        return;
+    struct link *link = context;
     pthread_mutex_lock(&link->mutex);
     empty_outbox(link);
     pthread_mutex_unlock(&link->mutex);
@@ -206,6 +206,27 @@ void link_close(struct link *link)
         close(link->wake_fd);
     pthread_mutex_destroy(&link->mutex);
     free(link);
+    return NULL;
+}
+
+/* nng 1.5 can wait for ever on a transfer that was under way as its socket closed. So another
+ * thread closes it, and is left behind if it does not return. */
+void link_close(struct link *link)
+{
+    if (!link)
+        return;
+    pthread_t closer;
+    if (pthread_create(&closer, NULL, tear_down, link) != 0) {
+        tear_down(link);
+        return;
+    }
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += CLOSE_PATIENCE_S;
+    if (pthread_timedjoin_np(closer, NULL, &deadline) != 0) {
+        log_warning("gave up waiting for a socket to close");
+        pthread_detach(closer);
+    }
 }
 
 int link_descriptor(const struct link *link)

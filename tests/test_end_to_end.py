@@ -118,3 +118,14 @@ def test_an_idle_worker_sleeps(zoo):
             lambda: all("(sleeping)" in path.read_text() for path in tasks.glob("*/status")),
             "every thread to sleep",
         )
+
+
+def test_a_gateway_stops_while_messages_are_under_way(cluster, zoo):
+    """Read-ahead follows each reply, so the socket is busy as it closes."""
+    cluster.start_worker(zoo.folder("tiny"), "--threads", "1")
+    for _ in range(20):
+        gateway = cluster.start_gateway()
+        gateway.wait_until_ready()
+        gateway.chat([user("Hi")], max_tokens=2)
+        gateway.stop()
+        assert gateway.process.returncode == 0
