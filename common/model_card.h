@@ -15,3 +15,12 @@ struct model_card {
 /* Everything that it points to lives in `arena`. */
 bool model_card_load(struct model_card *card, const struct model_files *files, struct arena *arena,
                      struct error *error);
+
+static inline bool model_card_stops_at(const struct model_card *card, uint32_t token)
+{
+    for (uint32_t i = 0; i < card->stop_token_count; i++) {
+        if (card->stop_tokens[i] == token)
+            return true;
+    }
+    return false;
+}

@@ -6,15 +6,6 @@
 
 #include "gateway/prompt/unicode.h"
 
-static bool is_stop_token(const struct model_card *card, uint32_t token)
-{
-    for (uint32_t i = 0; i < card->stop_token_count; i++) {
-        if (card->stop_tokens[i] == token)
-            return true;
-    }
-    return false;
-}
-
 /* Looks in [from, to). Returns `known` unless there is a better place; it may be NOWHERE. */
 static size_t find_opener(const struct turn_finder *finder, size_t from, size_t to, size_t known)
 {
@@ -27,7 +18,7 @@ static size_t find_opener(const struct turn_finder *finder, size_t from, size_t 
             continue;
         if (known == NOWHERE || match.start == after_stop)
             known = match.start;
-        if (is_stop_token(finder->card, match.token))
+        if (model_card_stops_at(finder->card, match.token))
             after_stop = unicode_skip_space(finder->input->text, match.end);
     }
     return known;

@@ -138,7 +138,7 @@ static uint32_t missed_finish(const struct job *job)
     if (request->reply_count == 0)
         return 0;
     if (!request->ignore_eos &&
-        served_model_stops_at(job->model, job->reply[request->reply_count - 1]))
+        model_card_stops_at(&job->model->card, job->reply[request->reply_count - 1]))
         return FINISH_STOP;
     return request->reply_count >= request->max_tokens ? FINISH_LENGTH : 0;
 }

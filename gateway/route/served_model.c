@@ -65,15 +65,6 @@ void served_model_release(struct served_model *model)
     free(model);
 }
 
-bool served_model_stops_at(const struct served_model *model, uint32_t token)
-{
-    for (uint32_t i = 0; i < model->card.stop_token_count; i++) {
-        if (model->card.stop_tokens[i] == token)
-            return true;
-    }
-    return false;
-}
-
 struct text served_model_spell(const struct served_model *model, uint32_t token)
 {
     const struct vocabulary *vocabulary = &model->card.vocabulary;

@@ -29,7 +29,6 @@ struct served_model *served_model_create(const struct welcome *welcome, uint64_t
 struct served_model *served_model_hold(struct served_model *model);
 void served_model_release(struct served_model *model);
 
-bool served_model_stops_at(const struct served_model *model, uint32_t token);
 /* Empty for the rows that pad a model beyond its vocabulary. */
 struct text served_model_spell(const struct served_model *model, uint32_t token);
 /* What a reply shows of the token, which for a control token is nothing. */

@@ -9,15 +9,6 @@ struct tally {
     bool seen; /* in the prompt or the reply */
 };
 
-bool is_stop_token(const struct model_card *card, uint32_t token)
-{
-    for (uint32_t i = 0; i < card->stop_token_count; i++) {
-        if (card->stop_tokens[i] == token)
-            return true;
-    }
-    return false;
-}
-
 static struct tally *tally_of(struct sampler *sampler, uint32_t token)
 {
     if (sampler->places[token] == 0)
@@ -33,7 +24,7 @@ static void settle(struct sampler *sampler, uint32_t token)
     float bias = tally->bias;
     if (tally->reply_uses > 0)
         bias -= sampling->presence_penalty + sampling->frequency_penalty * (float)tally->reply_uses;
-    if (sampler->reply_count < sampler->min_tokens && is_stop_token(sampler->card, token))
+    if (sampler->reply_count < sampler->min_tokens && model_card_stops_at(sampler->card, token))
         bias = -INFINITY;
     sampler->adjustments[tally - sampler->tallies] =
         (struct adjustment){token, tally->seen ? sampling->repetition_penalty : 1, bias};

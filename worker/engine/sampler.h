@@ -27,5 +27,3 @@ void sampler_destroy(struct sampler *sampler);
 /* For the reply's next token. Valid until that is accepted. */
 struct draw sampler_draw(const struct sampler *sampler);
 void sampler_accept(struct sampler *sampler, uint32_t token);
-
-bool is_stop_token(const struct model_card *card, uint32_t token);

@@ -133,7 +133,7 @@ static void accept_token(struct engine *engine, struct sequence *sequence,
     engine->totals.generated_tokens++;
 
     /* A stop token is not part of the text, so the state before it is the one to keep. */
-    if (!sequence->ignore_eos && is_stop_token(engine->parts.card, drawn->token)) {
+    if (!sequence->ignore_eos && model_card_stops_at(engine->parts.card, drawn->token)) {
         finish(engine, sequence, FINISH_STOP);
         schedule_retire(engine, sequence, CHECKPOINT_REPLY);
         return;
