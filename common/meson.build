@@ -14,6 +14,7 @@ common = declare_dependency(
     'model_files.c',
     'options.c',
     'paths.c',
+    'pool_files.c',
     'progress.c',
     'safetensors.c',
     'settings.c',

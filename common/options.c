@@ -1,6 +1,7 @@
 #include "common/options.h"
 
 #include <ctype.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <strings.h>
@@ -62,6 +63,26 @@ static bool parse_size(size_t *bytes, const char *value, struct error *error)
     return true;
 }
 
+static bool parse_time(uint64_t *ms, const char *value, struct error *error)
+{
+    static const struct {
+        const char *names;
+        double ms;
+    } units[] = {{"ms", 1}, {"s|sec", 1e3}, {"m|min", 6e4}, {"h", 3.6e6}, {"d", 8.64e7}};
+    char *end;
+    double number = strtod(value, &end);
+    bool is_plain = end > value && end == value + strspn(value, DIGITS ".");
+    end += strspn(end, BLANKS);
+    for (size_t i = 0; is_plain && i < COUNT_OF(units); i++) {
+        if ((is_one_of(end, units[i].names) || (number == 0 && !*end)) &&
+            number * units[i].ms < 1e15) {
+            *ms = (uint64_t)(number * units[i].ms);
+            return true;
+        }
+    }
+    return error_input(error, "'%s' is not a time, such as 500ms, 30s, 10m, 12h or 7d", value);
+}
+
 static bool parse_string(const char **string, struct option_reader *reader,
                          const struct option *option, const char *value, struct error *error)
 {
@@ -94,6 +115,8 @@ static bool set_value(struct option_reader *reader, const struct option *option,
         return parse_count(field, option, value, error);
     case OPTION_SIZE:
         return parse_size(field, value, error);
+    case OPTION_TIME:
+        return parse_time(field, value, error);
     case OPTION_LIST:
         return string_list_append(field, arena_format(reader->arena, "%s", value), reader->arena,
                                   error);
@@ -348,6 +371,10 @@ static bool write_option(const struct option *option, const void *field,
     case OPTION_SIZE:
         snprintf(number, sizeof number, "%zuB", *(const size_t *)field);
         value = *(const size_t *)field != SIZE_MAX ? number : NULL;
+        break;
+    case OPTION_TIME:
+        snprintf(number, sizeof number, "%" PRIu64 "ms", *(const uint64_t *)field);
+        value = number;
         break;
     case OPTION_LIST:
         for (size_t i = 0; i < ((const struct string_list *)field)->count; i++) {

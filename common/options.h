@@ -8,6 +8,7 @@ enum option_kind {
     OPTION_FLAG,   /* bool */
     OPTION_COUNT,  /* uint32_t */
     OPTION_SIZE,   /* size_t, in bytes; SIZE_MAX if not given */
+    OPTION_TIME,   /* uint64_t, in milliseconds; needs a preset */
     OPTION_STRING, /* const char * */
     OPTION_PATH,   /* const char *; a leading ~/ is the home folder */
     OPTION_CHOICE, /* const char *, one of the words in the placeholder */
@@ -26,7 +27,7 @@ struct option {
     uint32_t most;
 };
 
-enum { OPTIONS_MAX = 64 };
+enum { OPTIONS_MAX = 128 };
 
 /* One program's view of a table. */
 struct options {

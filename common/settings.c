@@ -8,6 +8,7 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include "common/options.h"
 
@@ -49,6 +50,18 @@ static const struct option table[] = {
            "a Jinja template to use instead of the model's"),
     OPTION("no-read-ahead", FLAG, no_read_ahead, FOR_GATEWAY, NULL,
            "do not prepare a conversation's next turn while idle"),
+    OPTION("cors-origin", LIST, cors_origins, FOR_GATEWAY, "ORIGIN",
+           "let web pages from ORIGIN call the server; may be repeated"),
+    OPTION("state-dir", PATH, state_dir, FOR_GATEWAY, "DIR",
+           "holds stored responses (default: under $XDG_STATE_HOME)"),
+    OPTION("response-retention", TIME, response_retention_ms, FOR_GATEWAY, "TIME",
+           "how long a stored response is kept", .preset = "30d"),
+    OPTION("max-queue", COUNT, max_queue, FOR_GATEWAY, "N",
+           "requests that may wait for a place on a worker", .preset = "1024", .most = 1 << 20),
+    OPTION("failover-wait", TIME, failover_wait_ms, FOR_GATEWAY, "TIME",
+           "how long a request waits for a worker that is loading", .preset = "10m"),
+    OPTION("drain-limit", TIME, drain_limit_ms, FOR_GATEWAY, "TIME",
+           "how long running replies may go on after SIGTERM", .preset = "30s"),
 
     OPTION("threads", COUNT, threads, FOR_WORKER, "N",
            "compute threads of a CPU worker (default: one a core)", .least = 1, .most = 1024),
@@ -67,6 +80,25 @@ static const struct option table[] = {
     OPTION("numerics", CHOICE, numerics, FOR_WORKER, "exact|fast",
            "fast lets a GPU's results depend on the batch"),
 
+    OPTION("pool-dir", PATH, pool_dir, FOR_WORKER, "DIR",
+           "holds the pool that workers share (default: under /dev/shm)"),
+    OPTION("pool-size", SIZE, pool_size, FOR_WORKER, "SIZE",
+           "0 turns the pool off (default: from free memory)"),
+    OPTION("cache-dir", PATH, cache_dir, FOR_WORKER, "DIR",
+           "holds the conversations on disk (default: under $XDG_CACHE_HOME)"),
+    OPTION("disk-size", SIZE, disk_size, FOR_WORKER, "SIZE",
+           "0 keeps nothing on disk (default: a tenth of the disk)"),
+    OPTION("disk-write-limit", SIZE, disk_write_limit, FOR_WORKER, "SIZE",
+           "the most that is written in a day (default: a quarter of the disk)"),
+    OPTION("disk-max-age", TIME, disk_max_age_ms, FOR_WORKER, "TIME",
+           "forget conversations unused for this long; 0 never does", .preset = "30d"),
+    OPTION("disk-idle", TIME, disk_idle_ms, FOR_WORKER, "TIME",
+           "write a conversation once it has been idle this long", .preset = "30s"),
+    OPTION("disk-period", TIME, disk_period_ms, FOR_WORKER, "TIME",
+           "write busy conversations this often", .preset = "10m"),
+    OPTION("flush-limit", TIME, flush_limit_ms, FOR_WORKER, "TIME",
+           "how long a worker may write to disk after SIGTERM", .preset = "2m"),
+
     OPTION("control-vector", LIST, control_vectors, FOR_WORKER, "NAME=FILE[:SCALE]",
            "load a steering vector; may be repeated"),
     OPTION("control-vector-layers", STRING, control_vector_layers, FOR_WORKER, "A-B",
@@ -78,6 +110,8 @@ static const struct option table[] = {
 
     OPTION("runtime-dir", PATH, runtime_dir, FOR_ALL, "DIR",
            "holds the workers' sockets (default: under $XDG_RUNTIME_DIR)"),
+    OPTION("hang-limit", TIME, hang_limit_ms, FOR_ALL, "TIME",
+           "a worker that makes no progress this long is hung; 0 never is", .preset = "60s"),
     OPTION("verbose", FLAG, verbose, FOR_ALL, NULL, "log more"),
 };
 
@@ -184,7 +218,26 @@ static const char *default_runtime_dir(struct arena *arena)
     return arena_format(arena, "/tmp/dogear-%u", (unsigned)geteuid());
 }
 
+/* dogear's folder under the XDG variable, or else under `otherwise` in the home folder. */
+static const char *xdg_directory(const char *name, const char *otherwise, struct arena *arena)
+{
+    const char *parent = path_variable(name, home_directory(), otherwise, arena);
+    return parent ? arena_format(arena, "%s/dogear", parent) : NULL;
+}
+
 /* Defaults that follow from other options */
+
+/* Workers that share a disk tier share the pool that feeds it. */
+static bool complete_tiers(struct settings *settings, struct error *error)
+{
+    if (!settings->cache_dir)
+        settings->cache_dir = xdg_directory("XDG_CACHE_HOME", ".cache", &settings->arena);
+    if (settings->cache_dir && !settings->pool_dir)
+        settings->pool_dir =
+            arena_format(&settings->arena, "/dev/shm/dogear-%u-%08x", (unsigned)geteuid(),
+                         XXH32(settings->cache_dir, strlen(settings->cache_dir), 0));
+    return (settings->cache_dir && settings->pool_dir) || error_no_memory(error);
+}
 
 static const char *default_model_name(const char *model, struct arena *arena)
 {
@@ -253,7 +306,8 @@ static bool complete_model(struct settings *settings, struct error *error)
         settings->model_name = default_model_name(settings->model, &settings->arena);
     if (!settings->model_name)
         return error_no_memory(error);
-    return read_hub_variables(&settings->hub, &settings->arena, error);
+    return complete_tiers(settings, error) &&
+           read_hub_variables(&settings->hub, &settings->arena, error);
 }
 
 static bool complete(struct settings *settings, enum program program, struct error *error)
@@ -261,7 +315,9 @@ static bool complete(struct settings *settings, enum program program, struct err
     settings->runtime_dir_given = settings->runtime_dir != NULL;
     if (!settings->runtime_dir)
         settings->runtime_dir = default_runtime_dir(&settings->arena);
-    if (!settings->runtime_dir)
+    if (!settings->state_dir)
+        settings->state_dir = xdg_directory("XDG_STATE_HOME", ".local/state", &settings->arena);
+    if (!settings->runtime_dir || !settings->state_dir)
         return error_no_memory(error);
     if (program == PROGRAM_WORKER && !complete_worker(settings, error))
         return false;

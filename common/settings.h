@@ -33,6 +33,7 @@ struct settings {
     const char *runtime_dir; /* always set: follows XDG by default */
     bool runtime_dir_given;
     bool verbose;
+    uint64_t hang_limit_ms;
 
     const char *devices; /* "auto", or devices with commas between them */
 
@@ -41,6 +42,12 @@ struct settings {
     const char *api_key_file;
     const char *chat_template;
     bool no_read_ahead;
+    struct string_list cors_origins;
+    const char *state_dir; /* always set for a gateway */
+    uint64_t response_retention_ms;
+    uint32_t max_queue;
+    uint64_t failover_wait_ms;
+    uint64_t drain_limit_ms;
 
     const char *model;
     const char *model_name; /* what clients see; derived from `model` by default */
@@ -55,6 +62,16 @@ struct settings {
     uint32_t checkpoint_every; /* always set */
     size_t device_cache;
     const char *numerics; /* "exact" or "fast" */
+
+    const char *pool_dir; /* always set for a worker */
+    size_t pool_size;
+    const char *cache_dir; /* likewise */
+    size_t disk_size;
+    size_t disk_write_limit;
+    uint64_t disk_max_age_ms;
+    uint64_t disk_idle_ms;
+    uint64_t disk_period_ms;
+    uint64_t flush_limit_ms;
 
     struct string_list control_vectors; /* each NAME=FILE[:SCALE], unparsed */
     const char *control_vector_layers;  /* A-B, unparsed */

@@ -51,6 +51,11 @@ static const struct field welcome_fields[] = {
     SCALAR(welcome, parallel),
     RECORD(welcome, card, card_fields),
     LIST(welcome, steering, steering_count, steering_fields),
+    SCALAR(welcome, process_id),
+    PACKED(welcome, identity, identity_count),
+    SCALAR(welcome, resumes_anywhere),
+    SCALAR(welcome, pool_path),
+    SCALAR(welcome, disk_path),
     {0},
 };
 
@@ -80,6 +85,8 @@ static const struct field request_fields[] = {
     RECORD(request, lineage, lineage_fields),
     SCALAR(request, salt),
     SCALAR(request, skip_cache),
+    SCALAR(request, bookmark),
+    SCALAR(request, report_progress),
     {0},
 };
 
@@ -98,6 +105,7 @@ static const struct field event_fields[] = {
     SCALAR(request_event, logprob),
     PACKED(request_event, top, top_count),
     SCALAR(request_event, reason),
+    SCALAR(request_event, position),
     SCALAR(request_event, failure),
     SCALAR(request_event, request_at_fault),
     {0},
@@ -110,6 +118,12 @@ static const struct field statistics_fields[] = {
     SCALAR(statistics, checkpoints),
     SCALAR(statistics, cache_used_bytes),
     SCALAR(statistics, cache_budget_bytes),
+    SCALAR(statistics, unread_tokens),
+    SCALAR(statistics, parking_checkpoints),
+    SCALAR(statistics, pool_used_bytes),
+    SCALAR(statistics, pool_budget_bytes),
+    SCALAR(statistics, disk_used_bytes),
+    SCALAR(statistics, disk_budget_bytes),
     SCALAR(statistics, reused_tokens),
     SCALAR(statistics, read_tokens),
     SCALAR(statistics, generated_tokens),
@@ -118,12 +132,50 @@ static const struct field statistics_fields[] = {
     SCALAR(statistics, read_ahead_wasted_tokens),
     SCALAR(statistics, evictions),
     SCALAR(statistics, preemptions),
+    SCALAR(statistics, pool_reused_tokens),
+    SCALAR(statistics, disk_reused_tokens),
+    SCALAR(statistics, pool_restores),
+    SCALAR(statistics, disk_restores),
+    SCALAR(statistics, pool_written_bytes),
+    SCALAR(statistics, disk_written_bytes),
+    SCALAR(statistics, damaged_entries),
     {0},
 };
 
 static const struct field events_fields[] = {
     LIST(events, items, count, event_fields),
     RECORD(events, statistics, statistics_fields),
+    PACKED(events, holdings, holding_count),
+    {0},
+};
+
+static const struct field order_fields[] = {
+    SCALAR(order, id),
+    SCALAR(order, action),
+    SCALAR(order, tiers),
+    SCALAR(order, conversation),
+    {0},
+};
+
+static const struct field conversation_fields[] = {
+    SCALAR(conversation, id),
+    SCALAR(conversation, tier),
+    SCALAR(conversation, model_name),
+    SCALAR(conversation, tokens),
+    SCALAR(conversation, checkpoints),
+    SCALAR(conversation, bytes),
+    SCALAR(conversation, used_ms),
+    LIST(conversation, bookmarks, bookmark_count, NULL),
+    {0},
+};
+
+static const struct field report_fields[] = {
+    SCALAR(order_report, id),
+    SCALAR(order_report, failure),
+    LIST(order_report, conversations, conversation_count, conversation_fields),
+    SCALAR(order_report, removed_checkpoints),
+    SCALAR(order_report, checked_bytes),
+    SCALAR(order_report, damaged_entries),
     {0},
 };
 
@@ -136,6 +188,8 @@ struct envelope {
     struct request request;
     uint64_t cancel_id;
     struct events events;
+    struct order order;
+    struct order_report report;
 };
 
 static const struct field envelope_fields[] = {
@@ -146,6 +200,8 @@ static const struct field envelope_fields[] = {
     RECORD(envelope, request, request_fields),
     SCALAR(envelope, cancel_id),
     RECORD(envelope, events, events_fields),
+    RECORD(envelope, order, order_fields),
+    RECORD(envelope, report, report_fields),
     {0},
 };
 
@@ -161,6 +217,10 @@ bool message_encode(const struct message *message, struct buffer *frame, struct 
         envelope.cancel_id = message->cancel_id;
     else if (message->kind == MESSAGE_EVENTS)
         envelope.events = message->events;
+    else if (message->kind == MESSAGE_ORDER)
+        envelope.order = message->order;
+    else if (message->kind == MESSAGE_REPORT)
+        envelope.report = message->report;
 
     codec_write(frame, envelope_fields, &envelope);
     if (frame->failed)
@@ -179,7 +239,7 @@ bool message_decode(struct message *message, struct text frame, struct arena *ar
         return false;
 
     *message = (struct message){
-        .kind = envelope.kind <= MESSAGE_EVENTS ? envelope.kind : MESSAGE_UNKNOWN,
+        .kind = envelope.kind < MESSAGE_KIND_COUNT ? envelope.kind : MESSAGE_UNKNOWN,
         .version = envelope.version,
         .epoch = envelope.epoch,
     };
@@ -191,6 +251,10 @@ bool message_decode(struct message *message, struct text frame, struct arena *ar
         message->cancel_id = envelope.cancel_id;
     else if (message->kind == MESSAGE_EVENTS)
         message->events = envelope.events;
+    else if (message->kind == MESSAGE_ORDER)
+        message->order = envelope.order;
+    else if (message->kind == MESSAGE_REPORT)
+        message->report = envelope.report;
     return true;
 }
 
@@ -205,6 +269,6 @@ const char *checkpoint_kind_name(uint32_t kind)
 
 const char *tier_name(uint32_t tier)
 {
-    static const char *const names[] = {"none", "device"};
+    static const char *const names[TIER_COUNT] = {"none", "device", "pool", "disk"};
     return tier < COUNT_OF(names) ? names[tier] : "unknown";
 }

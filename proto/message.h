@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/model_card.h"
+#include "proto/key.h"
 
 enum { PROTOCOL_VERSION = 1, MESSAGE_MAX_BYTES = 256 * MIB };
 
@@ -15,7 +16,15 @@ enum message_kind {
     MESSAGE_REQUEST = 3, /* to a worker */
     MESSAGE_CANCEL = 4,  /* to a worker; harmless if the request has ended */
     MESSAGE_EVENTS = 5,  /* to the gateway: all that one step produced */
+    /* To the gateway, with no body. */
+    MESSAGE_LOADING = 6, /* answers each hello until the worker can send a welcome */
+    MESSAGE_PULSE = 7,   /* at least every PULSE_MS after a welcome, whatever the engine is doing */
+    MESSAGE_ORDER = 8,   /* to a worker: lists or changes what its tiers hold */
+    MESSAGE_REPORT = 9,  /* to the gateway: one for each order */
+    MESSAGE_KIND_COUNT,
 };
+
+enum { PULSE_MS = 200 };
 
 /* A control vector's name and its scale. */
 struct steering_scale {
@@ -33,6 +42,15 @@ struct welcome {
     struct model_card card;
     uint32_t steering_count;
     const struct steering_scale *steering; /* every control vector, with its default scale */
+
+    uint32_t process_id;
+    /* Of the weights and all else that decides what state a token leaves: see key_origin. */
+    uint32_t identity_count; /* 1 */
+    const struct key *identity;
+    bool resumes_anywhere; /* the model has no recurrent layer */
+    /* Workers with equal paths share that tier. Absent if it is off. */
+    struct text pool_path;
+    struct text disk_path;
 };
 
 enum checkpoint_kind {
@@ -51,7 +69,7 @@ enum checkpoint_kind {
     CHECKPOINT_KIND_COUNT,
 };
 
-enum tier { TIER_NONE = 0, TIER_DEVICE = 1 };
+enum tier { TIER_NONE = 0, TIER_DEVICE = 1, TIER_POOL = 2, TIER_DISK = 3, TIER_COUNT };
 
 /* A place in a prompt where later prompts are likely to part from it. */
 struct boundary {
@@ -104,11 +122,23 @@ struct request {
 
     struct text salt; /* requests share nothing unless their salts are equal */
     bool skip_cache;  /* reuses nothing and leaves nothing */
+    /* Keeps the conversation's end on disk under this name, in place of what had the name and the
+     * salt. A background request adds its end to those. Absent, or 1 to MAX_BOOKMARK_BYTES. */
+    struct text bookmark;
+    bool report_progress; /* asks for PROGRESS events */
 };
+
+enum { MAX_BOOKMARK_BYTES = 128 };
 
 /* A request yields STARTED, any number of TOKENs, then FINISHED; or FAILED at any point. After a
  * cancel, events that were already on their way may still arrive, but no last one is owed. */
-enum event_kind { EVENT_STARTED = 1, EVENT_TOKEN = 2, EVENT_FINISHED = 3, EVENT_FAILED = 4 };
+enum event_kind {
+    EVENT_STARTED = 1,
+    EVENT_TOKEN = 2,
+    EVENT_FINISHED = 3, /* with a bookmark, only once that is on disk */
+    EVENT_FAILED = 4,
+    EVENT_PROGRESS = 5, /* after each chunk of a prompt, between STARTED and the first TOKEN */
+};
 
 enum finish_reason {
     FINISH_STOP = 1,   /* the last TOKEN event was a stop token */
@@ -138,7 +168,9 @@ struct request_event {
 
     uint32_t reason; /* FINISHED: enum finish_reason */
 
-    struct text failure; /* FAILED */
+    uint32_t position; /* PROGRESS: tokens reused or read so far */
+
+    struct text failure; /* FAILED; or FINISHED, for why the bookmark could not be kept */
     bool request_at_fault;
 };
 
@@ -150,6 +182,12 @@ struct statistics {
     uint64_t checkpoints;
     uint64_t cache_used_bytes;
     uint64_t cache_budget_bytes;
+    uint64_t unread_tokens;       /* in the prompts of running and waiting requests */
+    uint64_t parking_checkpoints; /* that are on their way off the device */
+    uint64_t pool_used_bytes;     /* by all the workers that share it */
+    uint64_t pool_budget_bytes;
+    uint64_t disk_used_bytes; /* likewise */
+    uint64_t disk_budget_bytes;
     /* Since the worker started. */
     uint64_t reused_tokens;
     uint64_t read_tokens; /* that a client waited for */
@@ -159,13 +197,70 @@ struct statistics {
     uint64_t read_ahead_wasted_tokens; /* evicted unused */
     uint64_t evictions;
     uint64_t preemptions;
+    uint64_t pool_reused_tokens; /* among reused_tokens */
+    uint64_t disk_reused_tokens;
+    uint64_t pool_restores;
+    uint64_t disk_restores;
+    uint64_t pool_written_bytes;
+    uint64_t disk_written_bytes;
+    uint64_t damaged_entries;
 };
 
-/* Also sent with no items, when only the statistics have changed. */
+/* A checkpoint that the worker could resume from has come or gone. The first events of an epoch
+ * bring all that there are. One key can be held several times in one tier, so count them. */
+struct holding {
+    struct key anchor; /* of its whole pages: key_anchor */
+    struct key key;    /* of all its tokens */
+    uint32_t position;
+    uint32_t tier; /* enum tier */
+    uint32_t gone; /* 0 or 1 */
+};
+
+/* Also sent with no items, when only the statistics or the holdings have changed. */
 struct events {
     uint32_t count;
     const struct request_event *items;
     struct statistics statistics;
+    uint32_t holding_count;
+    const struct holding *holdings; /* in the order of the changes */
+};
+
+enum order_action {
+    ORDER_LIST = 1,
+    ORDER_DROP = 2,   /* one conversation, with its bookmarks */
+    ORDER_VERIFY = 3, /* reads every entry of the pool and the disk, and removes the damaged */
+    ORDER_PURGE = 4,  /* everything, bookmarks too */
+};
+
+/* The pool and the disk are taken whole, with what other models' workers put there. */
+struct order {
+    uint64_t id;
+    uint32_t action;       /* enum order_action */
+    uint32_t tiers;        /* a bit, 1 << tier, for each that it concerns */
+    uint64_t conversation; /* DROP */
+};
+
+/* What one tier holds of a conversation. Its id is the same in every tier and worker. */
+struct conversation {
+    uint64_t id;
+    uint32_t tier;
+    struct text model_name;
+    uint32_t tokens; /* before its deepest checkpoint */
+    uint32_t checkpoints;
+    uint64_t bytes;   /* pages that several share count for the one that was used last */
+    uint64_t used_ms; /* since 1970 */
+    uint32_t bookmark_count;
+    const struct text *bookmarks;
+};
+
+struct order_report {
+    uint64_t id;
+    struct text failure; /* absent if all was done */
+    uint32_t conversation_count;
+    const struct conversation *conversations; /* LIST */
+    uint64_t removed_checkpoints;             /* DROP and PURGE */
+    uint64_t checked_bytes;                   /* VERIFY */
+    uint64_t damaged_entries;                 /* VERIFY */
 };
 
 struct message {
@@ -177,6 +272,8 @@ struct message {
         struct request request;
         uint64_t cancel_id;
         struct events events;
+        struct order order;
+        struct order_report report;
     };
 };
 

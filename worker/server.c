@@ -84,7 +84,9 @@ static void take_request(struct server *server, const struct request *request)
         .failure = text_of(error.message),
         .request_at_fault = error.kind == ERROR_INPUT,
     };
-    send_events(server, (struct events){1, &refusal, engine_statistics(engine)});
+    send_events(
+        server,
+        (struct events){.count = 1, .items = &refusal, .statistics = engine_statistics(engine)});
 }
 
 static void take_message(struct server *server, const struct message *message)

@@ -48,6 +48,12 @@ struct backend {
  * depend only on its row_count and output_count, so a backend may record a pass and replay it. */
 typedef void pass_function(void *context, const struct batch *batch);
 
+/* Copies between the host and the device for another thread, while passes run. A lane serves one
+ * thread at a time. */
+struct lane;
+
+enum lane_direction { LANE_TO_DEVICE, LANE_TO_HOST };
+
 struct backend_table {
     void (*close)(struct backend *backend);
 
@@ -65,6 +71,20 @@ struct backend_table {
     void (*download)(struct backend *backend, void *host, const void *from, size_t bytes);
     void (*copy)(struct backend *backend, void *to, const void *from, size_t bytes);
     void (*clear)(struct backend *backend, void *to, size_t bytes);
+    /* Waits for every call so far. Only then may a lane touch memory that those calls use. */
+    void (*finish)(struct backend *backend);
+
+    /* These six may be called from any thread. Close every lane and unpin all before `close`. */
+    struct lane *(*open_lane)(struct backend *backend, struct error *error);
+    void (*close_lane)(struct lane *lane);
+    /* Starts a copy. The host's side lies within one pinned range, or outside them all. */
+    void (*carry)(struct lane *lane, void *to, const void *from, size_t bytes,
+                  enum lane_direction direction);
+    /* Returns when all that the lane has started is done, and visible to later calls. */
+    void (*arrive)(struct lane *lane);
+    /* Makes copies faster, and is slow. The range is whole pages. A failure leaves it usable. */
+    bool (*pin)(struct backend *backend, void *host, size_t bytes, struct error *error);
+    void (*unpin)(struct backend *backend, void *host);
 
     /* `batch` has host arrays. The one that `pass` gets, and hands to the operations below, may
      * have them on the device: `pass` reads only its counts. */

@@ -156,7 +156,9 @@ struct events engine_step(struct engine *engine)
     schedule_update(engine);
     if (engine->running.count > 0)
         step_run(engine);
-    return (struct events){engine->event_count, engine->events, engine_statistics(engine)};
+    return (struct events){.count = engine->event_count,
+                           .items = engine->events,
+                           .statistics = engine_statistics(engine)};
 }
 
 struct statistics engine_statistics(const struct engine *engine)

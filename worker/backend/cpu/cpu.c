@@ -110,6 +110,36 @@ static void cpu_clear(UNUSED struct backend *backend, void *to, size_t bytes)
     memset(to, 0, bytes);
 }
 
+/* Every call has taken effect by the time that it returns, so a lane is only a name. */
+static void cpu_finish(UNUSED struct backend *backend)
+{
+}
+
+static struct lane *cpu_open_lane(struct backend *backend, UNUSED struct error *error)
+{
+    return (struct lane *)backend;
+}
+
+static void cpu_carry(UNUSED struct lane *lane, void *to, const void *from, size_t bytes,
+                      UNUSED enum lane_direction direction)
+{
+    memcpy(to, from, bytes);
+}
+
+static void cpu_leave_lane(UNUSED struct lane *lane)
+{
+}
+
+static bool cpu_pin(UNUSED struct backend *backend, UNUSED void *host, UNUSED size_t bytes,
+                    UNUSED struct error *error)
+{
+    return true;
+}
+
+static void cpu_unpin(UNUSED struct backend *backend, UNUSED void *host)
+{
+}
+
 static void cpu_run(UNUSED struct backend *backend, const struct batch *batch, pass_function *pass,
                     void *context)
 {
@@ -170,6 +200,13 @@ struct backend *cpu_open(const struct backend_options *options, const char *inst
     cpu->table.download = cpu_copy;
     cpu->table.copy = cpu_copy;
     cpu->table.clear = cpu_clear;
+    cpu->table.finish = cpu_finish;
+    cpu->table.open_lane = cpu_open_lane;
+    cpu->table.close_lane = cpu_leave_lane;
+    cpu->table.carry = cpu_carry;
+    cpu->table.arrive = cpu_leave_lane;
+    cpu->table.pin = cpu_pin;
+    cpu->table.unpin = cpu_unpin;
     cpu->table.run = cpu_run;
 
     cpu->backend = (struct backend){
