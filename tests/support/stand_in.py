@@ -4,6 +4,8 @@ It speaks nng's pair1 framing itself, so it also checks the protocol from outsid
 has a token for each byte, so a test reads prompts as text and cuts replies wherever it likes.
 """
 
+import hashlib
+import os
 import queue
 import re
 import socket
@@ -16,10 +18,15 @@ import msgpack
 
 from support.servers import PATIENCE_S
 
-HELLO, WELCOME, REQUEST, CANCEL, EVENTS = range(1, 6)
-STARTED, TOKEN, FINISHED, FAILED = range(1, 5)
+HELLO, WELCOME, REQUEST, CANCEL, EVENTS, LOADING, PULSE, ORDER, REPORT = range(1, 10)
+STARTED, TOKEN, FINISHED, FAILED, PROGRESS = range(1, 6)
+DEVICE, POOL, DISK = range(1, 4)
+LIST, DROP, VERIFY, PURGE = range(1, 5)
 STOP, LENGTH = 1, 2
 DELIVERED, READ_AHEAD = 1, 2
+
+PULSE_S = 0.2
+BLOCK_TOKENS = 64
 
 GREETING = b"\0SP\0\0\x11\0\0"
 FRAME = struct.Struct(">BQI")  # kind, length from the hop count on, hop count
@@ -71,6 +78,19 @@ def decode(ids):
     return b"".join(SPELLINGS[token] for token in ids).decode()
 
 
+def mix(key, data):
+    return hashlib.blake2b(key + data, digest_size=16).digest()
+
+
+def keys(identity, salt, ids):
+    """The key of the tokens' whole blocks, and the key of them all."""
+    anchor = mix(identity, salt)
+    whole = len(ids) - len(ids) % BLOCK_TOKENS
+    for start in range(0, whole, BLOCK_TOKENS):
+        anchor = mix(anchor, pack_ids(ids[start : start + BLOCK_TOKENS]))
+    return anchor, mix(anchor, pack_ids(ids[whole:])) if ids[whole:] else anchor
+
+
 def card(template):
     vocabulary = {
         "kinds": KINDS,
@@ -91,7 +111,10 @@ def card(template):
 
 
 class Request:
-    """One that the gateway sent, with the means to answer it."""
+    """One that the gateway sent, with the means to answer it.
+
+    `fields` is all of it, as proto/message.c names it. What is zero is left out, and text is bytes.
+    """
 
     def __init__(self, worker, fields):
         self.worker = worker
@@ -118,14 +141,22 @@ class Request:
         ids = reply if isinstance(reply, list) else encode(reply)
         return self.send(*({"kind": TOKEN, "token": token} for token in ids))
 
+    def spell(self, reply):
+        """Says each byte as a token of its own, also those of a word such as <think>."""
+        return self.say(list(reply.encode() if isinstance(reply, str) else reply))
+
+    def progress(self, *positions):
+        return self.send(*({"kind": PROGRESS, "position": position} for position in positions))
+
     def score(self, token, logprob, top=()):
         packed = b"".join(struct.pack("<If", *entry) for entry in top)
         return self.send({"kind": TOKEN, "token": token, "logprob": logprob, "top": packed})
 
-    def finish(self, reason=STOP):
+    def finish(self, reason=STOP, bookmark_failure=None):
         if reason == STOP:
             self.say([END])
-        return self.send({"kind": FINISHED, "reason": reason})
+        failure = {"failure": bookmark_failure} if bookmark_failure else {}
+        return self.send({"kind": FINISHED, "reason": reason} | failure)
 
     def fail(self, message, request_at_fault=False):
         return self.send({"kind": FAILED, "failure": message, "request_at_fault": request_at_fault})
@@ -135,12 +166,30 @@ class Request:
 
 
 class StandIn:
-    """Requests wait for `take`, and `script`, if it is set, answers each as it comes."""
+    """Requests wait for `take`, and `script`, if it is set, answers each as it comes.
 
-    def __init__(self, runtime_dir, name="stand-in", template=TEMPLATE, deaf_hellos=0, **welcome):
+    It says that it is loading for as long as `loading` is set, and neither pulses nor answers a
+    hello while `hung` is. `obey` makes the fields of each order's report, or None to send none.
+    """
+
+    def __init__(
+        self,
+        runtime_dir,
+        name="stand-in",
+        template=TEMPLATE,
+        deaf_hellos=0,
+        loading=False,
+        **welcome,
+    ):
         self.path = runtime_dir / f"{name}.sock"
         self.deaf_hellos = deaf_hellos
+        self.loading = loading
+        self.hung = False
         self.welcome = {
+            "worker_version": "0.0",
+            "device": "cpu",
+            "process_id": os.getpid(),
+            "identity": b"scripted weights",
             "model_name": "scripted",
             "max_context_tokens": 4096,
             "parallel": 4,
@@ -148,13 +197,17 @@ class StandIn:
             "steering": [{"name": "calm", "scale": 1.0}],
         } | welcome
         self.script = None
+        self.obey = lambda order: {}
+        self.orders = []
+        self.holdings = []
         self.statistics = {}
         self.requests = queue.Queue()
         self.background = queue.Queue()
         self.by_id = {}
         self.epoch = 0
         self.connection = None
-        self.sending = threading.Lock()
+        self.sending = threading.RLock()
+        self.dead = threading.Event()
 
         self.path.unlink(missing_ok=True)
         self.listener = socket.socket(socket.AF_UNIX)
@@ -162,6 +215,7 @@ class StandIn:
         self.listener.listen()
         self.thread = threading.Thread(target=self.accept, daemon=True)
         self.thread.start()
+        threading.Thread(target=self.pulse, daemon=True).start()
 
     def __enter__(self):
         return self
@@ -171,6 +225,7 @@ class StandIn:
 
     def die(self):
         """As a killed process does: the socket's file stays."""
+        self.dead.set()
         for end in self.listener, self.connection:
             with suppress(OSError, AttributeError):
                 end.shutdown(socket.SHUT_RDWR)
@@ -191,8 +246,21 @@ class StandIn:
         with self.sending:
             self.connection.sendall(FRAME.pack(1, len(body) + 4, 1) + body)
 
-    def send_events(self, items):
-        self.send(kind=EVENTS, events={"items": items, "statistics": self.statistics})
+    def send_events(self, items, holdings=()):
+        events = {"items": items, "statistics": self.statistics, "holdings": b"".join(holdings)}
+        self.send(kind=EVENTS, events=events)
+
+    def hold(self, ids, tier=DEVICE, salt=b"", gone=False):
+        """Reports that a checkpoint after these tokens has come or gone."""
+        names = keys(self.welcome["identity"], salt, ids)
+        self.holdings.append(struct.pack("<16s16s3I", *names, len(ids), tier, gone))
+        self.send_events([], self.holdings[-1:])
+
+    def pulse(self):
+        while not self.dead.wait(PULSE_S):
+            with suppress(OSError), self.sending:
+                if self.epoch and not self.hung:
+                    self.send(kind=PULSE)
 
     def accept(self):
         with suppress(OSError):
@@ -202,17 +270,31 @@ class StandIn:
                     self.converse(stream)
 
     def converse(self, stream):
-        self.connection.sendall(GREETING)
+        with self.sending:
+            self.epoch = 0
+            self.connection.sendall(GREETING)
         stream.read(len(GREETING))
         while header := stream.read(FRAME.size):
             self.receive(msgpack.unpackb(stream.read(FRAME.unpack(header)[1] - 4)))
 
-    def receive(self, message):
-        if message["kind"] == HELLO and self.deaf_hellos > 0:
+    def greet(self, epoch):
+        if self.deaf_hellos > 0:
             self.deaf_hellos -= 1
-        elif message["kind"] == HELLO and message["epoch"] != self.epoch:
-            self.epoch = message["epoch"]
-            self.send(kind=WELCOME, welcome=self.welcome)
+        elif self.loading:
+            self.send(kind=LOADING, epoch=epoch)
+        elif epoch != self.epoch and not self.hung:
+            with self.sending:
+                self.epoch = epoch
+                self.send(kind=WELCOME, welcome=self.welcome)
+                self.send_events([], self.holdings)
+
+    def receive(self, message):
+        if message["kind"] == HELLO:
+            self.greet(message["epoch"])
+        elif message["kind"] == ORDER:
+            self.orders.append(message["order"])
+            if (report := self.obey(message["order"])) is not None:
+                self.send(kind=REPORT, report={"id": message["order"]["id"]} | report)
         elif message["kind"] == CANCEL:
             self.by_id[message["cancel_id"]].cancelled.set()
         elif message["kind"] == REQUEST:
