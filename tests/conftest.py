@@ -11,6 +11,14 @@ from support.devices import DEVICES, EMULATED
 from support.shapes import QUANTISABLE, SHAPES, TINY_SHAPES
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_state(tmp_path_factory):
+    """For gateways that tests start by hand."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(scope="session", params=DEVICES, ids=lambda device: device.label)
 def device(request):
     return request.param

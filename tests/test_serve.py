@@ -27,7 +27,7 @@ def services(monkeypatch):
 def serve(services):
     def start(model, *options, dogear=None):
         dogear = dogear or program("gateway/dogear")
-        service = services.start(dogear, "serve", "--model", model, "--port=0", *options)
+        service = services.start([dogear, "serve"], "--model", model, "--port=0", *options)
         service.connect()
         service.wait_until_ready()
         return service
@@ -72,8 +72,8 @@ def test_two_cpu_workers_share_a_download(serve, zoo, tmp_path, monkeypatch):
 
 def test_a_broken_model_stops_the_service(services, tmp_path):
     (tmp_path / "broken.gguf").write_bytes(b"GGUF")
-    command = [program("gateway/dogear"), "serve", "--port=0", "--model", tmp_path / "broken.gguf"]
-    service = services.start(*command)
+    command = [program("gateway/dogear"), "serve"]
+    service = services.start(command, "--port=0", "--model", tmp_path / "broken.gguf")
     assert service.wait() == 78
     assert re.search(r"error: .*broken\.gguf", service.log())
     assert service.living_children() == []
@@ -94,7 +94,7 @@ def test_installed_programs_run_from_anywhere(serve, zoo, tmp_path, monkeypatch)
 
 @pytest.mark.slow
 def test_quickstart_prints_a_curl_line_that_works(services):
-    service = services.start(ROOT / "deploy/quickstart", "--port", "0")
+    service = services.start([ROOT / "deploy/quickstart"], "--port", "0")
 
     def has_started():
         return "listening on" in service.log() or service.process.poll() is not None
@@ -105,6 +105,6 @@ def test_quickstart_prints_a_curl_line_that_works(services):
     assert json.loads(output)["choices"][0]["message"]["content"].strip()
 
     service.connect()
-    busy = services.start(ROOT / "deploy/quickstart", "--port", service.port)
+    busy = services.start([ROOT / "deploy/quickstart"], "--port", service.port)
     assert busy.wait() == 78
     assert f"port {service.port} is in use" in busy.log()

@@ -41,7 +41,7 @@ def services(tmp_path, monkeypatch):
 def serve(dogear, services):
     def start(*options, through=()):
         return services.start(
-            *through, dogear, "serve", "--model=m", "--port=0", "--devices=cpu", *options
+            [*through, dogear, "serve"], "--model=m", "--port=0", "--devices=cpu", *options
         )
 
     return start

@@ -1,4 +1,4 @@
-"""Real gateway and worker processes on loopback, in a runtime directory of their own.
+"""Real gateway and worker processes on loopback, in directories of their own.
 
     with serve(model_path, "--max-context", "512") as gateway:
         reply = gateway.complete(prompt=[1, 2, 3], max_tokens=4)
@@ -9,7 +9,6 @@ Leaving the block stops every process, and fails if one exited uncleanly or a sa
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import tempfile
@@ -22,6 +21,8 @@ import httpx
 
 PATIENCE_S = 120
 SANITIZER_REPORT = re.compile(r"Sanitizer|runtime error:")
+# They go before a test's own options, since an option's last value counts.
+NO_TIERS = ("--pool-size", "0", "--disk-size", "0")
 
 
 def program(name):
@@ -145,14 +146,32 @@ class Gateway(Process):
                 self.http.close()
 
 
-class Cluster(ExitStack):
-    """A runtime directory, and the processes that use it."""
+class Directories(ExitStack):
+    """Places for all that dogear writes, which are removed at the end."""
 
     def __init__(self):
         super().__init__()
         # A socket's path must be short, which pytest's own directories are not.
-        self.directory = Path(tempfile.mkdtemp(prefix="dogear-"))
-        self.callback(shutil.rmtree, self.directory)
+        self.directory = self.temporary_directory()
+        self.state_dir = self.directory / "state"
+        self.cache_dir = self.directory / "cache"
+        self.pool_dir = self.temporary_directory("/dev/shm") / "pool"
+
+    def temporary_directory(self, parent=None):
+        return Path(self.enter_context(tempfile.TemporaryDirectory(prefix="dogear-", dir=parent)))
+
+    def gateway_places(self):
+        return ["--state-dir", self.state_dir]
+
+    def worker_places(self):
+        return ["--cache-dir", self.cache_dir, "--pool-dir", self.pool_dir]
+
+
+class Cluster(Directories):
+    """Processes that share their directories."""
+
+    def __init__(self):
+        super().__init__()
         self.runtime_dir = self.directory / "run"
         self.runtime_dir.mkdir(0o700)
         self.workers = []
@@ -168,19 +187,23 @@ class Cluster(ExitStack):
     def start_gateway(self, *options, hasty=False):
         """A hasty one has the small limits of tools/hasty_gateway.c."""
         command = ["tests/tools/hasty_gateway"] if hasty else ["gateway/dogear", "gateway"]
-        command = [program(command[0]), *command[1:], "--port", "0", *options]
-        gateway = self.start(Gateway, "gateway", command)
+        command = [program(command[0]), *command[1:], "--port", "0", *self.gateway_places()]
+        gateway = self.start(Gateway, "gateway", [*command, *options])
         gateway.cluster = self
         gateway.connect()
         return gateway
 
-    def start_worker(self, model, *options, name="cpu", worker="worker/dogear-worker"):
-        """Returns once it listens."""
+    def start_worker(
+        self, model, *options, name="cpu", worker="worker/dogear-worker", tiers=NO_TIERS, wait=True
+    ):
+        """Returns once it listens, if it is to `wait`. A tier is off unless the options give its
+        size, or `tiers` is empty, which leaves both sizes to the worker."""
         device = [] if "--device" in options else ["--device", "cpu"]
-        command = [program(worker), "--model", model, "--name", name]
-        process = self.start(Process, name, [*command, *device, *options])
+        command = [program(worker), "--model", model, "--name", name, *self.worker_places()]
+        process = self.start(Process, name, [*command, *device, *tiers, *options])
         self.workers.append(process)
-        process.wait_for_log("listening on")
+        if wait:
+            process.wait_for_log("listening on")
         return process
 
 
@@ -197,7 +220,7 @@ def serve(model, *worker_options, gateway_options=(), worker="worker/dogear-work
 def refusal(model, *options, worker="worker/dogear-worker"):
     """The one line with which a worker refuses to start, and asks not to be restarted."""
     with Cluster() as cluster:
-        command = [program(worker), "--model", model, *options]
+        command = [program(worker), "--model", model, *cluster.worker_places(), *NO_TIERS, *options]
         command += ["--runtime-dir", cluster.runtime_dir]
         done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
     assert done.returncode == os.EX_CONFIG and done.stderr.count("\n") == 1, done.stderr

@@ -1,11 +1,9 @@
 """A running `dogear serve`, seen from outside: its children, their options and its port."""
 
 import re
-import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 
-from support.servers import PATIENCE_S, Gateway, wait_for
+from support.servers import NO_TIERS, PATIENCE_S, Directories, Gateway, wait_for
 
 
 def arguments_of(pid):
@@ -47,18 +45,19 @@ class Service(Gateway):
         return self.process.wait(PATIENCE_S)
 
 
-class Services(ExitStack):
+class Services(Directories):
     """Starts services under an XDG_RUNTIME_DIR of their own, and stops them at the end."""
 
     def __init__(self, monkeypatch):
         super().__init__()
-        self.directory = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="dogear-")))
         self.runtime_dir = self.directory / "dogear"
         self.started = 0
         monkeypatch.setenv("XDG_RUNTIME_DIR", str(self.directory))
 
-    def start(self, *command):
+    def start(self, command, *options, tiers=NO_TIERS):
+        """`command` is the words up to the first option. For `tiers`, see Cluster.start_worker."""
         self.started += 1
+        command = [*command, *self.gateway_places(), *self.worker_places(), *tiers, *options]
         service = Service(command, self.directory / f"{self.started}.log")
         self.callback(service.stop)
         return service
