@@ -2,36 +2,31 @@
 
 #include <fnmatch.h>
 
-#include "gateway/api/status.h"
-#include "gateway/api/tokens.h"
+#include "gateway/api/routes.h"
 
-/* One with a `report` takes GET and HEAD; the others take POST. */
-struct route {
-    const char *pattern;
-    const struct dialect *dialect;
-    call_function *function;
-    void (*report)(struct exchange *exchange, const struct calls *calls);
-    bool open_to_all;
-};
-
-static const struct route ROUTES[] = {
-    {"/v1/chat/completions", .dialect = &OPENAI_CHAT},
-    {"/v1/completions", .dialect = &OPENAI_TEXT},
-    {"/tokenize", &OPENAI_CHAT, .function = tokens_from_text},
-    {"/detokenize", &OPENAI_CHAT, .function = tokens_to_text},
-    {"/v1/models", &OPENAI_CHAT, .report = status_models},
-    {"/v1/models/?*", &OPENAI_CHAT, .report = status_model},
-    {"/metrics", &OPENAI_CHAT, .report = status_metrics},
-    {"/health", &OPENAI_CHAT, .report = status_health, .open_to_all = true},
-};
-
-static const struct route *find_route(const char *path)
+static bool takes_path(const struct route *route, const struct exchange *exchange)
 {
-    for (size_t i = 0; i < COUNT_OF(ROUTES); i++) {
-        if (fnmatch(ROUTES[i].pattern, path, 0) == 0)
-            return &ROUTES[i];
+    return fnmatch(route->pattern, exchange_path(exchange), 0) == 0;
+}
+
+static bool takes_method(const struct route *route, const struct exchange *exchange)
+{
+    enum evhttp_cmd_type method = exchange_method(exchange);
+    return route->method == (method == EVHTTP_REQ_HEAD ? EVHTTP_REQ_GET : method);
+}
+
+/* With the wrong method, any route for the path. NULL if there is none. */
+static const struct route *find_route(const struct exchange *exchange)
+{
+    const struct route *found = NULL;
+    for (const struct route *route = ROUTES; route->pattern; route++) {
+        if (!takes_path(route, exchange))
+            continue;
+        if (takes_method(route, exchange))
+            return route;
+        found = route;
     }
-    return NULL;
+    return found;
 }
 
 static bool check_access(struct exchange *exchange, const struct access *access,
@@ -55,32 +50,60 @@ static bool check_access(struct exchange *exchange, const struct access *access,
                        "keys (--api-key-file)");
 }
 
+static const char *method_names(enum evhttp_cmd_type method)
+{
+    if (method == EVHTTP_REQ_GET)
+        return "GET, HEAD";
+    return method == EVHTTP_REQ_POST ? "POST" : "DELETE";
+}
+
+static bool refuse_method(struct exchange *exchange, struct failure *failure)
+{
+    struct buffer list = {0};
+    unsigned listed = 0;
+    for (const struct route *route = ROUTES; route->pattern; route++) {
+        if (takes_path(route, exchange) && !(listed & route->method)) {
+            buffer_format(&list, "%s%s", listed ? ", " : "", method_names(route->method));
+            listed |= route->method;
+        }
+    }
+    const char *allowed = buffer_text(&list).bytes;
+    exchange_add_header(exchange, "Allow", allowed);
+    failure_format(failure, FAILURE_WRONG_METHOD, NULL, "this route takes %s", allowed);
+    buffer_free(&list);
+    return false;
+}
+
 static bool check_route(struct exchange *exchange, const struct route *route,
-                        struct failure *failure)
+                        const struct caller *caller, struct failure *failure)
 {
     if (!route)
         return failure_set(failure, FAILURE_NO_ROUTE, NULL,
                            "there is no route %s; OpenAI clients need a base URL that ends in /v1",
                            exchange_path(exchange));
-    unsigned methods = route->report ? EVHTTP_REQ_GET | EVHTTP_REQ_HEAD : EVHTTP_REQ_POST;
-    if (exchange_method(exchange) & (methods | EVHTTP_REQ_OPTIONS))
+    if (exchange_method(exchange) == EVHTTP_REQ_OPTIONS)
         return true;
-    const char *allowed = route->report ? "GET, HEAD" : "POST";
-    exchange_add_header(exchange, "Allow", allowed);
-    return failure_set(failure, FAILURE_WRONG_METHOD, NULL, "this route takes %s", allowed);
+    if (!takes_method(route, exchange))
+        return refuse_method(exchange, failure);
+    return route->audience != FOR_ADMINS || caller->admin ||
+           failure_set(failure, FAILURE_FORBIDDEN, NULL, "this route needs an admin key");
 }
 
 void api_handle(struct exchange *exchange, const struct access *access, struct calls *calls)
 {
-    const struct route *route = find_route(exchange_path(exchange));
+    const struct route *route = find_route(exchange);
+    struct caller caller = {.admin = access->key_count == 0};
     struct failure failure;
-    bool granted = check_access(exchange, access, &failure) || (route && route->open_to_all);
-    if (!granted || !check_route(exchange, route, &failure))
+    bool granted =
+        check_access(exchange, access, &failure) || (route && route->audience == FOR_ANYONE);
+    if (!granted || !check_route(exchange, route, &caller, &failure))
         call_refuse(exchange, route ? route->dialect : &OPENAI_CHAT, &failure);
     else if (exchange_method(exchange) == EVHTTP_REQ_OPTIONS)
         exchange_reply(exchange, HTTP_NOCONTENT, NULL, (struct text){0});
-    else if (route->report)
-        route->report(exchange, calls);
+    else if (route->handler)
+        route->handler(exchange, calls, &caller);
+    else if (route->errand)
+        errand_begin(calls, exchange, &caller, route->dialect, route->errand);
     else
-        calls_begin(calls, exchange, route->dialect, route->function);
+        calls_begin(calls, exchange, &caller, route->dialect, route->function);
 }

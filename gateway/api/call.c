@@ -23,6 +23,7 @@ struct call {
     size_t held_bytes;
     double began_ms;
 
+    struct caller caller;
     const struct dialect *dialect;
     call_function *function;
     struct served_model *model;
@@ -33,9 +34,10 @@ struct call {
     struct arena arena;
     struct reading reading;
     bool prepared;
-    struct failure failure; /* if not prepared */
+    struct failure failure; /* if not prepared, or not kept */
     struct completion completion;
     struct generation generation;
+    bool kept;
     struct buffer out;
 
     struct request follow_ups[2];
@@ -154,59 +156,99 @@ static void reply_with_out(struct call *call)
     wind_up(call, call->exchange && !call->function);
 }
 
-static void write_on_helper(void *context)
+static void send_out(struct call *call)
 {
-    struct call *call = context;
-    if (!call->abandoned)
-        call->dialect->write_answer(&call->out, &call->generation.answer);
-}
-
-static void on_written(void *call)
-{
-    reply_with_out(call);
-}
-
-static void update_whole(struct call *call, const struct update *update)
-{
-    if (update->kind == UPDATE_FAILURE) {
-        call_refuse(call->exchange, call->dialect, update->failure);
-        wind_up(call, false);
-    } else if (update->kind == UPDATE_END) {
-        call->heavy |=
-            call->completion.request.logprobs &&
-            answer_usage(&call->generation.answer).completion_tokens > HEAVY_ANSWER_TOKENS;
-        run_task(call, STAGE_WRITING, write_on_helper, on_written);
-    }
-}
-
-static void update_stream(struct call *call, const struct update *update)
-{
-    buffer_truncate(&call->out, 0);
-    call->dialect->write_update(&call->out, &call->generation.answer, update);
     if (call->out.failed)
         exchange_abort(call->exchange);
     else
         exchange_send(call->exchange, buffer_text(&call->out));
+    buffer_truncate(&call->out, 0);
+}
 
-    if (update->kind == UPDATE_END || update->kind == UPDATE_FAILURE) {
+static void send_update(struct call *call, const struct update *update)
+{
+    call->dialect->write_update(&call->out, &call->generation.answer, update);
+    send_out(call);
+}
+
+/* Ends a call that had begun to generate. */
+static void break_off(struct call *call, const struct failure *failure)
+{
+    if (call->completion.stream) {
+        send_update(call, &(struct update){.kind = UPDATE_FAILURE, .failure = failure});
         exchange_end(call->exchange);
-        wind_up(call, update->kind == UPDATE_END);
-    } else if (exchange_congested(call->exchange)) {
-        generation_pause(&call->generation);
+    } else {
+        call_refuse(call->exchange, call->dialect, failure);
     }
+    wind_up(call, false);
+}
+
+static void end_stream(struct call *call)
+{
+    send_update(call, &(struct update){.kind = UPDATE_END});
+    exchange_end(call->exchange);
+    wind_up(call, true);
+}
+
+static void write_on_helper(void *context)
+{
+    struct call *call = context;
+    const struct answer *answer = &call->generation.answer;
+    call->kept = !call->reading.keeps_answer || call->dialect->keep_answer(answer, &call->reading);
+    if (call->kept && !call->completion.stream && !call->abandoned)
+        call->dialect->write_answer(&call->out, answer);
+}
+
+static void on_written(void *context)
+{
+    struct call *call = context;
+    if (!call->exchange)
+        wind_up(call, call->completion.stream);
+    else if (!call->kept)
+        break_off(call, &call->failure);
+    else if (call->completion.stream)
+        end_stream(call);
+    else
+        reply_with_out(call);
+}
+
+static void conclude(struct call *call)
+{
+    log_generation(call, "complete", "");
+    if (call->completion.stream && !call->reading.keeps_answer) {
+        end_stream(call);
+        return;
+    }
+    call->heavy |= call->completion.request.logprobs &&
+                   answer_usage(&call->generation.answer).completion_tokens > HEAVY_ANSWER_TOKENS;
+    run_task(call, STAGE_WRITING, write_on_helper, on_written);
 }
 
 static void on_update(void *context, const struct update *update)
 {
     struct call *call = context;
-    if (update->kind == UPDATE_END)
-        log_generation(call, "complete", "");
-    if (update->kind == UPDATE_FAILURE)
+    if (update->kind == UPDATE_END) {
+        conclude(call);
+    } else if (update->kind == UPDATE_FAILURE) {
         log_generation(call, "failed: ", update->failure->message);
-    if (call->completion.stream)
-        update_stream(call, update);
+        break_off(call, update->failure);
+    } else if (call->completion.stream) {
+        send_update(call, update);
+        if (exchange_congested(call->exchange))
+            generation_pause(&call->generation);
+    }
+}
+
+static void on_silent(void *context)
+{
+    struct call *call = context;
+    if (call->stage != STAGE_GENERATING)
+        return;
+    if (call->dialect->write_keep_alive)
+        call->dialect->write_keep_alive(&call->out, &call->generation.answer);
     else
-        update_whole(call, update);
+        buffer_append_string(&call->out, call->dialect->keep_alive);
+    send_out(call);
 }
 
 static void on_closed(void *context)
@@ -230,17 +272,16 @@ static void on_drained(void *context)
 
 static bool generate(struct call *call)
 {
-    void *dialect_state = arena_alloc(&call->arena, 1, call->dialect->state_bytes);
     call->generation =
         (struct generation){.router = call->calls->router, .on_update = on_update, .context = call};
-    if (!dialect_state || !generation_start(&call->generation, &call->completion, call->model,
-                                            call->context_tokens, &call->arena))
+    if (!generation_start(&call->generation, &call->completion, call->model, call->context_tokens,
+                          &call->arena))
         return failure_no_memory(&call->failure);
-    call->generation.answer.dialect_state = dialect_state;
+    call->generation.answer.dialect_state = call->reading.dialect_state;
     call->stage = STAGE_GENERATING;
     if (call->completion.stream) {
-        exchange_stream(call->exchange, call->dialect->keep_alive);
-        update_stream(call, &(struct update){.kind = UPDATE_BEGIN});
+        exchange_stream(call->exchange);
+        send_update(call, &(struct update){.kind = UPDATE_BEGIN});
     }
     return true;
 }
@@ -249,8 +290,16 @@ static bool prepare(struct call *call)
 {
     size_t length = evbuffer_get_length(call->body);
     struct text source = {(const char *)evbuffer_pullup(call->body, -1), length};
-    call->reading = (struct reading){call->model, &call->arena, json_array(), 0, &call->failure};
-    if ((length > 0 && !source.bytes) || !call->reading.documents)
+    call->reading = (struct reading){
+        .model = call->model,
+        .arena = &call->arena,
+        .documents = json_array(),
+        .failure = &call->failure,
+        .caller = &call->caller,
+        .responses = call->calls->responses,
+        .dialect_state = arena_alloc(&call->arena, 1, call->dialect->state_bytes),
+    };
+    if ((length > 0 && !source.bytes) || !call->reading.documents || !call->reading.dialect_state)
         return failure_no_memory(&call->failure);
 
     struct param body = {.reading = &call->reading};
@@ -299,6 +348,21 @@ static bool check_room(const struct calls *calls, size_t own_bytes, struct failu
     return true;
 }
 
+static void refuse(struct call *call)
+{
+    buffer_truncate(&call->out, 0);
+    if (call->completion.stream && call->dialect->write_refusal_events)
+        call->dialect->write_refusal_events(&call->out, &call->reading);
+    if (call->out.length > 0) {
+        exchange_stream(call->exchange);
+        send_out(call);
+        exchange_end(call->exchange);
+    } else {
+        call_refuse(call->exchange, call->dialect, &call->failure);
+    }
+    wind_up(call, false);
+}
+
 static void on_prepared(void *context)
 {
     struct call *call = context;
@@ -309,8 +373,7 @@ static void on_prepared(void *context)
         reply_with_out(call);
     } else if (!call->prepared || !check_room(call->calls, call->held_bytes, &call->failure) ||
                !generate(call)) {
-        call_refuse(call->exchange, call->dialect, &call->failure);
-        wind_up(call, false);
+        refuse(call);
     }
 }
 
@@ -342,8 +405,8 @@ static struct call *create_call(struct evbuffer *body, struct failure *failure)
     return NULL;
 }
 
-void calls_begin(struct calls *calls, struct exchange *exchange, const struct dialect *dialect,
-                 call_function *function)
+void calls_begin(struct calls *calls, struct exchange *exchange, const struct caller *caller,
+                 const struct dialect *dialect, call_function *function)
 {
     struct failure failure;
     size_t body_bytes = evbuffer_get_length(exchange_body(exchange));
@@ -358,6 +421,7 @@ void calls_begin(struct calls *calls, struct exchange *exchange, const struct di
     call->calls = calls;
     call->exchange = exchange;
     call->began_ms = clock_now_ms();
+    call->caller = *caller;
     call->dialect = dialect;
     call->function = function;
     call->model = served_model_hold(fleet->model);
@@ -365,7 +429,7 @@ void calls_begin(struct calls *calls, struct exchange *exchange, const struct di
     call->heavy = body_bytes > HEAVY_BODY_BYTES;
     hold_bytes(call, sizeof *call + body_bytes);
     LIST_INSERT_HEAD(&calls->open, call, siblings);
-    exchange_watch(exchange, (struct exchange_watcher){on_closed, on_drained, call});
+    exchange_watch(exchange, (struct exchange_watcher){on_closed, on_drained, on_silent, call});
     run_task(call, STAGE_PREPARING, prepare_on_helper, on_prepared);
 }
 

@@ -14,10 +14,11 @@ struct call_limits {
     size_t held_bytes; /* by all calls together; beyond it new ones are asked to come back */
 };
 
-/* Set the first four fields, and zero the rest. */
+/* Set the first five fields, and zero the rest. */
 struct calls {
     struct router *router;
     struct helpers *helpers;
+    struct response_store *responses;
     struct call_limits limits;
     bool read_ahead;
 
@@ -32,8 +33,8 @@ typedef bool call_function(struct buffer *out, const struct param *body);
 /* Whether a request sent now would find a worker. */
 bool calls_can_generate(const struct calls *calls, struct failure *failure);
 /* Generates in `dialect`, unless there is a `function`; then the dialect only words failures. */
-void calls_begin(struct calls *calls, struct exchange *exchange, const struct dialect *dialect,
-                 call_function *function);
+void calls_begin(struct calls *calls, struct exchange *exchange, const struct caller *caller,
+                 const struct dialect *dialect, call_function *function);
 /* Tells every client to try again, now and from now on. The calls end as the helpers finish. */
 void calls_stop(struct calls *calls);
 

@@ -1,5 +1,5 @@
 /* A wire format for generation: it parses into the one typed request, and writes from the one
- * stream of updates. A new dialect is one such table and a row in api.c. */
+ * stream of updates. A new dialect is one such table and a row in routes.c. */
 #pragma once
 
 #include "gateway/api/answer.h"
@@ -17,6 +17,17 @@ struct dialect {
     int (*write_failure)(struct buffer *out, const struct failure *failure);
     const char *keep_alive; /* an event that the dialect's clients skip */
     size_t state_bytes;     /* of the answer's dialect_state */
+
+    /* The rest may be NULL. */
+
+    /* Instead of `keep_alive`, where the event depends on the answer. */
+    void (*write_keep_alive)(struct buffer *out, const struct answer *answer);
+    /* Whole events that refuse a streamed request, under status 200. Writes nothing where an HTTP
+     * status should tell instead. */
+    void (*write_refusal_events)(struct buffer *out, const struct reading *reading);
+    /* On a helper thread, once every choice has ended, and before `write_answer` or the END update.
+     * If it fails, the client gets the reading's failure instead of those. */
+    bool (*keep_answer)(const struct answer *answer, struct reading *reading);
 };
 
 extern const struct dialect OPENAI_CHAT;

@@ -9,8 +9,10 @@ enum failure_kind {
     FAILURE_BAD_KEY,
     FAILURE_FORBIDDEN,
     FAILURE_NO_ROUTE,
+    FAILURE_NOT_FOUND, /* the route is known, but not what it names */
     FAILURE_WRONG_METHOD,
     FAILURE_TOO_LARGE,
+    FAILURE_TOO_MANY, /* requests at once, for the caller's key */
     FAILURE_INTERNAL,
     FAILURE_UNAVAILABLE, /* for now: the client should try again */
 };

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "gateway/api/document.h"
+#include "gateway/http/caller.h"
 #include "gateway/route/served_model.h"
 
 /* What all the values of one request share. */
@@ -14,6 +15,10 @@ struct reading {
     json_t *documents; /* an array that owns the body, and whatever is made from it */
     size_t document_bytes;
     struct failure *failure;
+    const struct caller *caller;
+    struct response_store *responses;
+    void *dialect_state; /* zeroed; the answer gets it next */
+    bool keeps_answer;   /* a dialect's `parse` sets this to have its `keep_answer` called */
 };
 
 struct param {

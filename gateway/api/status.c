@@ -13,7 +13,8 @@ static bool require_worker(struct exchange *exchange, const struct calls *calls)
     return false;
 }
 
-void status_health(struct exchange *exchange, const struct calls *calls)
+void status_health(struct exchange *exchange, struct calls *calls,
+                   const struct caller *caller UNUSED)
 {
     if (require_worker(exchange, calls))
         exchange_reply(exchange, HTTP_OK, JSON_TYPE, text_of("{\"status\":\"ok\"}"));
@@ -36,7 +37,8 @@ static void write_model(struct buffer *out, const struct fleet *fleet)
     write_object_end(out);
 }
 
-void status_models(struct exchange *exchange, const struct calls *calls)
+void status_models(struct exchange *exchange, struct calls *calls,
+                   const struct caller *caller UNUSED)
 {
     if (!require_worker(exchange, calls))
         return;
@@ -50,7 +52,8 @@ void status_models(struct exchange *exchange, const struct calls *calls)
     call_reply(exchange, HTTP_OK, JSON_TYPE, &out);
 }
 
-void status_model(struct exchange *exchange, const struct calls *calls)
+void status_model(struct exchange *exchange, struct calls *calls,
+                  const struct caller *caller UNUSED)
 {
     if (!require_worker(exchange, calls))
         return;
@@ -107,7 +110,8 @@ static void write_sample(struct buffer *out, const struct metric *metric,
     buffer_format(out, "\"} %" PRIu64 "\n", value);
 }
 
-void status_metrics(struct exchange *exchange, const struct calls *calls)
+void status_metrics(struct exchange *exchange, struct calls *calls,
+                    const struct caller *caller UNUSED)
 {
     const struct fleet *fleet = router_fleet(calls->router);
     const struct worker *worker;

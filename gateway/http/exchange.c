@@ -23,7 +23,6 @@ struct exchange {
     struct event *abort;
     struct event *silence;
     struct evbuffer *outgoing;
-    const char *keep_alive;
     bool broken; /* nothing more is sent, as it would follow a gap */
 };
 
@@ -87,10 +86,9 @@ static void on_silence(evutil_socket_t fd UNUSED, short what UNUSED, void *conte
 {
     struct exchange *exchange = context;
     /* Every write restarts the write timeout, which must run out on a reader that has stalled. */
-    if (unsent_bytes(exchange) == 0)
-        exchange_send(exchange, text_of(exchange->keep_alive));
-    else
-        await_silence(exchange);
+    if (unsent_bytes(exchange) == 0 && exchange->watcher.silent)
+        exchange->watcher.silent(exchange->watcher.context);
+    await_silence(exchange);
 }
 
 static void watch_for_hang_up(struct exchange *exchange)
@@ -158,6 +156,12 @@ const char *exchange_path(const struct exchange *exchange)
     return path ? path : "";
 }
 
+const char *exchange_query(const struct exchange *exchange)
+{
+    const char *query = evhttp_uri_get_query(evhttp_request_get_evhttp_uri(exchange->request));
+    return query ? query : "";
+}
+
 const char *exchange_header(const struct exchange *exchange, const char *name)
 {
     return evhttp_find_header(evhttp_request_get_input_headers(exchange->request), name);
@@ -188,9 +192,8 @@ void exchange_reply(struct exchange *exchange, int status, const char *content_t
     destroy(exchange);
 }
 
-void exchange_stream(struct exchange *exchange, const char *keep_alive)
+void exchange_stream(struct exchange *exchange)
 {
-    exchange->keep_alive = keep_alive;
     exchange_add_header(exchange, "Content-Type", "text/event-stream; charset=utf-8");
     exchange_add_header(exchange, "Cache-Control", "no-cache");
     exchange_add_header(exchange, "X-Accel-Buffering", "no"); /* or nginx holds events back */

@@ -21,6 +21,7 @@ struct http_limits {
 struct exchange_watcher {
     void (*closed)(void *context);  /* the client is gone, and so is the exchange */
     void (*drained)(void *context); /* all that was sent has left */
+    void (*silent)(void *context);  /* a stream is due something to keep it alive */
     void *context;
 };
 
@@ -32,6 +33,8 @@ void exchange_watch(struct exchange *exchange, struct exchange_watcher watcher);
 enum evhttp_cmd_type exchange_method(const struct exchange *exchange);
 /* Without the query. */
 const char *exchange_path(const struct exchange *exchange);
+/* Empty if there is none. */
+const char *exchange_query(const struct exchange *exchange);
 /* NULL if the request has none. */
 const char *exchange_header(const struct exchange *exchange, const char *name);
 struct evbuffer *exchange_body(const struct exchange *exchange);
@@ -41,8 +44,8 @@ void exchange_add_header(struct exchange *exchange, const char *name, const char
 void exchange_reply(struct exchange *exchange, int status, const char *content_type,
                     struct text body);
 
-/* Sends the headers now. `keep_alive` is borrowed, and is sent whenever the stream is silent. */
-void exchange_stream(struct exchange *exchange, const char *keep_alive);
+/* Sends the headers now. */
+void exchange_stream(struct exchange *exchange);
 void exchange_send(struct exchange *exchange, struct text frames);
 /* If so, stop producing until `drained`. */
 bool exchange_congested(const struct exchange *exchange);

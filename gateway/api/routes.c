@@ -1,0 +1,21 @@
+#include "gateway/api/routes.h"
+
+#include "gateway/api/status.h"
+#include "gateway/api/tokens.h"
+
+#define GET .method = EVHTTP_REQ_GET
+#define POST .method = EVHTTP_REQ_POST
+#define DELETE .method = EVHTTP_REQ_DELETE
+
+const struct route ROUTES[] = {
+    {POST, "/v1/chat/completions", &OPENAI_CHAT},
+    {POST, "/v1/completions", &OPENAI_TEXT},
+    {POST, "/tokenize", &OPENAI_CHAT, .function = tokens_from_text},
+    {POST, "/detokenize", &OPENAI_CHAT, .function = tokens_to_text},
+
+    {GET, "/v1/models", &OPENAI_CHAT, .handler = status_models},
+    {GET, "/v1/models/?*", &OPENAI_CHAT, .handler = status_model},
+    {GET, "/metrics", &OPENAI_CHAT, .handler = status_metrics},
+    {GET, "/health", &OPENAI_CHAT, FOR_ANYONE, .handler = status_health},
+    {0},
+};
