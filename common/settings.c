@@ -32,7 +32,7 @@ static const struct option table[] = {
     OPTION("devices", STRING, devices, PROGRAM_SERVE, "LIST",
            "one worker each: auto, cpu, cpu,cpu or cuda:0,cuda:1", .preset = "auto"),
     OPTION("device", STRING, device, PROGRAM_WORKER, "DEVICE",
-           "cpu, cpu:portable, cpu:avx2, cpu:avx512 or cuda:N", .preset = "cpu"),
+           "cpu, cpu:portable, cpu:avx2, cpu:avx512, cuda:N or cuda:GPU-UUID", .preset = "cpu"),
     OPTION("name", STRING, name, PROGRAM_WORKER, "NAME",
            "names the worker's socket and log lines (default: from --device)"),
     OPTION("host-workers", COUNT, host_workers, PROGRAM_WORKER, "N",
@@ -264,17 +264,20 @@ static const char *default_model_name(const char *model, struct arena *arena)
 
 bool settings_check_device(const char *device, struct error *error)
 {
-    if (fnmatch("@(cpu|cpu:portable|cpu:avx2|cpu:avx512|cuda:[0-9]|cuda:[1-9][0-9])", device,
-                FNM_EXTMATCH) != 0)
-        return error_input(
-            error, "'%s' is not a device: use cpu, cpu:portable, cpu:avx2, cpu:avx512 or cuda:N",
-            device);
+    static const char devices[] =
+        "@(cpu?(:portable|:avx2|:avx512)|cuda:@(?([1-9])[0-9]|GPU-+([0-9a-fA-F-])))";
+    if (fnmatch(devices, device, FNM_EXTMATCH) != 0)
+        return error_input(error,
+                           "'%s' is not a device: use cpu, cpu:portable, cpu:avx2, cpu:avx512, "
+                           "cuda:N or cuda:GPU-UUID",
+                           device);
     return true;
 }
 
 const char *settings_device_name(const char *device, struct arena *arena)
 {
-    char *name = arena_format(arena, "%s", device);
+    /* A whole UUID would take half of a socket's path. */
+    char *name = arena_format(arena, "%.*s", (int)strlen("cuda:GPU-01234567"), device);
     char *colon = name ? strchr(name, ':') : NULL;
     if (colon)
         *colon = '-';

@@ -51,7 +51,7 @@ struct settings {
 
     const char *model;
     const char *model_name; /* what clients see; derived from `model` by default */
-    const char *device;     /* "cpu", "cpu:portable", "cpu:avx2", "cpu:avx512" or "cuda:N" */
+    const char *device;     /* "cpu", "cpu:INSTRUCTIONS", "cuda:N" or "cuda:GPU-UUID" */
     const char *name;       /* safe as a file name; derived from `device` by default */
     bool list_devices;      /* `model` may then be NULL */
     uint32_t host_workers;  /* the CPU workers that divide this host's memory; at least 1 */

@@ -50,6 +50,9 @@ static void test_defaults(UNUSED void **state)
 
     assert_true(parse(PROGRAM_WORKER, "--list-devices --device=cuda:1"));
     assert_string_equal(settings.name, "cuda-1");
+    assert_true(
+        parse(PROGRAM_WORKER, "--model m --device=cuda:GPU-0123abcd-4567-89ab-cdef-0123456789ab"));
+    assert_string_equal(settings.name, "cuda-GPU-0123abcd");
 }
 
 static void test_model_names(UNUSED void **state)
@@ -112,6 +115,7 @@ static void test_wrong_arguments(UNUSED void **state)
         {PROGRAM_WORKER, "--model m --threads 0", "from 1 to"},
         {PROGRAM_WORKER, "--model m --device gpu", "'gpu' is not a device"},
         {PROGRAM_WORKER, "--model m --device cuda:", "not a device"},
+        {PROGRAM_WORKER, "--model m --device cuda:GPU-/x", "not a device"},
         {PROGRAM_WORKER, "--model m --name ../w", "--name: '../w'"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++)
