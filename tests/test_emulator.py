@@ -30,6 +30,8 @@ COMPLAINTS = {
     "host_uses_device_pointer": ["used by the host"],
     "other_device_uses_pointer": ["used by another device"],
     "pinned_memory_reused_early": ["wrong result"],
+    "copy_across_pinned_edge": ["invalid argument"],
+    "unawaited_stream": ["wrong result"],
     "wait_in_capture": [CAPTURE],
     "allocation_in_capture": [CAPTURE],
     "pageable_copy_in_capture": [CAPTURE],

@@ -76,6 +76,16 @@ def test_fast_numerics_are_the_default_and_say_so(gpu, zoo):
 def test_a_missing_card_is_named(gpu, zoo):
     said = refusal(zoo.folder("tiny"), "--device", "cuda:99", worker=gpu.worker)
     assert "there is no cuda:99" in said
+    stranger = "GPU-00000000-0000-0000-0000-000000000000"
+    said = refusal(zoo.folder("tiny"), "--device", f"cuda:{stranger}", worker=gpu.worker)
+    assert f"there is no card {stranger}" in said
+
+
+@pytest.mark.parametrize("emulated", EMULATED[1:], ids=lambda device: device.label)
+def test_a_card_is_found_by_its_uuid(emulated, zoo):
+    by_uuid = replace(emulated, name="cuda:GPU-90919293-9495-9697-9899-9A9B9C9D9E9F")
+    with serve_on(by_uuid, zoo.folder("tiny")) as gateway:
+        assert "cuda sm_75" in gateway.cluster.workers[0].log()
 
 
 @pytest.mark.parametrize("emulated", EMULATED[:1], ids=lambda device: device.label)

@@ -55,6 +55,13 @@ bool ranges_hold(const Ranges &ranges, const void *address, size_t bytes)
     return first + bytes <= range->first + range->second;
 }
 
+bool ranges_overlap(const Ranges &ranges, const void *address, size_t bytes)
+{
+    const auto *first = static_cast<const uint8_t *>(address);
+    auto next = ranges.upper_bound(first);
+    return ranges_hold(ranges, first, 1) || (next != ranges.end() && next->first < first + bytes);
+}
+
 Memory::Memory()
 {
     void *space =
@@ -91,7 +98,7 @@ void *Memory::allocate(size_t bytes)
     memset(guarded, POISON, bytes + 2 * GUARD_BYTES);
     ASAN_POISON_MEMORY_REGION(guarded, GUARD_BYTES);
     ASAN_POISON_MEMORY_REGION(base + offset + bytes, GUARD_BYTES);
-    protect(base, PROT_NONE);
+    unmap();
     allocations[base + offset] = bytes;
     return base + offset;
 }
@@ -126,7 +133,14 @@ size_t Memory::free_bytes() const
 
 void Memory::map()
 {
-    protect(base, PROT_READ | PROT_WRITE);
+    if (map_count++ == 0)
+        protect(base, PROT_READ | PROT_WRITE);
+}
+
+void Memory::unmap()
+{
+    if (--map_count == 0)
+        protect(base, PROT_NONE);
 }
 
 void Memory::check_guards_and_unmap()
@@ -135,7 +149,7 @@ void Memory::check_guards_and_unmap()
         if (!guard_is_whole(start - GUARD_BYTES) || !guard_is_whole(start + length))
             fail("a write just outside an allocation of %zu bytes", length);
     }
-    protect(base, PROT_NONE);
+    unmap();
 }
 
 } // namespace emulator

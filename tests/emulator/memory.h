@@ -14,7 +14,9 @@ namespace emulator
 using Ranges = std::map<const uint8_t *, size_t>;
 
 bool ranges_hold(const Ranges &ranges, const void *address, size_t bytes);
+bool ranges_overlap(const Ranges &ranges, const void *address, size_t bytes);
 
+/* One thread at a time. */
 class Memory
 {
   public:
@@ -27,12 +29,16 @@ class Memory
     bool surrounds(const void *address) const;
     size_t free_bytes() const;
 
+    /* These nest, since several streams may work at once. */
     void map();
     void check_guards_and_unmap();
 
   private:
+    void unmap();
+
     uint8_t *base;
     Ranges allocations;
+    unsigned map_count = 0;
 };
 
 } // namespace emulator

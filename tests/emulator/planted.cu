@@ -244,6 +244,25 @@ void pinned_memory_reused_early()
     expect_ones(job.values);
 }
 
+void copy_across_pinned_edge()
+{
+    call(cudaHostRegister(host, job.bug ? BYTES / 2 : BYTES, cudaHostRegisterDefault));
+    copy(job.values, host, cudaMemcpyHostToDevice);
+    synchronise();
+}
+
+void unawaited_stream()
+{
+    float *values = allocate();
+    cudaStream_t other;
+    call(cudaStreamCreateWithFlags(&other, cudaStreamNonBlocking));
+    call(cudaMemcpyAsync(values, host, BYTES, cudaMemcpyHostToDevice, other));
+    if (!job.bug)
+        call(cudaStreamSynchronize(other));
+    expect_ones(values);
+    call(cudaStreamDestroy(other));
+}
+
 /* Records a step that adds a half, and replays it twice. */
 void with_capture(void (*during)())
 {
@@ -317,6 +336,8 @@ const struct {
     {"host_uses_device_pointer", host_uses_device_pointer},
     {"other_device_uses_pointer", other_device_uses_pointer},
     {"pinned_memory_reused_early", pinned_memory_reused_early},
+    {"copy_across_pinned_edge", copy_across_pinned_edge},
+    {"unawaited_stream", unawaited_stream},
     {"wait_in_capture", wait_in_capture},
     {"allocation_in_capture", allocation_in_capture},
     {"pageable_copy_in_capture", pageable_copy_in_capture},

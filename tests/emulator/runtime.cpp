@@ -1,9 +1,13 @@
 /* CUDA's runtime API. Work on a stream runs as late as it may, when the host waits for it, so a
- * missing wait shows. What CUDA answers with an error gets that error here. */
+ * missing wait shows. What CUDA answers with an error gets that error here.
+ *
+ * A stream's work runs on the thread that waits for it, beside other streams' work. */
 #include "tests/emulator/runtime.h"
 
 #include <deque>
+#include <mutex>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "common/base.h"
@@ -34,7 +38,11 @@ Device &device_at(int index)
 
 thread_local int current_index;
 thread_local cudaStream_t captured_stream;
+thread_local cudaError_t last_error;
 Ranges registered;
+/* Guards the devices, their streams and `registered`. It is not held while work runs. */
+std::recursive_mutex books;
+std::mutex fibers; /* there is one set, so one kernel runs at a time */
 
 Device &current()
 {
@@ -57,6 +65,7 @@ struct CUstream_st {
     std::deque<Action> work;
     size_t done_count;
     cudaGraph_t capture;
+    std::mutex running = {}; /* taken before `books` */
 };
 
 struct CUevent_st {
@@ -77,7 +86,9 @@ bool spoils_capture()
 
 cudaError_t run_until(cudaStream_t stream, size_t done_count)
 {
-    if (spoils_capture())
+    std::lock_guard turn(stream->running);
+    std::unique_lock lock(books);
+    if (spoils_capture() || stream->capture)
         return cudaErrorStreamCaptureUnsupported;
     if (stream->device->broken)
         return cudaErrorLaunchFailure;
@@ -85,11 +96,30 @@ cudaError_t run_until(cudaStream_t stream, size_t done_count)
         return cudaSuccess;
     stream->device->memory.map();
     for (; stream->done_count < done_count; stream->done_count++) {
-        stream->work.front()();
+        const Action &action = stream->work.front(); /* a deque's items stay where they are */
+        lock.unlock();
+        action();
+        lock.lock();
         stream->work.pop_front();
     }
     stream->device->memory.check_guards_and_unmap();
     return cudaSuccess;
+}
+
+size_t issued_count(cudaStream_t stream)
+{
+    std::lock_guard lock(books);
+    return stream->done_count + stream->work.size();
+}
+
+enum class Pinning { NONE, PART, WHOLE };
+
+Pinning pinning_of(const void *address, size_t bytes)
+{
+    std::lock_guard lock(books);
+    if (ranges_hold(registered, address, bytes))
+        return Pinning::WHOLE;
+    return ranges_overlap(registered, address, bytes) ? Pinning::PART : Pinning::NONE;
 }
 
 bool is_host_memory(const void *address)
@@ -111,6 +141,7 @@ bool within_limits(const cudaLaunchConfig_t &config)
 
 cudaError_t emulator::enqueue(cudaStream_t stream, Action work)
 {
+    std::lock_guard lock(books);
     if (current().streams.count(stream) == 0)
         return cudaErrorInvalidResourceHandle;
     if (stream->capture && stream->capture->invalidated)
@@ -124,11 +155,13 @@ cudaError_t emulator::enqueue(cudaStream_t stream, Action work)
 
 bool emulator::device_holds(cudaStream_t stream, const void *address, size_t bytes)
 {
+    std::lock_guard lock(books);
     return stream->device->memory.holds(address, bytes);
 }
 
 cudaError_t emulator::launch(const cudaLaunchConfig_t &config, const void *kernel, Action thread)
 {
+    std::lock_guard lock(books);
     Device &device = current();
     if (!within_limits(config))
         return cudaErrorInvalidConfiguration;
@@ -146,11 +179,15 @@ cudaError_t emulator::launch(const cudaLaunchConfig_t &config, const void *kerne
                  static_cast<unsigned>(device.architecture),
                  overlapped,
                  std::move(thread)};
-    return enqueue(config.stream, [grid] { run_grid(grid); });
+    return enqueue(config.stream, [grid] {
+        std::lock_guard turn(fibers);
+        run_grid(grid);
+    });
 }
 
 void emulator_break_device(void)
 {
+    std::lock_guard lock(books);
     current().broken = true;
 }
 
@@ -171,6 +208,10 @@ const char *cudaGetErrorString(cudaError_t status)
         return "invalid device ordinal";
     case cudaErrorInvalidResourceHandle:
         return "invalid resource handle";
+    case cudaErrorHostMemoryAlreadyRegistered:
+        return "part or all of the requested memory range is already mapped";
+    case cudaErrorHostMemoryNotRegistered:
+        return "pointer does not correspond to a registered memory region";
     case cudaErrorLaunchFailure:
         return "unspecified launch failure";
     case cudaErrorStreamCaptureUnsupported:
@@ -181,9 +222,24 @@ const char *cudaGetErrorString(cudaError_t status)
     return "unknown error";
 }
 
+cudaError_t cudaGetLastError(void)
+{
+    return std::exchange(last_error, cudaSuccess);
+}
+
 cudaError_t cudaGetDeviceCount(int *count)
 {
     *count = DEVICE_COUNT;
+    return cudaSuccess;
+}
+
+/* The bytes of device 0's UUID count from 0x80, and those of device 1's from 0x90. */
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int index)
+{
+    if (index < 0 || index >= DEVICE_COUNT)
+        return cudaErrorInvalidDevice;
+    for (int i = 0; i < 16; i++)
+        properties->uuid.bytes[i] = static_cast<char>(0x80 + 16 * index + i);
     return cudaSuccess;
 }
 
@@ -225,6 +281,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *)
 
 cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute, int value)
 {
+    std::lock_guard lock(books);
     if (value < 0 || value > current().shared_bytes)
         return cudaErrorInvalidValue;
     current().raised_shared_bytes[kernel] = value;
@@ -233,6 +290,7 @@ cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute, int valu
 
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes)
 {
+    std::lock_guard lock(books);
     *free_bytes = current().memory.free_bytes();
     *total_bytes = Memory::TOTAL_BYTES;
     return cudaSuccess;
@@ -240,6 +298,7 @@ cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes)
 
 cudaError_t cudaMalloc(void **memory, size_t bytes)
 {
+    std::lock_guard lock(books);
     if (spoils_capture())
         return cudaErrorStreamCaptureUnsupported;
     *memory = bytes > 0 ? current().memory.allocate(bytes) : nullptr;
@@ -248,32 +307,42 @@ cudaError_t cudaMalloc(void **memory, size_t bytes)
 
 cudaError_t cudaFree(void *memory)
 {
-    for (cudaStream_t stream : current().streams) {
+    std::unique_lock lock(books);
+    const std::set<cudaStream_t> streams = current().streams;
+    lock.unlock();
+    for (cudaStream_t stream : streams) {
         cudaError_t status = cudaStreamSynchronize(stream);
         if (status != cudaSuccess)
             return status;
     }
+    lock.lock();
     return !memory || current().memory.release(memory) ? cudaSuccess : cudaErrorInvalidValue;
 }
 
 cudaError_t cudaHostRegister(void *memory, size_t bytes, unsigned)
 {
+    std::lock_guard lock(books);
     if (spoils_capture())
         return cudaErrorStreamCaptureUnsupported;
-    if (!is_host_memory(memory) || ranges_hold(registered, memory, 1))
-        return cudaErrorInvalidValue;
+    if (!is_host_memory(memory) || bytes == 0)
+        return last_error = cudaErrorInvalidValue;
+    if (ranges_overlap(registered, memory, bytes))
+        return last_error = cudaErrorHostMemoryAlreadyRegistered;
     registered[static_cast<uint8_t *>(memory)] = bytes;
     return cudaSuccess;
 }
 
 cudaError_t cudaHostUnregister(void *memory)
 {
+    std::lock_guard lock(books);
     if (spoils_capture())
         return cudaErrorStreamCaptureUnsupported;
-    return registered.erase(static_cast<uint8_t *>(memory)) ? cudaSuccess : cudaErrorInvalidValue;
+    return registered.erase(static_cast<uint8_t *>(memory)) ? cudaSuccess
+                                                            : cudaErrorHostMemoryNotRegistered;
 }
 
-/* Only registered host memory is copied in the background. */
+/* Host memory that is not registered is read or written at once, but what was read from it still
+ * lands in the stream's own time. */
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream)
 {
@@ -282,9 +351,19 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
     if (!(to_host ? is_host_memory(to) : device_holds(stream, to, bytes)) ||
         !(from_host ? is_host_memory(from) : device_holds(stream, from, bytes)))
         return cudaErrorInvalidValue;
-    bool pageable = (to_host || from_host) && !ranges_hold(registered, to_host ? to : from, bytes);
+    Pinning pinning =
+        to_host || from_host ? pinning_of(to_host ? to : from, bytes) : Pinning::WHOLE;
+    if (pinning == Pinning::PART)
+        return cudaErrorInvalidValue;
+    bool pageable = pinning == Pinning::NONE;
     if (pageable && spoils_capture())
         return cudaErrorStreamCaptureUnsupported;
+    if (pageable && from_host) {
+        const auto *first = static_cast<const uint8_t *>(from);
+        std::vector<uint8_t> staged(first, first + bytes);
+        return enqueue(
+            stream, [to, staged = std::move(staged)] { memcpy(to, staged.data(), staged.size()); });
+    }
     cudaError_t status = enqueue(stream, [=] { memcpy(to, from, bytes); });
     return pageable && status == cudaSuccess ? cudaStreamSynchronize(stream) : status;
 }
@@ -296,8 +375,11 @@ cudaError_t cudaMemsetAsync(void *to, int value, size_t bytes, cudaStream_t stre
     return enqueue(stream, [=] { memset(to, value, bytes); });
 }
 
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned)
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags)
 {
+    if (flags != cudaStreamNonBlocking)
+        fail("streams that wait for the default stream are not emulated");
+    std::lock_guard lock(books);
     *stream = new CUstream_st{&current(), {}, 0, nullptr};
     current().streams.insert(*stream);
     return cudaSuccess;
@@ -306,6 +388,7 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned)
 cudaError_t cudaStreamDestroy(cudaStream_t stream)
 {
     cudaError_t status = cudaStreamSynchronize(stream);
+    std::lock_guard lock(books);
     stream->device->streams.erase(stream);
     delete stream;
     return status;
@@ -313,7 +396,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream)
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream)
 {
-    return run_until(stream, stream->done_count + stream->work.size());
+    return run_until(stream, issued_count(stream));
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned)
@@ -332,7 +415,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
 {
     if (stream->capture)
         fail("events in graphs are not emulated");
-    *event = {stream, stream->done_count + stream->work.size()};
+    *event = {stream, issued_count(stream)};
     return cudaSuccess;
 }
 
@@ -343,6 +426,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event)
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode)
 {
+    std::lock_guard lock(books);
     if (spoils_capture())
         return cudaErrorStreamCaptureUnsupported;
     stream->capture = new CUgraph_st{};
@@ -352,6 +436,7 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode)
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph)
 {
+    std::lock_guard lock(books);
     if (stream != captured_stream)
         return cudaErrorInvalidValue;
     *graph = stream->capture;

@@ -1,5 +1,11 @@
 /* Allocations and copies. */
+#include <pthread.h>
+#include <stdatomic.h>
+#include <sys/mman.h>
+
 #include "tests/operations/fixture.h"
+
+enum { PART_BYTES = 64 * KIB, PINNED_BYTES = 2 * PART_BYTES, HOST_BYTES = 2 * PINNED_BYTES };
 
 /* Larger than any buffer that a backend passes them through, and no multiple of it. */
 static void large_uploads_arrive_whole(UNUSED void **state)
@@ -35,11 +41,163 @@ static void calls_take_effect_in_order(UNUSED void **state)
     assert_memory_equal(from_device(second, 8), ((char[]){'1', 'c', 'd', 0, 0, '6', '7', 0}), 8);
 }
 
+/* One user of a lane. Its host memory is shared, as the pool is, and the first half is pinned. */
+struct carrier {
+    struct lane *lane;
+    uint8_t *host;
+    uint8_t *device; /* [PART_BYTES] */
+    pthread_t thread;
+    atomic_uint round_count;
+    atomic_bool stop;
+    bool wrong;
+};
+
+static void open_carrier(struct carrier *carrier)
+{
+    struct error error;
+    carrier->device = to_device(NULL, PART_BYTES);
+    backend->table->finish(backend);
+    carrier->host =
+        mmap(NULL, HOST_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    assert_ptr_not_equal(carrier->host, MAP_FAILED);
+    carrier->lane = backend->table->open_lane(backend, &error);
+    if (!carrier->lane || !backend->table->pin(backend, carrier->host, PINNED_BYTES, &error))
+        fail_msg("%s", error.message);
+}
+
+static void close_carrier(struct carrier *carrier)
+{
+    backend->table->close_lane(carrier->lane);
+    backend->table->unpin(backend, carrier->host);
+    munmap(carrier->host, HOST_BYTES);
+}
+
+static void carry_part(struct carrier *carrier, uint8_t *host, enum lane_direction direction)
+{
+    bool up = direction == LANE_TO_DEVICE;
+    backend->table->carry(carrier->lane, up ? carrier->device : host, up ? host : carrier->device,
+                          PART_BYTES, direction);
+}
+
+static void lanes_and_calls_see_each_others_work(UNUSED void **state)
+{
+    open_backend(NUMERICS_EXACT);
+    struct carrier carrier = {0};
+    open_carrier(&carrier);
+    for (uint8_t *host = carrier.host; host < carrier.host + HOST_BYTES; host += PART_BYTES) {
+        const float *uploaded = random_floats(PART_BYTES / sizeof(float), 1);
+        backend->table->upload(backend, carrier.device, uploaded, PART_BYTES);
+        backend->table->finish(backend);
+        carry_part(&carrier, host, LANE_TO_HOST);
+        backend->table->arrive(carrier.lane);
+        assert_memory_equal(host, uploaded, PART_BYTES);
+
+        memcpy(host, random_floats(PART_BYTES / sizeof(float), 1), PART_BYTES);
+        carry_part(&carrier, host, LANE_TO_DEVICE);
+        backend->table->carry(carrier.lane, carrier.device, host, 0, LANE_TO_DEVICE);
+        backend->table->arrive(carrier.lane);
+        assert_memory_equal(from_device(carrier.device, PART_BYTES), host, PART_BYTES);
+    }
+    close_carrier(&carrier);
+}
+
+/* A GPU refuses to pin a page twice. */
+static void memory_that_was_not_pinned_still_serves(UNUSED void **state)
+{
+    open_backend(NUMERICS_EXACT);
+    struct carrier carrier = {0};
+    open_carrier(&carrier);
+    struct error error;
+    bool pinned = backend->table->pin(backend, carrier.host + PART_BYTES, PINNED_BYTES, &error);
+    assert_int_equal(pinned, backend->host_memory);
+
+    carry_part(&carrier, carrier.host + PINNED_BYTES, LANE_TO_HOST);
+    backend->table->arrive(carrier.lane);
+    assert_memory_equal(carrier.host + PINNED_BYTES, from_device(carrier.device, PART_BYTES),
+                        PART_BYTES);
+    close_carrier(&carrier);
+}
+
+static void *carry_until_stopped(void *argument)
+{
+    struct carrier *carrier = argument;
+    for (; !carrier->stop; carrier->round_count++) {
+        uint8_t *sent = carrier->host + (size_t)(carrier->round_count % 2) * PINNED_BYTES;
+        memset(sent, (int)carrier->round_count + 1, PART_BYTES);
+        carry_part(carrier, sent, LANE_TO_DEVICE);
+        carry_part(carrier, sent + PART_BYTES, LANE_TO_HOST);
+        backend->table->arrive(carrier->lane);
+        carrier->wrong |= memcmp(sent, sent + PART_BYTES, PART_BYTES) != 0;
+    }
+    return NULL;
+}
+
+struct busy_pass {
+    struct carrier carriers[2];
+    struct norm_op norm;
+};
+
+/* A GPU records this, since it is a decode step. The lanes must get on meanwhile. */
+static void norm_while_lanes_work(void *context, UNUSED const struct batch *batch)
+{
+    struct busy_pass *pass = context;
+    backend->table->norm(backend, &pass->norm);
+    for (size_t i = 0; i < COUNT_OF(pass->carriers); i++) {
+        for (unsigned enough = pass->carriers[i].round_count + 3;
+             pass->carriers[i].round_count < enough;)
+            sched_yield();
+    }
+}
+
+static void lanes_work_beside_passes(UNUSED void **state)
+{
+    enum { WIDTH = 32, STEPS = 20 };
+    open_backend(NUMERICS_EXACT);
+    prepare_backend((struct backend_limits){0});
+    const float *weight = random_floats(WIDTH, 1);
+    float *row = floats_to_device(NULL, WIDTH);
+    struct busy_pass pass = {
+        .norm = {floats_to_device(NULL, WIDTH), row, floats_to_device(weight, WIDTH), 1, WIDTH,
+                 1e-6F},
+    };
+    struct batch batch = plain_batch(1);
+    batch.output_count = 1;
+    batch.outputs = host_array(1, sizeof *batch.outputs);
+    for (size_t i = 0; i < COUNT_OF(pass.carriers); i++) {
+        struct carrier *carrier = &pass.carriers[i];
+        open_carrier(carrier);
+        assert_int_equal(pthread_create(&carrier->thread, NULL, carry_until_stopped, carrier), 0);
+    }
+
+    const float *inputs = random_floats((size_t)STEPS * WIDTH, 1);
+    float outputs[STEPS][WIDTH];
+    for (size_t step = 0; step < STEPS; step++) {
+        backend->table->upload(backend, row, inputs + step * WIDTH, sizeof *outputs);
+        backend->table->run(backend, &batch, norm_while_lanes_work, &pass);
+        backend->table->download(backend, outputs[step], pass.norm.out, sizeof *outputs);
+    }
+    for (size_t i = 0; i < COUNT_OF(pass.carriers); i++) {
+        pass.carriers[i].stop = true;
+        pthread_join(pass.carriers[i].thread, NULL);
+        close_carrier(&pass.carriers[i]);
+    }
+
+    assert_false(pass.carriers[0].wrong || pass.carriers[1].wrong);
+    for (size_t step = 0; step < STEPS; step++) {
+        double *expected = widen(inputs + step * WIDTH, WIDTH);
+        reference_norm(expected, weight, WIDTH, pass.norm.epsilon);
+        assert_near(outputs[step], expected, WIDTH, FLOAT_TOLERANCE);
+    }
+}
+
 int test_memory(void)
 {
     const struct CMUnitTest tests[] = {
         TEST(large_uploads_arrive_whole),
         TEST(calls_take_effect_in_order),
+        TEST(lanes_and_calls_see_each_others_work),
+        TEST(memory_that_was_not_pinned_still_serves),
+        TEST(lanes_work_beside_passes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

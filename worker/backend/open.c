@@ -15,6 +15,12 @@ static uint32_t cuda_device_count(struct error *error)
     return 0;
 }
 
+static bool cuda_find_device(uint32_t *index, UNUSED const char *uuid, struct error *error)
+{
+    *index = cuda_device_count(error);
+    return false;
+}
+
 static struct backend *cuda_open(UNUSED const struct backend_options *options,
                                  UNUSED uint32_t index, struct error *error)
 {
@@ -34,14 +40,18 @@ struct backend *backend_open(const struct backend_options *options, struct error
     if (strcmp(options->device, "cpu") == 0 || after(options->device, "cpu:"))
         return cpu_open(options, after(options->device, "cpu:"), error);
 
-    const char *number = after(options->device, "cuda:");
-    if (number && isdigit((unsigned char)*number)) {
+    const char *card = after(options->device, "cuda:");
+    if (card && after(card, "GPU-")) {
+        uint32_t index;
+        return cuda_find_device(&index, card, error) ? cuda_open(options, index, error) : NULL;
+    }
+    if (card && isdigit((unsigned char)*card)) {
         char *end;
-        unsigned long index = strtoul(number, &end, 10);
+        unsigned long index = strtoul(card, &end, 10);
         if (*end == '\0' && index <= UINT32_MAX)
             return cuda_open(options, (uint32_t)index, error);
     }
-    error_input(error, "%s is not a device: use cpu or cuda:N", options->device);
+    error_input(error, "%s is not a device: use cpu, cuda:N or cuda:GPU-UUID", options->device);
     return NULL;
 }
 

@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/log.h"
 #include "common/machine.h"
@@ -26,6 +27,33 @@ uint32_t cuda_device_count(struct error *error)
     else if (count == 0)
         error_input(error, "there is no NVIDIA GPU");
     return status == cudaSuccess ? (uint32_t)count : 0;
+}
+
+/* As nvidia-smi prints it. */
+static void format_uuid(char *text, const cudaUUID_t *uuid)
+{
+    text = stpcpy(text, "GPU");
+    for (size_t i = 0; i < sizeof uuid->bytes; i++) {
+        bool opens_group = i == 0 || (i >= 4 && i <= 10 && i % 2 == 0);
+        text += sprintf(text, "%s%02x", opens_group ? "-" : "", (uint8_t)uuid->bytes[i]);
+    }
+}
+
+bool cuda_find_device(uint32_t *index, const char *uuid, struct error *error)
+{
+    uint32_t count = cuda_device_count(error);
+    for (*index = 0; *index < count; ++*index) {
+        struct cudaDeviceProp properties;
+        cudaError_t status = cudaGetDeviceProperties(&properties, (int)*index);
+        if (status != cudaSuccess)
+            return error_system(error, "cannot identify cuda:%u: %s", *index,
+                                cudaGetErrorString(status));
+        char text[sizeof "GPU-01234567-0123-0123-0123-0123456789ab"];
+        format_uuid(text, &properties.uuid);
+        if (strcasecmp(text, uuid) == 0)
+            return true;
+    }
+    return count > 0 && error_input(error, "there is no card %s; nvidia-smi -L lists them", uuid);
 }
 
 static void stop_loaders(struct cuda *cuda)
@@ -183,8 +211,10 @@ static void describe(struct cuda *cuda, uint32_t capability)
         .download = cuda_download,
         .copy = cuda_copy,
         .clear = cuda_clear,
+        .finish = cuda_finish,
         .run = cuda_run,
     };
+    cuda_add_lanes(&cuda->table);
     cuda_add_operations(&cuda->table);
 
     /* Rows and running sequences both cost memory, and a card with more also computes faster. */

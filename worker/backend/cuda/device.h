@@ -1,4 +1,5 @@
-/* One open GPU, as the backend's own files see it. All its work goes through one stream. */
+/* One open GPU, as the backend's own files see it. All but its lanes' work goes through one
+ * stream. */
 #pragma once
 
 #include "common/arena.h"
@@ -87,6 +88,10 @@ void cuda_upload(struct backend *backend, void *to, const void *host, size_t byt
 void cuda_download(struct backend *backend, void *host, const void *from, size_t bytes);
 void cuda_copy(struct backend *backend, void *to, const void *from, size_t bytes);
 void cuda_clear(struct backend *backend, void *to, size_t bytes);
+void cuda_finish(struct backend *backend);
+
+/* lane.c: fills in the entries from `open_lane` to `unpin`. */
+void cuda_add_lanes(struct backend_table *table);
 
 /* weights.c. A loaded matrix's `data` is its struct tiles, on the host. */
 bool cuda_load_matrix(struct backend *backend, struct matrix *matrix, const struct tensor *tensor,

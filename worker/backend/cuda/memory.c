@@ -169,3 +169,9 @@ void cuda_clear(struct backend *backend, void *to, size_t bytes)
         queue_check(&cuda->queue, cudaMemsetAsync(to, 0, bytes, cuda->queue.stream),
                     "clearing memory");
 }
+
+void cuda_finish(struct backend *backend)
+{
+    struct cuda *cuda = cuda_enter(backend);
+    queue_check(&cuda->queue, cudaStreamSynchronize(cuda->queue.stream), "a wait");
+}
