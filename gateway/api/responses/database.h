@@ -1,0 +1,41 @@
+/* The connection to the file of stored responses: its schema, statements and transactions.
+ *
+ * One thread at a time. The first failure in a transaction makes the rest of it do nothing, so a
+ * caller checks once, at database_end. */
+#pragma once
+
+#include <sqlite3.h>
+
+#include "common/error.h"
+#include "common/text.h"
+
+/* Set the two paths, and zero the rest. */
+struct database {
+    const char *directory;
+    const char *path;
+    sqlite3 *connection;
+    bool failed;
+    struct error error;
+};
+
+/* Makes the file, for this user alone, if there is none. Harmless once it is open. */
+bool database_open(struct database *database);
+void database_close(struct database *database);
+
+enum database_use { DATABASE_READ, DATABASE_WRITE };
+
+/* Opens the file if need be. */
+void database_begin(struct database *database, enum database_use use);
+/* Commits, or else rolls back and leaves the cause in `error`. */
+bool database_end(struct database *database);
+
+/* Each letter of `types` binds an argument, which is borrowed: 'i' an int64_t, 'r' a row's int64_t
+ * id or 0 for none, and 't' and 'b' a struct text as text and as a blob. */
+sqlite3_stmt *database_query(struct database *database, const char *sql, const char *types, ...);
+/* Whether there is another row. If not, the query is freed. */
+bool database_next(struct database *database, sqlite3_stmt *query);
+/* Runs a query to its end. Returns the integer that opens its last row, or 0. */
+int64_t database_run(struct database *database, sqlite3_stmt *query);
+
+/* Outside a transaction: empties the write-ahead log, which still holds what has been deleted. */
+void database_scrub(struct database *database);

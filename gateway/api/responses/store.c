@@ -1,0 +1,448 @@
+/* Items form a tree, and a response points at the last of its own. An item is known by a digest of
+ * its tenant, itself and all before it, so a history is stored once, whether a client names it or
+ * sends it again. An item stays for as long as a response or another item leads to it. */
+#include "gateway/api/responses/store.h"
+
+#include <pthread.h>
+#include <sodium.h>
+#include <stdlib.h>
+#include <time.h>
+
+#include "common/arena.h"
+#include "common/clock.h"
+#include "common/file.h"
+#include "common/log.h"
+#include "gateway/api/responses/database.h"
+
+enum { SWEEP_LEAST_MS = 100, SWEEP_MOST_MS = 60000, SWEEP_BATCH = 64, QUIET_MS = 600000 };
+
+/* Long, and mostly the same in each response, so they are kept as an item that has no parent. */
+static const char *const PREAMBLE_KEYS[] = {"instructions", "tools"};
+
+struct response_store {
+    struct arena arena;
+    uint64_t retention_ms;
+    pthread_t sweeper;
+    pthread_cond_t stop;
+    pthread_mutex_t lock; /* over the rest */
+    struct database database;
+    bool stopping;
+    double quiet_until_ms; /* a lasting fault is not logged for every request */
+};
+
+static int64_t time_now_ms(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
+static int64_t oldest_kept_ms(const struct response_store *store)
+{
+    int64_t now_ms = time_now_ms();
+    return now_ms - (int64_t)MIN(store->retention_ms, (uint64_t)now_ms);
+}
+
+static bool report_fault(struct response_store *store, struct failure *failure)
+{
+    const char *cause = store->database.error.message;
+    if (clock_now_ms() >= store->quiet_until_ms) {
+        log_warning("responses cannot be stored (--state-dir): %s", cause);
+        store->quiet_until_ms = clock_now_ms() + QUIET_MS;
+    }
+    return failure_set(failure, FAILURE_INTERNAL, NULL, "the store of responses failed: %s", cause);
+}
+
+static struct database *begin(struct response_store *store, enum database_use use)
+{
+    pthread_mutex_lock(&store->lock);
+    database_begin(&store->database, use);
+    return &store->database;
+}
+
+static bool end(struct response_store *store, struct failure *failure)
+{
+    bool committed = database_end(&store->database) || report_fault(store, failure);
+    pthread_mutex_unlock(&store->lock);
+    return committed;
+}
+
+/* Saving */
+
+struct link {
+    struct text json;
+    unsigned char digest[crypto_generichash_BYTES];
+};
+
+static struct text digest_of(const struct link *link)
+{
+    return (struct text){(const char *)link->digest, sizeof link->digest};
+}
+
+static bool dump(struct text *text, const json_t *json, struct arena *arena)
+{
+    char *dumped = json_dumps(json, JSON_COMPACT);
+    text->length = dumped ? strlen(dumped) : 0;
+    text->bytes = dumped ? arena_copy(arena, dumped, text->length) : NULL;
+    free(dumped);
+    return text->bytes;
+}
+
+/* A link for each item. NULL when memory ran out. */
+static struct link *make_chain(const json_t *items, const char *tenant, struct arena *arena)
+{
+    struct link root;
+    crypto_generichash(root.digest, sizeof root.digest, (const unsigned char *)tenant,
+                       strlen(tenant), NULL, 0);
+    struct link *links = arena_alloc(arena, json_array_size(items), sizeof *links);
+    for (size_t i = 0; links && i < json_array_size(items); i++) {
+        struct link *link = &links[i];
+        const struct link *parent = i > 0 ? &links[i - 1] : &root;
+        if (!dump(&link->json, json_array_get(items, i), arena))
+            return NULL;
+        crypto_generichash(link->digest, sizeof link->digest,
+                           (const unsigned char *)link->json.bytes, link->json.length,
+                           parent->digest, sizeof parent->digest);
+    }
+    return links;
+}
+
+/* Adds the items that the tree lacks. Returns the id of the last, or 0 if there are none. */
+static int64_t insert_chain(struct database *database, const struct link *links, size_t count)
+{
+    static const char find[] = "SELECT id FROM items WHERE digest = ?";
+    static const char add[] =
+        "INSERT INTO items (digest, parent, json) VALUES (?, ?, ?) RETURNING id";
+    int64_t id = 0;
+    size_t known = count;
+    for (; known > 0; known--) {
+        id = database_run(database,
+                          database_query(database, find, "b", digest_of(&links[known - 1])));
+        if (id != 0)
+            break;
+    }
+    for (size_t i = known; i < count; i++)
+        id = database_run(database, database_query(database, add, "brt", digest_of(&links[i]), id,
+                                                   links[i].json));
+    return id;
+}
+
+/* A response, taken apart for the tables. */
+struct record {
+    struct text json; /* with null for its output and its preamble */
+    const struct link *preamble;
+    const struct link *items;
+    size_t item_count;
+    size_t output_count;
+};
+
+static bool make_record(struct record *record, const char *tenant, json_t *response,
+                        const json_t *input, struct arena *arena)
+{
+    json_t *output = json_object_get(response, "output");
+    json_t *rest = json_copy(response);
+    json_t *preamble = json_pack("[{}]");
+    json_t *items = json_copy((json_t *)input);
+    bool made = json_array_extend(items, output) == 0 &&
+                json_object_set_new(rest, "output", json_null()) == 0;
+    for (size_t i = 0; made && i < COUNT_OF(PREAMBLE_KEYS); i++) {
+        const char *key = PREAMBLE_KEYS[i];
+        made = json_object_set(json_array_get(preamble, 0), key, json_object_get(rest, key)) == 0 &&
+               json_object_set_new(rest, key, json_null()) == 0;
+    }
+    *record = (struct record){
+        .preamble = make_chain(preamble, tenant, arena),
+        .items = make_chain(items, tenant, arena),
+        .item_count = json_array_size(items),
+        .output_count = json_array_size(output),
+    };
+    made = made && record->preamble && record->items && dump(&record->json, rest, arena);
+    json_decref(rest);
+    json_decref(preamble);
+    json_decref(items);
+    return made;
+}
+
+static bool insert_record(struct response_store *store, struct response_key key,
+                          const struct record *record, struct failure *failure)
+{
+    static const char add[] =
+        "INSERT INTO responses (id, tenant, saved_ms, preamble, last_item, output_count, json)"
+        " VALUES (?, ?, ?, ?, ?, ?, ?)";
+    struct database *database = begin(store, DATABASE_WRITE);
+    int64_t preamble = insert_chain(database, record->preamble, 1);
+    int64_t last_item = insert_chain(database, record->items, record->item_count);
+    database_run(database, database_query(database, add, "ttirrit", key.id, text_of(key.tenant),
+                                          time_now_ms(), preamble, last_item,
+                                          (int64_t)record->output_count, record->json));
+    return end(store, failure);
+}
+
+bool response_store_save(struct response_store *store, const char *tenant, json_t *response,
+                         const json_t *input, struct failure *failure)
+{
+    struct arena arena = {0};
+    struct record record;
+    struct response_key key = {tenant, text_of(json_string_value(json_object_get(response, "id")))};
+    bool saved = make_record(&record, tenant, response, input, &arena)
+                     ? insert_record(store, key, &record, failure)
+                     : failure_no_memory(failure);
+    arena_free(&arena);
+    return saved;
+}
+
+bool response_store_prepare(struct response_store *store, struct failure *failure)
+{
+    if (store->retention_ms == 0)
+        return failure_set(failure, FAILURE_INVALID, NULL,
+                           "this server stores no responses (--response-retention 0)");
+    begin(store, DATABASE_READ);
+    return end(store, failure);
+}
+
+/* Reading */
+
+static bool may_hold_any(const struct response_store *store)
+{
+    return store->retention_ms > 0 && file_exists(store->database.path);
+}
+
+static bool refuse_unknown(struct response_key key, struct failure *failure)
+{
+    return failure_set(
+        failure, FAILURE_NOT_FOUND, NULL,
+        "there is no response '%.*s': it was not stored, was deleted, or has expired",
+        (int)MIN(key.id.length, 64), key.id.bytes);
+}
+
+/* Its row, or 0. */
+static int64_t find_response(struct response_store *store, struct response_key key)
+{
+    static const char find[] =
+        "SELECT rowid FROM responses WHERE id = ? AND tenant = ? AND saved_ms >= ?";
+    return database_run(&store->database,
+                        database_query(&store->database, find, "tti", key.id, text_of(key.tenant),
+                                       oldest_kept_ms(store)));
+}
+
+/* Appends a JSON array of the query's rows. */
+static void append_rows(struct buffer *out, struct database *database, sqlite3_stmt *query)
+{
+    buffer_append_string(out, "[");
+    for (size_t i = 0; database_next(database, query); i++) {
+        buffer_append_string(out, i > 0 ? "," : "");
+        buffer_append(out, sqlite3_column_blob(query, 0), (size_t)sqlite3_column_bytes(query, 0));
+    }
+    buffer_append_string(out, "]");
+}
+
+static void append_items(struct buffer *out, struct database *database, int64_t row,
+                         enum item_span span)
+{
+    /* `output_left` counts down from the last item. A parent's id is below its child's. */
+    static const char walk[] =
+        "WITH RECURSIVE chain (id, output_left) AS ("
+        " SELECT last_item, output_count FROM responses WHERE rowid = ?1 UNION ALL"
+        " SELECT parent, output_left - 1 FROM chain JOIN items USING (id)"
+        " WHERE parent < id AND (?2 OR output_left > 1))"
+        " SELECT json FROM items WHERE id IN (SELECT id FROM chain WHERE iif(output_left > 0, ?3, "
+        "?2))"
+        " ORDER BY id";
+    append_rows(out, database,
+                database_query(database, walk, "rii", row, (int64_t)(span != ITEMS_OUTPUT),
+                               (int64_t)(span != ITEMS_INPUT)));
+}
+
+/* [[the response, its preamble], its output] */
+static void append_record(struct buffer *out, struct database *database, int64_t row,
+                          enum item_span span)
+{
+    static const char read[] =
+        "SELECT responses.json || ',' || items.json"
+        " FROM responses JOIN items ON items.id = preamble WHERE responses.rowid = ?";
+    buffer_append_string(out, "[");
+    append_rows(out, database, database_query(database, read, "r", row));
+    buffer_append_string(out, ",");
+    append_items(out, database, row, span);
+    buffer_append_string(out, "]");
+}
+
+typedef void append_function(struct buffer *out, struct database *database, int64_t row,
+                             enum item_span span);
+
+/* Parses once the lock is free again. */
+static json_t *load(struct response_store *store, struct response_key key, append_function *append,
+                    enum item_span span, size_t *held_bytes, struct failure *failure)
+{
+    if (!may_hold_any(store)) {
+        refuse_unknown(key, failure);
+        return NULL;
+    }
+    struct buffer text = {0};
+    struct database *database = begin(store, DATABASE_READ);
+    int64_t row = find_response(store, key);
+    append(&text, database, row, span);
+    bool found = end(store, failure) && (row != 0 || refuse_unknown(key, failure)) &&
+                 (!text.failed || failure_no_memory(failure));
+    json_t *json = found ? document_parse(buffer_text(&text), held_bytes, failure) : NULL;
+    buffer_free(&text);
+    return json;
+}
+
+json_t *response_store_items(struct response_store *store, struct response_key key,
+                             enum item_span span, size_t *held_bytes, struct failure *failure)
+{
+    return load(store, key, append_items, span, held_bytes, failure);
+}
+
+json_t *response_store_get(struct response_store *store, struct response_key key,
+                           size_t *held_bytes, struct failure *failure)
+{
+    json_t *record = load(store, key, append_record, ITEMS_OUTPUT, held_bytes, failure);
+    if (!record)
+        return NULL;
+    json_t *response;
+    json_t *preamble;
+    json_t *output;
+    bool joined = json_unpack(record, "[[oo]o]", &response, &preamble, &output) == 0 &&
+                  json_object_update(response, preamble) == 0 &&
+                  json_object_set(response, "output", output) == 0;
+    if (!joined)
+        failure_format(failure, FAILURE_INTERNAL, NULL, "the stored response is damaged");
+    response = joined ? json_incref(response) : NULL;
+    json_decref(record);
+    return response;
+}
+
+/* Removing */
+
+static void prune(struct database *database, int64_t item)
+{
+    static const char remove[] =
+        "DELETE FROM items WHERE id = ?1"
+        " AND NOT EXISTS (SELECT 1 FROM items WHERE parent = ?1)"
+        " AND NOT EXISTS (SELECT 1 FROM responses WHERE last_item = ?1 OR preamble = ?1)"
+        " RETURNING parent";
+    while (item != 0)
+        item = database_run(database, database_query(database, remove, "r", item));
+}
+
+static void remove_response(struct database *database, int64_t row)
+{
+    static const char remove[] =
+        "DELETE FROM responses WHERE rowid = ? RETURNING preamble, last_item";
+    int64_t preamble = 0;
+    int64_t last_item = 0;
+    sqlite3_stmt *query = database_query(database, remove, "r", row);
+    while (database_next(database, query)) {
+        preamble = sqlite3_column_int64(query, 0);
+        last_item = sqlite3_column_int64(query, 1);
+    }
+    prune(database, preamble);
+    prune(database, last_item);
+}
+
+static void scrub(struct response_store *store)
+{
+    pthread_mutex_lock(&store->lock);
+    database_scrub(&store->database);
+    pthread_mutex_unlock(&store->lock);
+}
+
+bool response_store_delete(struct response_store *store, struct response_key key,
+                           struct failure *failure)
+{
+    if (!may_hold_any(store))
+        return refuse_unknown(key, failure);
+    struct database *database = begin(store, DATABASE_WRITE);
+    int64_t row = find_response(store, key);
+    remove_response(database, row);
+    if (!end(store, failure))
+        return false;
+    if (row == 0)
+        return refuse_unknown(key, failure);
+    scrub(store);
+    return true;
+}
+
+/* Removes only so many that requests hardly wait. Returns how many. */
+static size_t sweep(struct response_store *store)
+{
+    static const char find[] = "SELECT rowid FROM responses WHERE saved_ms < ? LIMIT 1";
+    struct database *database = begin(store, DATABASE_WRITE);
+    size_t count = 0;
+    for (; count < SWEEP_BATCH; count++) {
+        int64_t row =
+            database_run(database, database_query(database, find, "i", oldest_kept_ms(store)));
+        if (row == 0)
+            break;
+        remove_response(database, row);
+    }
+    struct failure failure;
+    if (!end(store, &failure) || count == 0)
+        return 0;
+    scrub(store);
+    return count;
+}
+
+/* False once the store is to stop. */
+static bool rest(struct response_store *store, uint64_t pause_ms)
+{
+    int64_t until_ms = time_now_ms() + (int64_t)pause_ms;
+    struct timespec until = {until_ms / 1000, until_ms % 1000 * 1000000};
+    pthread_mutex_lock(&store->lock);
+    if (!store->stopping)
+        pthread_cond_timedwait(&store->stop, &store->lock, &until);
+    bool goes_on = !store->stopping;
+    pthread_mutex_unlock(&store->lock);
+    return goes_on;
+}
+
+static void *run_sweeper(void *context)
+{
+    struct response_store *store = context;
+    uint64_t period_ms = MAX(SWEEP_LEAST_MS, MIN(store->retention_ms, SWEEP_MOST_MS));
+    for (bool goes_on = store->retention_ms > 0; goes_on;) {
+        bool more = may_hold_any(store) && sweep(store) == SWEEP_BATCH;
+        goes_on = rest(store, more ? SWEEP_LEAST_MS : period_ms);
+    }
+    return NULL;
+}
+
+struct response_store *response_store_create(const char *directory, uint64_t retention_ms,
+                                             struct error *error)
+{
+    struct response_store *store = malloc(sizeof *store);
+    if (!store) {
+        error_no_memory(error);
+        return NULL;
+    }
+    *store = (struct response_store){
+        .retention_ms = retention_ms,
+        .stop = PTHREAD_COND_INITIALIZER,
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+    };
+    store->database.directory = arena_format(&store->arena, "%s", directory);
+    store->database.path = arena_format(&store->arena, "%s/responses.sqlite", directory);
+    if (store->database.directory && store->database.path &&
+        pthread_create(&store->sweeper, NULL, run_sweeper, store) == 0)
+        return store;
+    error_format(error, ERROR_SYSTEM, "cannot start the thread that removes expired responses");
+    arena_free(&store->arena);
+    free(store);
+    return NULL;
+}
+
+void response_store_destroy(struct response_store *store)
+{
+    if (!store)
+        return;
+    pthread_mutex_lock(&store->lock);
+    store->stopping = true;
+    pthread_cond_signal(&store->stop);
+    pthread_mutex_unlock(&store->lock);
+    pthread_join(store->sweeper, NULL);
+    database_close(&store->database);
+    arena_free(&store->arena);
+    free(store);
+}

@@ -1,0 +1,38 @@
+/* Stored responses, in one SQLite file that several gateways may share: docs/responses.md.
+ *
+ * Any thread but the event loop's, since every call may block. A tenant's responses do not exist
+ * for another. Nothing is made on disk until a response is to be saved. */
+#pragma once
+
+#include "gateway/api/document.h"
+
+struct response_store;
+
+/* With a retention of 0 it keeps and finds nothing. */
+struct response_store *response_store_create(const char *directory, uint64_t retention_ms,
+                                             struct error *error);
+void response_store_destroy(struct response_store *store);
+
+/* Whether a response could be saved now. */
+bool response_store_prepare(struct response_store *store, struct failure *failure);
+/* `response` is the whole object, and `input` every item that came before its output. */
+bool response_store_save(struct response_store *store, const char *tenant, json_t *response,
+                         const json_t *input, struct failure *failure);
+
+/* The rest fail with FAILURE_NOT_FOUND for a response that is unknown, deleted or expired. The
+ * caller owns what they return, whose memory they count as document_parse does. */
+struct response_key {
+    const char *tenant;
+    struct text id;
+};
+
+json_t *response_store_get(struct response_store *store, struct response_key key,
+                           size_t *held_bytes, struct failure *failure);
+
+enum item_span { ITEMS_INPUT, ITEMS_OUTPUT, ITEMS_ALL };
+
+/* An array, oldest first. The input includes all that earlier responses brought. */
+json_t *response_store_items(struct response_store *store, struct response_key key,
+                             enum item_span span, size_t *held_bytes, struct failure *failure);
+bool response_store_delete(struct response_store *store, struct response_key key,
+                           struct failure *failure);
