@@ -1,7 +1,7 @@
 subdir('prompt')
 
 # All that serves requests.
-serving_deps = [prompt, proto, libevent]
+serving_deps = [prompt, proto, libevent, sqlite]
 serving = declare_dependency(
   link_with: static_library('serving',
     'api/answer.c',
@@ -19,6 +19,8 @@ serving = declare_dependency(
     'api/openai_output.c',
     'api/openai_text.c',
     'api/routes.c',
+    'api/responses/database.c',
+    'api/responses/store.c',
     'api/status.c',
     'api/tokens.c',
     'api/param.c',
