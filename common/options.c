@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <strings.h>
 
-#include "common/file.h"
+#include "common/text.h"
 
 #define BLANKS " \t"
 #define DIGITS "0123456789"
@@ -206,97 +206,36 @@ static bool read_argument(struct option_reader *reader, int count, char **argume
 
 /* Config files */
 
-static bool is_comment(const char *text)
+/* `seen` marks the options that earlier entries set. */
+static bool read_entry(struct option_reader *reader, const struct config_entry *entry,
+                       const struct options *allowed, unsigned bystanders, bool *seen,
+                       struct error *error)
 {
-    return *text == '#' || *text == ';';
-}
-
-/* Cuts the quotes, or else the comment and the blanks, from around a value. */
-static char *trim_value(char *value, struct error *error)
-{
-    if (*value == '"' || *value == '\'') {
-        char *close = strchr(value + 1, *value);
-        const char *rest = close ? close + 1 + strspn(close + 1, BLANKS) : NULL;
-        if (!rest || (*rest && !is_comment(rest))) {
-            error_input(error, "the quotes in %s do not enclose the value", value);
-            return NULL;
-        }
-        *close = '\0';
-        return value + 1;
-    }
-
-    /* At least a blank or an equals sign stands before the value. */
-    char *end = value;
-    while (*end && !(is_comment(end) && isblank((unsigned char)end[-1])))
-        end++;
-    while (end > value && isblank((unsigned char)end[-1]))
-        end--;
-    *end = '\0';
-    return value;
-}
-
-/* `seen` marks the options that earlier lines set. */
-static bool read_line(struct option_reader *reader, char *line, bool *seen, struct error *error)
-{
-    line += strspn(line, BLANKS);
-    if (!*line || is_comment(line))
-        return true;
-    line += strspn(line, "-");
-
-    const struct options *options = &reader->options;
-    struct text name = {line, strcspn(line, BLANKS "=:")};
     const struct option *option =
-        find_option(options, options->program | reader->bystanders, name, error);
+        find_option(allowed, allowed->program | bystanders, text_of(entry->name), error);
     if (!option)
         return false;
-
-    char *value = line + name.length + strspn(line + name.length, BLANKS);
-    bool has_sign = *value == '=' || *value == ':';
-    value = trim_value(value + has_sign + strspn(value + has_sign, BLANKS), error);
-    if (!value)
-        return false;
-
-    size_t index = (size_t)(option - options->table);
+    size_t index = (size_t)(option - allowed->table);
     if (seen[index] && option->kind != OPTION_LIST)
         return error_input(error, "%s is set twice", option->name);
     seen[index] = true;
-    if (reader->given[index] || !(option->programs & options->program))
+    if (!reader || reader->given[index] || !(option->programs & allowed->program))
         return true;
-    return set_value(reader, option, has_sign || *value ? value : NULL, error) ||
+    return set_value(reader, option, entry->value, error) ||
            error_context(error, "%s", option->name);
 }
 
-/* Lines that were pasted from a web page have no-break spaces. */
-static void make_spaces_plain(char *line)
+bool options_read_section(struct option_reader *reader, const struct config_section *section,
+                          const struct options *allowed, unsigned bystanders, struct error *error)
 {
-    while ((line = strstr(line, "\xC2\xA0"))) {
-        *line++ = ' ';
-        memmove(line, line + 1, strlen(line));
-    }
-}
-
-static bool read_lines(struct option_reader *reader, struct buffer *text, struct error *error)
-{
-    if (strlen(text->bytes) < text->length)
-        return error_input(error, "%s is not UTF-8 text; save it as UTF-8", reader->config);
-
     bool seen[OPTIONS_MAX] = {0};
-    char *rest = text->bytes;
-    for (unsigned number = 1; rest; number++) {
-        char *line = strsep(&rest, "\r\n");
-        make_spaces_plain(line);
-        if (!read_line(reader, line, seen, error))
-            return error_context(error, "%s, line %u", reader->config, number);
+    for (const struct config_entry *entry = section->entries; entry; entry = entry->next) {
+        if (!read_entry(reader, entry, allowed, bystanders, seen, error))
+            return error_context(error, "%s, line %u", section->path, entry->line);
     }
+    for (size_t i = 0; reader && i < allowed->count; i++)
+        reader->given[i] |= seen[i];
     return true;
-}
-
-static bool read_config(struct option_reader *reader, struct error *error)
-{
-    struct buffer text = {0};
-    bool read = file_read_text(&text, reader->config, error) && read_lines(reader, &text, error);
-    buffer_free(&text);
-    return read;
 }
 
 bool options_read(struct option_reader *reader, int count, char **arguments, struct error *error)
@@ -311,7 +250,7 @@ bool options_read(struct option_reader *reader, int count, char **arguments, str
         if (!read_argument(reader, count, arguments, &i, error))
             return false;
     }
-    return !reader->config || read_config(reader, error);
+    return true;
 }
 
 /* Output */
@@ -335,7 +274,9 @@ static void print_option(const struct option *option)
 void options_print_help(const struct options *options)
 {
     static const struct option built_in[] = {
-        {.name = "config", .placeholder = "FILE", .help = "read 'name = value' lines from FILE"},
+        {.name = "config",
+         .placeholder = "FILE",
+         .help = "read 'name = value' lines and [worker NAME] sections from FILE"},
         {.name = "help", .help = "print this text"},
         {.name = "version", .help = "print the version"},
     };

@@ -2,6 +2,7 @@
  * arguments for a child process. It knows no option by name; settings.c holds the table. */
 #pragma once
 
+#include "common/config.h"
 #include "common/string_list.h"
 
 enum option_kind {
@@ -39,19 +40,21 @@ struct options {
 
 struct option_reader {
     struct options options;
-    unsigned bystanders; /* programs whose options may stand in a config file, to no effect */
     const char *home;
     void *values;
     struct arena *arena;
     const char *config; /* the file that --config named, or NULL */
     bool wants_help;
     bool wants_version;
-    bool given[OPTIONS_MAX];
+    bool given[OPTIONS_MAX]; /* by an argument, or by a section that has been read */
 };
 
-/* Sets the presets, then the arguments, then whatever else the --config file has. Stops early at
- * --help and --version. */
+/* Sets the presets, then the arguments. Stops early at --help and --version. */
 bool options_read(struct option_reader *reader, int count, char **arguments, struct error *error);
+/* Sets those of the `allowed` options that are not yet given. The options of the programs in
+ * `bystanders` may stand there too, to no effect. With no reader it only checks the names. */
+bool options_read_section(struct option_reader *reader, const struct config_section *section,
+                          const struct options *allowed, unsigned bystanders, struct error *error);
 void options_print_help(const struct options *options);
 /* Appends one --name=value for each value that is set. */
 bool options_write(const struct options *options, const void *values, struct string_list *arguments,

@@ -10,7 +10,7 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-#include "common/options.h"
+#include "common/sections.h"
 
 enum {
     FOR_GATEWAY = PROGRAM_SERVE | PROGRAM_GATEWAY,
@@ -230,6 +230,7 @@ static const char *xdg_directory(const char *name, const char *otherwise, struct
 /* Workers that share a disk tier share the pool that feeds it. */
 static bool complete_tiers(struct settings *settings, struct error *error)
 {
+    settings->pool_dir_given = settings->pool_dir != NULL;
     if (!settings->cache_dir)
         settings->cache_dir = xdg_directory("XDG_CACHE_HOME", ".cache", &settings->arena);
     if (settings->cache_dir && !settings->pool_dir)
@@ -324,7 +325,64 @@ static bool complete(struct settings *settings, enum program program, struct err
         return error_no_memory(error);
     if (program == PROGRAM_WORKER && !complete_worker(settings, error))
         return false;
-    return program == PROGRAM_GATEWAY || settings->list_devices || complete_model(settings, error);
+    return program != PROGRAM_WORKER || settings->list_devices || complete_model(settings, error);
+}
+
+/* The config file */
+
+/* `reader` has read only the arguments so far. `section` is NULL for the pattern. */
+static bool add_worker(struct settings *settings, struct option_reader reader,
+                       const struct config_section *file, const struct config_section *section,
+                       struct error *error)
+{
+    struct settings *worker = &settings->workers[settings->worker_count++];
+    *worker = *settings;
+    worker->worker_count = 0;
+    worker->arena = (struct arena){0};
+    reader.values = worker;
+    reader.arena = &worker->arena;
+    worker->name = section ? section->name : NULL;
+    if (file && !sections_read_worker(&reader, file, worker->name, 0, error))
+        return false;
+    if (!section)
+        return complete_model(worker, error);
+    return (complete_worker(worker, error) && complete_model(worker, error)) ||
+           error_context(error, "%s, [worker %s]", section->path, section->name);
+}
+
+static bool add_workers(struct settings *settings, const struct option_reader *reader,
+                        const struct config_section *file, struct error *error)
+{
+    const struct config_section *section = sections_next_worker(file);
+    size_t most = 1;
+    for (const struct config_section *other = section; other; other = other->next)
+        most++;
+    settings->workers = arena_alloc(&settings->arena, most, sizeof *settings->workers);
+    if (!settings->workers)
+        return error_no_memory(error);
+    do {
+        if (!add_worker(settings, *reader, file, section, error))
+            return false;
+    } while (section && (section = sections_next_worker(section->next)));
+    return true;
+}
+
+static bool read_config(struct settings *settings, struct option_reader *reader,
+                        struct error *error)
+{
+    const struct config_section *file = NULL;
+    if (reader->config && (!(file = config_read(reader->config, &settings->arena, error)) ||
+                           !sections_check(file, &reader->options, error)))
+        return false;
+    unsigned program = reader->options.program;
+    if (program == PROGRAM_SERVE && !add_workers(settings, reader, file, error))
+        return false;
+    if (!file)
+        return true;
+    unsigned bystanders = usages[program].bystanders;
+    return program == PROGRAM_WORKER
+               ? sections_read_worker(reader, file, settings->name, bystanders, error)
+               : sections_read_gateway(reader, file, bystanders, error);
 }
 
 bool settings_parse(struct settings *settings, enum program program, int count, char **arguments,
@@ -333,7 +391,6 @@ bool settings_parse(struct settings *settings, enum program program, int count, 
     *settings = (struct settings){0};
     struct option_reader reader = {
         .options = options_of(program),
-        .bystanders = usages[program].bystanders,
         .home = home_directory(),
         .values = settings,
         .arena = &settings->arena,
@@ -341,7 +398,7 @@ bool settings_parse(struct settings *settings, enum program program, int count, 
     if (!options_read(&reader, count, arguments, error))
         return false;
     if (!reader.wants_help && !reader.wants_version)
-        return complete(settings, program, error);
+        return read_config(settings, &reader, error) && complete(settings, program, error);
 
     if (reader.wants_help) {
         printf("Usage: %s %s\n\n", usages[program].command, usages[program].synopsis);
@@ -355,6 +412,9 @@ bool settings_parse(struct settings *settings, enum program program, int count, 
 
 void settings_free(struct settings *settings)
 {
+    for (size_t i = 0; i < settings->worker_count; i++)
+        arena_free(&settings->workers[i].arena);
+    settings->worker_count = 0;
     arena_free(&settings->arena);
 }
 

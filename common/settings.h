@@ -36,6 +36,10 @@ struct settings {
     uint64_t hang_limit_ms;
 
     const char *devices; /* "auto", or devices with commas between them */
+    /* What `dogear serve` runs: one for each [worker NAME], or else one with no name, which is the
+     * pattern for every device. */
+    struct settings *workers;
+    size_t worker_count;
 
     const char *host;
     uint32_t port; /* 0 lets the system pick one, which is logged */
@@ -64,6 +68,7 @@ struct settings {
     const char *numerics; /* "exact" or "fast" */
 
     const char *pool_dir; /* always set for a worker */
+    bool pool_dir_given;
     size_t pool_size;
     const char *cache_dir; /* likewise */
     size_t disk_size;

@@ -39,6 +39,7 @@ serving = declare_dependency(
   dependencies: serving_deps)
 
 dogear = executable('dogear',
+  'cli/crew.c',
   'cli/main.c',
   'cli/process.c',
   'cli/serve.c',

@@ -150,7 +150,8 @@ def test_passes_each_child_its_options(serve, tmp_path):
     gateway = options_of(service.pid_of("the gateway"))
     worker = options_of(service.pid_of("worker cuda-1"))
     assert gateway["no-read-ahead"] == "true"
-    assert worker == {
+    assert "port" not in worker and "threads" not in worker and "chunk" not in gateway
+    expected = {
         "model": "m",
         "model-name": "a b",
         "device": "cuda:1",
@@ -160,6 +161,25 @@ def test_passes_each_child_its_options(serve, tmp_path):
         "checkpoint-every": "8192",
         "runtime-dir": gateway["runtime-dir"],
     }
+    assert {name: worker[name] for name in expected} == expected
+
+
+def test_runs_a_worker_for_each_section(dogear, services, tmp_path):
+    (tmp_path / "my.conf").write_text(
+        "chunk = 64\n[gateway]\nport = 0\nverbose\n"
+        "[worker big]\nmodel = big.gguf\ndevice = cuda:1\nchunk = 32\n"
+        "[worker small]\nmodel = small.gguf\n"
+    )
+    service = services.start([dogear, "serve"], "--config=my.conf")
+    assert options_of(service.pid_of("the gateway"))["verbose"] == "true"
+    for name, device, chunk in [("big", "cuda:1", "32"), ("small", "cpu", "64")]:
+        worker = options_of(service.pid_of(f"worker {name}"))
+        assert (worker["model-name"], worker["device"], worker["chunk"]) == (name, device, chunk)
+        assert "verbose" not in worker
+
+    refused = services.start([dogear, "serve"], "--config=my.conf", "--devices=cpu")
+    assert refused.wait() == 78
+    assert "both --devices and the config file's" in refused.log()
 
 
 def test_cpu_workers_divide_the_host(serve):

@@ -10,14 +10,13 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/file.h>
 #include <unistd.h>
 
-#include "common/hub.h"
 #include "common/log.h"
-#include "common/machine.h"
 #include "common/paths.h"
-#include "gateway/cli/process.h"
+#include "gateway/cli/crew.h"
 #include "gateway/cli/supervisor.h"
 
 struct service {
@@ -25,12 +24,12 @@ struct service {
     struct arena *arena;
     char program[PATH_MAX];
     const char *worker_program;
-    struct string_list devices;
+    struct crew crew;
     int port_fd;
     DIR *runtime_dir; /* locked */
 };
 
-/* The programs and the devices */
+/* The programs */
 
 static bool find_programs(struct service *service, struct error *error)
 {
@@ -49,31 +48,6 @@ static bool find_programs(struct service *service, struct error *error)
             return true;
     }
     return error_input(error, "there is no dogear-worker beside %s", service->program);
-}
-
-static bool ask_for_devices(struct service *service, struct error *error)
-{
-    struct string_list command = {(const char *[]){service->worker_program, "--list-devices", NULL},
-                                  2};
-    struct buffer output = {0};
-    bool listed = process_capture(&command, &output, error) &&
-                  string_list_split(&service->devices, buffer_text(&output).bytes, "\n",
-                                    service->arena, error);
-    buffer_free(&output);
-    return listed;
-}
-
-static bool find_devices(struct service *service, struct error *error)
-{
-    const char *given = service->settings->devices;
-    bool found = strcmp(given, "auto") == 0
-                     ? ask_for_devices(service, error)
-                     : string_list_split(&service->devices, given, ", ", service->arena, error);
-    if (found && service->devices.count == 0)
-        found = error_input(error, "no device is named");
-    for (size_t i = 0; found && i < service->devices.count; i++)
-        found = settings_check_device(service->devices.items[i], error);
-    return found || error_context(error, "--devices %s", given);
 }
 
 /* The port */
@@ -153,49 +127,16 @@ static void release_runtime_dir(struct service *service)
 
 /* The children */
 
-/* How many of the first `count` devices open with `prefix`. */
-static size_t count_devices(const struct service *service, size_t count, const char *prefix)
-{
-    size_t found = 0;
-    for (size_t i = 0; i < count; i++)
-        found += strncmp(service->devices.items[i], prefix, strlen(prefix)) == 0;
-    return found;
-}
-
-/* Left to itself, each CPU worker would size itself for the whole machine. */
-static void share_host(const struct service *service, size_t index, struct settings *worker)
-{
-    size_t sharers = count_devices(service, service->devices.count, "cpu");
-    size_t rank = count_devices(service, index, "cpu");
-    if (sharers < 2 || count_devices(service, index + 1, "cpu") == rank)
-        return;
-
-    size_t cores = machine_cores();
-    if (worker->threads == 0)
-        worker->threads = (uint32_t)MAX(cores / sharers + (rank < cores % sharers), 1);
-    worker->host_workers = (uint32_t)sharers;
-}
-
-static bool plan_worker(const struct service *service, size_t index, struct child *child,
+static bool plan_worker(const struct service *service, struct settings *worker, struct child *child,
                         struct error *error)
 {
     struct arena *arena = service->arena;
-    struct settings worker = *service->settings;
-    worker.device = service->devices.items[index];
-    worker.name = settings_device_name(worker.device, arena);
-
-    size_t earlier_twins = 0;
-    for (size_t i = 0; i < index; i++)
-        earlier_twins += strcmp(service->devices.items[i], worker.device) == 0;
-    if (worker.name && earlier_twins > 0)
-        worker.name = arena_format(arena, "%s.%zu", worker.name, earlier_twins + 1);
-    child->name = worker.name ? arena_format(arena, "worker %s", worker.name) : NULL;
+    worker->runtime_dir = service->settings->runtime_dir;
+    child->name = arena_format(arena, "worker %s", worker->name);
     if (!child->name)
         return error_no_memory(error);
-
-    share_host(service, index, &worker);
     return string_list_append(&child->command, service->worker_program, arena, error) &&
-           settings_write_arguments(&worker, PROGRAM_WORKER, &child->command, arena, error);
+           settings_write_arguments(worker, PROGRAM_WORKER, &child->command, arena, error);
 }
 
 static bool plan_gateway(const struct service *service, struct child *child, struct error *error)
@@ -210,11 +151,11 @@ static bool plan_gateway(const struct service *service, struct child *child, str
 
 static bool run_children(const struct service *service, struct error *error)
 {
-    size_t count = 1 + service->devices.count;
+    size_t count = 1 + service->crew.count;
     struct child *children = arena_alloc(service->arena, count, sizeof *children);
     bool planned = children ? plan_gateway(service, children, error) : error_no_memory(error);
     for (size_t i = 1; planned && i < count; i++)
-        planned = plan_worker(service, i - 1, &children[i], error);
+        planned = plan_worker(service, &service->crew.workers[i - 1], &children[i], error);
     return planned && supervisor_run(children, count, error);
 }
 
@@ -224,8 +165,7 @@ bool serve_run(struct settings *settings, struct error *error)
     signal(SIGCHLD, SIG_DFL);
     struct service service = {.settings = settings, .arena = &settings->arena, .port_fd = -1};
     bool served = find_programs(&service, error) && hold_port(&service, error) &&
-                  find_devices(&service, error) &&
-                  (settings->model = hub_resolve(settings->model, settings, error)) &&
+                  crew_plan(&service.crew, settings, service.worker_program, error) &&
                   claim_runtime_dir(&service, error) && run_children(&service, error);
     if (service.runtime_dir)
         release_runtime_dir(&service);

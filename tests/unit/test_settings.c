@@ -67,7 +67,7 @@ static void test_model_names(UNUSED void **state)
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         assert_true(parse(PROGRAM_SERVE, cases[i][0]));
-        assert_string_equal(settings.model_name, cases[i][1]);
+        assert_string_equal(settings.workers->model_name, cases[i][1]);
     }
 }
 
@@ -133,7 +133,7 @@ static void test_config_as_people_write_it(void **state)
     };
     for (size_t i = 0; i < COUNT_OF(files); i++) {
         assert_true(parse_config(*state, PROGRAM_SERVE, files[i], ""));
-        assert_string_equal(settings.model, "/m/a b#1.gguf");
+        assert_string_equal(settings.workers->model, "/m/a b#1.gguf");
         assert_int_equal(settings.port, 81);
         assert_true(settings.verbose);
         assert_false(settings.no_read_ahead);
@@ -148,6 +148,17 @@ static void test_wrong_configs(void **state)
         {"port = # later", "line 1: port: needs a value"},
         {"model = \"open", "quotes"},
         {"device = cuda:0", "did you mean 'devices'?"},
+        {"model = m\n[worker a", "line 2: [worker a is not a heading"},
+        {"[]", "line 1: the heading is empty"},
+        {"[server]", "line 1: a heading is either [gateway] or [worker NAME]"},
+        {"[worker]", "line 1: [worker] needs a name"},
+        {"[worker a]\n\n[Worker a]", "line 3: line 1 has this heading too"},
+        {"[worker a]\nname = b", "the heading names this worker, so line 2 cannot"},
+        {"[worker a]\nport = 1", "line 2: dogear-worker has no option 'port'"},
+        {"[gateway]\nmodel = m", "line 2: dogear gateway has no option 'model'"},
+        {"[worker a]\nmodel = m\n[worker b]", "[worker b]: --model is missing"},
+        {"model = m\n[worker a b]", "'a b' must start with a letter"},
+        {"model = m\n[worker a]\nchunk = some", "line 3: chunk: 'some' is not"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++)
         assert_refused(parse_config(*state, PROGRAM_SERVE, cases[i][0], ""), cases[i][1]);
@@ -174,6 +185,70 @@ static void test_arguments_win_over_a_shared_config(void **state)
     assert_int_equal(settings.control_vectors.count, 1);
     assert_true(parse_config(*state, PROGRAM_GATEWAY, text, ""));
     assert_int_equal(settings.port, 81);
+}
+
+static const char SECTIONS[] = "model = shared.gguf\nchunk = 1\ncontrol-vector = a=a\n"
+                               "[gateway]\nport = 81\nverbose\n"
+                               "[worker big]\ndevice = cuda:1\nchunk = 2\ncontrol-vector = b=b\n"
+                               "[worker small]\nmodel = small.gguf\n";
+
+static void assert_big(const struct settings *worker)
+{
+    assert_string_equal(worker->name, "big");
+    assert_string_equal(worker->device, "cuda:1");
+    assert_string_equal(worker->model_name, "shared");
+    assert_int_equal(worker->chunk, 2);
+    assert_int_equal(worker->control_vectors.count, 1);
+    assert_string_equal(worker->control_vectors.items[0], "b=b");
+    assert_false(worker->verbose);
+}
+
+static void assert_small(const struct settings *worker)
+{
+    assert_string_equal(worker->name, "small");
+    assert_string_equal(worker->device, "cpu");
+    assert_string_equal(worker->model_name, "small");
+    assert_int_equal(worker->chunk, 1);
+    assert_int_equal(worker->control_vectors.count, 1);
+    assert_string_equal(worker->control_vectors.items[0], "a=a");
+}
+
+static void test_each_program_reads_its_section(void **state)
+{
+    assert_true(parse_config(*state, PROGRAM_WORKER, SECTIONS, "--name big"));
+    assert_big(&settings);
+    assert_true(parse_config(*state, PROGRAM_WORKER, SECTIONS, "--name small"));
+    assert_small(&settings);
+    assert_true(parse_config(*state, PROGRAM_GATEWAY, SECTIONS, ""));
+    assert_int_equal(settings.port, 81);
+
+    assert_true(parse_config(*state, PROGRAM_SERVE, SECTIONS, ""));
+    assert_int_equal(settings.port, 81);
+    assert_int_equal(settings.worker_count, 2);
+    assert_big(&settings.workers[0]);
+    assert_small(&settings.workers[1]);
+    assert_true(parse_config(*state, PROGRAM_SERVE, SECTIONS, "--chunk 3"));
+    assert_int_equal(settings.workers[0].chunk, 3);
+
+    assert_refused(parse_config(*state, PROGRAM_WORKER, SECTIONS, "--name bog"),
+                   "has no [worker bog]; its workers are: big, small");
+    assert_refused(parse_config(*state, PROGRAM_WORKER, SECTIONS, ""), "with --name: big, small");
+    assert_refused(parse_config(*state, PROGRAM_GATEWAY, "[worker a]\napi-key-file = keys", ""),
+                   "line 2: dogear-worker has no option 'api-key-file'");
+}
+
+static void test_headings_as_people_write_them(void **state)
+{
+    static const char *const headings[] = {
+        "[worker a.1]",  " [ Worker\t a.1 ] # mine", "[worker \"a.1\"]",  "[worker.a.1]",
+        "[worker: a.1]", "[worker@a.1]\r",           "[worker\u00A0a.1]",
+    };
+    struct scratch *scratch = *state;
+    for (size_t i = 0; i < COUNT_OF(headings); i++) {
+        const char *text = arena_format(&scratch->arena, "%s\nmodel = m", headings[i]);
+        assert_true(parse_config(scratch, PROGRAM_WORKER, text, "--name a.1"));
+        assert_string_equal(settings.model, "m");
+    }
 }
 
 static void pass_on(enum program program, struct settings *child)
@@ -239,7 +314,7 @@ static void test_hub_cache_variables(UNUSED void **state)
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         setenv(cases[i][0], cases[i][1], 1);
         assert_true(parse(PROGRAM_SERVE, "--model m"));
-        assert_string_equal(settings.hub.cache_dir, cases[i][2]);
+        assert_string_equal(settings.workers->hub.cache_dir, cases[i][2]);
     }
 }
 
@@ -252,6 +327,8 @@ int main(void)
         cmocka_unit_test(test_wrong_arguments),
         SCRATCH_TEST(test_config_as_people_write_it),
         SCRATCH_TEST(test_wrong_configs),
+        SCRATCH_TEST(test_each_program_reads_its_section),
+        SCRATCH_TEST(test_headings_as_people_write_them),
         SCRATCH_TEST(test_arguments_win_over_a_shared_config),
         cmocka_unit_test(test_children_get_their_options),
         SCRATCH_TEST(test_runtime_dir),
