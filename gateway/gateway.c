@@ -1,24 +1,35 @@
 #include "gateway/gateway.h"
 
+#include <inttypes.h>
 #include <signal.h>
 #include <sodium.h>
 #include <sys/resource.h>
+#include <systemd/sd-daemon.h>
 
 #include "common/file.h"
 #include "common/log.h"
 #include "gateway/api/api.h"
+#include "gateway/api/responses/store.h"
 #include "gateway/bounds.h"
 #include "gateway/http/listener.h"
 #include "gateway/timeval.h"
 
-enum { FAREWELL_MS = 100 }; /* for the last words to reach open connections */
+enum {
+    FAREWELL_MS = 1000,   /* for the last words to reach open connections */
+    EXIT_MS = 10000,      /* for all that follows a drain */
+    WATCHDOG_NOTICES = 4, /* in each of the service manager's periods */
+};
 
-static const int STOP_SIGNALS[] = {SIGTERM, SIGINT};
+static const int SIGNALS[] = {SIGTERM, SIGINT, SIGHUP};
 
 /* evhttp refuses an upload with a page of its own, so its limit lies above the one that we word. */
 static const struct gateway_limits LIMITS = {
     .http = {.upload_bytes = 64 * MIB,
+             .receiving_bytes = 512 * MIB,
              .backlog_bytes = MIB,
+             .waiting_connections = 4096,
+             .open_requests = 4096,
+             .receive_ms = 30000,
              .idle_ms = 120000,
              .keep_alive_ms = 10000},
     .calls = {.body_bytes = 32 * MIB, .held_bytes = GIB},
@@ -27,7 +38,11 @@ static const struct gateway_limits LIMITS = {
 
 struct gateway {
     struct event_base *base;
-    struct event *stop_events[COUNT_OF(STOP_SIGNALS)];
+    struct event *signals[COUNT_OF(SIGNALS)];
+    struct event *watchdog;
+    struct event *drain_end;
+    uint64_t drain_limit_ms;
+    bool draining;
     struct buffer chat_template;
     struct access access;
     struct calls calls;
@@ -40,13 +55,60 @@ static void on_libevent_log(int severity, const char *message)
               message);
 }
 
-static void on_stop_signal(evutil_socket_t number UNUSED, short what UNUSED, void *context)
+static void on_drained(void *context)
 {
     struct gateway *gateway = context;
-    struct timeval farewell = timeval_of_ms(LIST_EMPTY(&gateway->calls.open) ? 0 : FAREWELL_MS);
-    log_info("stopping");
+    event_base_loopbreak(gateway->base);
+}
+
+static void on_drain_end(evutil_socket_t fd UNUSED, short what UNUSED, void *context)
+{
+    struct gateway *gateway = context;
+    struct timeval farewell = timeval_of_ms(FAREWELL_MS);
+    log_info("breaking off the replies that are still running");
     calls_stop(&gateway->calls);
     event_base_loopexit(gateway->base, &farewell);
+}
+
+static void begin_drain(struct gateway *gateway)
+{
+    struct timeval limit = timeval_of_ms(gateway->drain_limit_ms);
+    gateway->draining = true;
+    sd_notifyf(false, "STOPPING=1\nEXTEND_TIMEOUT_USEC=%" PRIu64,
+               (gateway->drain_limit_ms + EXIT_MS) * 1000);
+    event_add(gateway->drain_end, &limit);
+    listener_drain(gateway->listener, on_drained);
+    log_info("stopping");
+}
+
+static void on_signal(evutil_socket_t number, short what UNUSED, void *context)
+{
+    struct gateway *gateway = context;
+    if (number == SIGHUP)
+        access_reload(&gateway->access);
+    else if (gateway->draining)
+        event_active(gateway->drain_end, 0, 0);
+    else
+        begin_drain(gateway);
+}
+
+/* From the loop, so that the notices stop when it does. */
+static void on_watchdog(evutil_socket_t fd UNUSED, short what UNUSED, void *context UNUSED)
+{
+    sd_notify(false, "WATCHDOG=1");
+}
+
+static bool tell_ready(struct gateway *gateway, struct error *error)
+{
+    uint64_t period_us;
+    if (sd_watchdog_enabled(false, &period_us) > 0) {
+        struct timeval period = timeval_of_ms(divide_up(period_us / WATCHDOG_NOTICES, 1000));
+        gateway->watchdog = event_new(gateway->base, -1, EV_PERSIST, on_watchdog, NULL);
+        if (!gateway->watchdog || event_add(gateway->watchdog, &period) != 0)
+            return error_no_memory(error);
+    }
+    sd_notify(false, "READY=1");
+    return true;
 }
 
 static void on_exchange(void *context, struct exchange *exchange)
@@ -77,21 +139,20 @@ static bool start_loop(struct gateway *gateway, struct error *error)
     if (!gateway->base)
         return error_system(error, "cannot create the event loop");
 
-    for (size_t i = 0; i < COUNT_OF(STOP_SIGNALS); i++) {
-        gateway->stop_events[i] =
-            evsignal_new(gateway->base, STOP_SIGNALS[i], on_stop_signal, gateway);
-        if (!gateway->stop_events[i] || event_add(gateway->stop_events[i], NULL) != 0)
+    for (size_t i = 0; i < COUNT_OF(SIGNALS); i++) {
+        gateway->signals[i] = evsignal_new(gateway->base, SIGNALS[i], on_signal, gateway);
+        if (!gateway->signals[i] || event_add(gateway->signals[i], NULL) != 0)
             return error_system(error, "cannot handle signals");
     }
-    return true;
+    gateway->drain_end = evtimer_new(gateway->base, on_drain_end, gateway);
+    return gateway->drain_end || error_no_memory(error);
 }
 
 static bool read_files(struct gateway *gateway, const struct settings *settings,
                        struct error *error)
 {
-    if (settings->api_key_file &&
-        !access_load_keys(&gateway->access, settings->api_key_file, error))
-        return error_context(error, "--api-key-file");
+    if (!access_open(&gateway->access, gateway->base, error))
+        return false;
     if (!settings->chat_template)
         return true;
     if (!file_read_text(&gateway->chat_template, settings->chat_template, error))
@@ -118,6 +179,10 @@ static bool start_serving(struct gateway *gateway, const struct settings *settin
     gateway->listener = listener_open(gateway->base, &listening, error);
     if (!gateway->listener)
         return false;
+    gateway->calls.responses =
+        response_store_create(settings->state_dir, settings->response_retention_ms, error);
+    if (!gateway->calls.responses)
+        return false;
     gateway->calls.helpers = helpers_create(gateway->base, error);
     if (!gateway->calls.helpers)
         return false;
@@ -132,28 +197,38 @@ static bool start_serving(struct gateway *gateway, const struct settings *settin
     return true;
 }
 
+static void free_event(struct event *event)
+{
+    if (event)
+        event_free(event);
+}
+
 /* Closing the connections ends the last calls, whose tasks in turn need the router. */
 static void close_gateway(struct gateway *gateway)
 {
     listener_close(gateway->listener);
     helpers_destroy(gateway->calls.helpers);
+    response_store_destroy(gateway->calls.responses);
     router_destroy(gateway->calls.router);
-    for (size_t i = 0; i < COUNT_OF(STOP_SIGNALS); i++) {
-        if (gateway->stop_events[i])
-            event_free(gateway->stop_events[i]);
-    }
+    access_close(&gateway->access);
+    for (size_t i = 0; i < COUNT_OF(SIGNALS); i++)
+        free_event(gateway->signals[i]);
+    free_event(gateway->watchdog);
+    free_event(gateway->drain_end);
     if (gateway->base)
         event_base_free(gateway->base);
-    access_free(&gateway->access);
     buffer_free(&gateway->chat_template);
 }
 
 bool gateway_run_within(const struct settings *settings, const struct gateway_limits *limits,
                         struct error *error)
 {
-    struct gateway gateway = {0};
+    struct gateway gateway = {
+        .drain_limit_ms = settings->drain_limit_ms,
+        .access = {.key_file = settings->api_key_file, .origins = settings->cors_origins},
+    };
     bool served = start_loop(&gateway, error) && read_files(&gateway, settings, error) &&
-                  start_serving(&gateway, settings, limits, error);
+                  start_serving(&gateway, settings, limits, error) && tell_ready(&gateway, error);
     if (served && event_base_dispatch(gateway.base) < 0)
         served = error_system(error, "the event loop failed");
     close_gateway(&gateway);

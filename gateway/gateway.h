@@ -4,6 +4,7 @@
 
 #include "common/settings.h"
 
-/* Serves until SIGTERM or SIGINT, whose handlers it sets; SIGPIPE is ignored from then on. False
- * if it could not start, or its loop failed. */
+/* Serves until SIGTERM or SIGINT, and then lets running replies finish, up to the drain limit or a
+ * second signal. SIGHUP reads the keys again, and SIGPIPE is ignored. False if it could not start,
+ * or its loop failed. */
 bool gateway_run(const struct settings *settings, struct error *error);

@@ -1,7 +1,7 @@
 subdir('prompt')
 
 # All that serves requests.
-serving_deps = [prompt, proto, libevent, sqlite]
+serving_deps = [prompt, proto, libevent, systemd, sqlite]
 serving = declare_dependency(
   link_with: static_library('serving',
     'api/answer.c',
@@ -27,7 +27,9 @@ serving = declare_dependency(
     'api/writer.c',
     'gateway.c',
     'http/access.c',
+    'http/connection.c',
     'http/exchange.c',
+    'http/keys.c',
     'http/listener.c',
     'prompt/reply.c',
     'route/ahead.c',

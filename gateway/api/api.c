@@ -30,9 +30,9 @@ static const struct route *find_route(const struct exchange *exchange)
 }
 
 static bool check_access(struct exchange *exchange, const struct access *access,
-                         struct failure *failure)
+                         struct caller *caller, struct failure *failure)
 {
-    switch (access_check(access, exchange)) {
+    switch (access_check(access, exchange, caller)) {
     case ACCESS_GRANTED:
         return true;
     case ACCESS_BAD_KEY:
@@ -40,14 +40,14 @@ static bool check_access(struct exchange *exchange, const struct access *access,
                            "send a valid API key, as \"Authorization: Bearer KEY\" or x-api-key");
     case ACCESS_FOREIGN_ORIGIN:
         return failure_set(failure, FAILURE_FORBIDDEN, NULL,
-                           "pages of another Origin may only call a server that has API keys "
-                           "(--api-key-file)");
+                           "pages of another Origin may only call a server that names it "
+                           "(--cors-origin) or has API keys (--api-key-file)");
     case ACCESS_FOREIGN_HOST:
         break;
     }
     return failure_set(failure, FAILURE_FORBIDDEN, NULL,
-                       "the Host must be localhost or an IP address, unless the server has API "
-                       "keys (--api-key-file)");
+                       "the Host must be localhost or an IP address, unless the server names it "
+                       "(--cors-origin) or has API keys (--api-key-file)");
 }
 
 static const char *method_names(enum evhttp_cmd_type method)
@@ -92,10 +92,10 @@ static bool check_route(struct exchange *exchange, const struct route *route,
 void api_handle(struct exchange *exchange, const struct access *access, struct calls *calls)
 {
     const struct route *route = find_route(exchange);
-    struct caller caller = {.admin = access->key_count == 0};
+    struct caller caller;
     struct failure failure;
-    bool granted =
-        check_access(exchange, access, &failure) || (route && route->audience == FOR_ANYONE);
+    bool granted = check_access(exchange, access, &caller, &failure) ||
+                   (route && route->audience == FOR_ANYONE);
     if (!granted || !check_route(exchange, route, &caller, &failure))
         call_refuse(exchange, route ? route->dialect : &OPENAI_CHAT, &failure);
     else if (exchange_method(exchange) == EVHTTP_REQ_OPTIONS)

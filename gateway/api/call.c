@@ -11,6 +11,8 @@
 
 enum { HEAVY_BODY_BYTES = 128 * KIB, HEAVY_ANSWER_TOKENS = 1024 };
 
+enum { TOO_MANY_REQUESTS = 429, OVERLOADED = 529 };
+
 enum call_stage { STAGE_PREPARING, STAGE_GENERATING, STAGE_WRITING, STAGE_WINDING_UP };
 
 struct call {
@@ -49,7 +51,7 @@ void call_reply(struct exchange *exchange, int status, const char *content_type,
 {
     if (body->failed)
         status = HTTP_SERVUNAVAIL;
-    if (status == HTTP_SERVUNAVAIL)
+    if (status == HTTP_SERVUNAVAIL || status == TOO_MANY_REQUESTS || status == OVERLOADED)
         exchange_add_header(exchange, "Retry-After", "1");
     exchange_reply(exchange, status, body->failed ? NULL : content_type, buffer_text(body));
     buffer_free(body);
@@ -144,8 +146,9 @@ static void log_generation(const struct call *call, const char *ending, const ch
 {
     struct buffer facts = {0};
     answer_describe(&facts, &call->generation.answer);
-    log_info("request %s: %s in %.0f ms; %s%s", call->generation.answer.id,
-             buffer_text(&facts).bytes, clock_now_ms() - call->began_ms, ending, cause);
+    log_info("request %s%s%s: %s in %.0f ms; %s%s", call->generation.answer.id,
+             call->caller.name[0] ? " from " : "", call->caller.name, buffer_text(&facts).bytes,
+             clock_now_ms() - call->began_ms, ending, cause);
     buffer_free(&facts);
 }
 
@@ -286,6 +289,22 @@ static bool generate(struct call *call)
     return true;
 }
 
+/* No tenant's name holds a slash, and no JSON string the byte 0xFF, so not even a client of a
+ * server without keys can spell another tenant's salt. */
+static bool salt_with_tenant(struct call *call)
+{
+    struct text *salt = &call->completion.request.salt;
+    if (!call->caller.tenant[0])
+        return true;
+    struct buffer joined = {0};
+    buffer_format(&joined, "\xFF%s/", call->caller.tenant);
+    buffer_append(&joined, salt->bytes, salt->length);
+    salt->bytes = joined.failed ? NULL : arena_copy(&call->arena, joined.bytes, joined.length);
+    salt->length = joined.length;
+    buffer_free(&joined);
+    return salt->bytes || failure_no_memory(&call->failure);
+}
+
 static bool prepare(struct call *call)
 {
     size_t length = evbuffer_get_length(call->body);
@@ -310,7 +329,7 @@ static bool prepare(struct call *call)
         return param_refuse(body, "the body must be a JSON object");
     if (call->function)
         return call->function(&call->out, &body);
-    return call->dialect->parse(&call->completion, &body) &&
+    return call->dialect->parse(&call->completion, &body) && salt_with_tenant(call) &&
            completion_prepare(&call->completion, call->model, call->context_tokens, &call->arena,
                               &call->failure);
 }
@@ -390,6 +409,21 @@ static bool admit(const struct calls *calls, size_t body_bytes, bool needs_worke
     return check_room(calls, 0, failure);
 }
 
+static bool check_key_limit(const struct calls *calls, const struct caller *caller,
+                            struct failure *failure)
+{
+    if (caller->max_requests == 0)
+        return true;
+    uint32_t count = 0;
+    const struct call *call;
+    LIST_FOREACH (call, &calls->open, siblings)
+        count += call->exchange && !call->function && strcmp(call->caller.name, caller->name) == 0;
+    return count < caller->max_requests ||
+           failure_set(failure, FAILURE_TOO_MANY, NULL,
+                       "this API key already has its limit of requests at once, which is %u",
+                       caller->max_requests);
+}
+
 static struct call *create_call(struct evbuffer *body, struct failure *failure)
 {
     struct call *call = calloc(1, sizeof *call);
@@ -410,7 +444,8 @@ void calls_begin(struct calls *calls, struct exchange *exchange, const struct ca
 {
     struct failure failure;
     size_t body_bytes = evbuffer_get_length(exchange_body(exchange));
-    bool admitted = admit(calls, body_bytes, !function, &failure);
+    bool admitted = (function || check_key_limit(calls, caller, &failure)) &&
+                    admit(calls, body_bytes, !function, &failure);
     struct call *call = admitted ? create_call(exchange_body(exchange), &failure) : NULL;
     if (!call) {
         call_refuse(exchange, dialect, &failure);

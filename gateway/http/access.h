@@ -1,18 +1,23 @@
-/* Who may use the server.
+/* Who may use the server: docs/access.md. Event loop only.
  *
  * With API keys, the key alone decides, so any web page that has one may call. With none, being
  * able to connect is the only credential, and a browser must not lend it to a foreign page. */
 #pragma once
 
-#include "common/error.h"
+#include "common/string_list.h"
 #include "gateway/http/exchange.h"
+#include "gateway/http/keys.h"
 
-/* Starts zeroed, which is with no keys. */
+/* Set the first two fields, which are borrowed, and zero the rest. */
 struct access {
-    struct key_digest *keys;
-    size_t key_count;
-    size_t key_capacity;
+    const char *key_file; /* or NULL */
+    struct string_list origins;
+
     bool loopback; /* only this machine can connect */
+    struct keys keys;
+    struct event *watch;
+    uint64_t seen_version; /* of the key file, at the latest look */
+    uint64_t read_version;
 };
 
 enum access_verdict {
@@ -22,9 +27,12 @@ enum access_verdict {
     ACCESS_FOREIGN_HOST,
 };
 
-/* One key a line; blank lines and lines that open with '#' are skipped. It must hold a key. */
-bool access_load_keys(struct access *access, const char *path, struct error *error);
-void access_free(struct access *access);
+/* Reads the keys, now and whenever their file changes. Close it whether or not this succeeds. */
+bool access_open(struct access *access, struct event_base *base, struct error *error);
+void access_close(struct access *access);
+/* A file that is broken or gone leaves the keys as they were, with a warning. */
+void access_reload(struct access *access);
 
 /* Adds the CORS headers that the reply is due. A preflight carries no key, and needs none. */
-enum access_verdict access_check(const struct access *access, struct exchange *exchange);
+enum access_verdict access_check(const struct access *access, struct exchange *exchange,
+                                 struct caller *caller);

@@ -14,7 +14,8 @@ enum { STRAY_INPUT_BYTES = 64 * KIB };
 
 struct exchange {
     struct evhttp_request *request;
-    struct evhttp_connection *connection;
+    struct connection *connection;
+    struct evhttp_connection *http;
     struct bufferevent *socket;
     const struct http_limits *limits;
     struct exchange_watcher watcher;
@@ -44,7 +45,7 @@ static size_t unsent_bytes(const struct exchange *exchange)
     return evbuffer_get_length(bufferevent_get_output(exchange->socket));
 }
 
-static void on_close(struct evhttp_connection *connection UNUSED, void *context)
+static void on_close(void *context)
 {
     struct exchange *exchange = context;
     struct exchange_watcher watcher = exchange->watcher;
@@ -59,7 +60,7 @@ static void on_close(struct evhttp_connection *connection UNUSED, void *context)
 static void on_abort(evutil_socket_t fd UNUSED, short what UNUSED, void *context)
 {
     struct exchange *exchange = context;
-    evhttp_connection_free(exchange->connection);
+    evhttp_connection_free(exchange->http);
 }
 
 static void on_input(struct evbuffer *input, const struct evbuffer_cb_info *change UNUSED,
@@ -98,7 +99,7 @@ static void watch_for_hang_up(struct exchange *exchange)
     void *argument;
     struct timeval write_timeout = timeval_of_ms(exchange->limits->idle_ms);
 
-    evhttp_connection_set_closecb(exchange->connection, on_close, exchange);
+    connection_watch(exchange->connection, on_close, exchange);
     bufferevent_set_timeouts(exchange->socket, NULL, &write_timeout);
     bufferevent_getcb(exchange->socket, NULL, &on_write, &on_event, &argument);
     bufferevent_setcb(exchange->socket, NULL, on_write, on_event, argument);
@@ -109,24 +110,26 @@ static void watch_for_hang_up(struct exchange *exchange)
 static void return_connection(struct exchange *exchange)
 {
     struct timeval idle_timeout = timeval_of_ms(exchange->limits->idle_ms);
-    evhttp_connection_set_closecb(exchange->connection, NULL, NULL);
+    connection_watch(exchange->connection, NULL, NULL);
     evbuffer_remove_cb_entry(bufferevent_get_input(exchange->socket), exchange->input_watch);
     exchange->input_watch = NULL;
     bufferevent_disable(exchange->socket, EV_READ);
-    evhttp_connection_set_timeout_tv(exchange->connection, &idle_timeout);
+    evhttp_connection_set_timeout_tv(exchange->http, &idle_timeout);
 }
 
-struct exchange *exchange_create(struct evhttp_request *request, const struct http_limits *limits)
+struct exchange *exchange_create(struct evhttp_request *request, struct connection *connection,
+                                 const struct http_limits *limits)
 {
     struct exchange *exchange = calloc(1, sizeof *exchange);
     if (!exchange)
         return NULL;
     exchange->request = request;
     exchange->limits = limits;
-    exchange->connection = evhttp_request_get_connection(request);
-    exchange->socket = evhttp_connection_get_bufferevent(exchange->connection);
+    exchange->connection = connection;
+    exchange->http = evhttp_request_get_connection(request);
+    exchange->socket = evhttp_connection_get_bufferevent(exchange->http);
 
-    struct event_base *base = evhttp_connection_get_base(exchange->connection);
+    struct event_base *base = evhttp_connection_get_base(exchange->http);
     exchange->abort = evtimer_new(base, on_abort, exchange);
     exchange->silence = evtimer_new(base, on_silence, exchange);
     exchange->outgoing = evbuffer_new();
@@ -177,6 +180,12 @@ void exchange_add_header(struct exchange *exchange, const char *name, const char
     evhttp_add_header(evhttp_request_get_output_headers(exchange->request), name, value);
 }
 
+static void announce_close(struct exchange *exchange)
+{
+    if (connection_is_closing(exchange->connection))
+        exchange_add_header(exchange, "Connection", "close");
+}
+
 void exchange_reply(struct exchange *exchange, int status, const char *content_type,
                     struct text body)
 {
@@ -187,6 +196,7 @@ void exchange_reply(struct exchange *exchange, int status, const char *content_t
             evbuffer_add(exchange->outgoing, body.bytes, body.length) != 0)
             status = HTTP_SERVUNAVAIL;
     }
+    announce_close(exchange);
     return_connection(exchange);
     evhttp_send_reply(exchange->request, status, NULL, exchange->outgoing);
     destroy(exchange);
@@ -197,6 +207,7 @@ void exchange_stream(struct exchange *exchange)
     exchange_add_header(exchange, "Content-Type", "text/event-stream; charset=utf-8");
     exchange_add_header(exchange, "Cache-Control", "no-cache");
     exchange_add_header(exchange, "X-Accel-Buffering", "no"); /* or nginx holds events back */
+    announce_close(exchange);
     evhttp_send_reply_start(exchange->request, HTTP_OK, NULL);
     await_silence(exchange);
 }

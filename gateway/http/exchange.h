@@ -5,18 +5,11 @@
 #pragma once
 
 #include <event2/buffer.h>
-#include <event2/http.h>
 
 #include "common/text.h"
+#include "gateway/http/connection.h"
 
 struct exchange;
-
-struct http_limits {
-    size_t upload_bytes;    /* a larger body is not even read */
-    size_t backlog_bytes;   /* a stream with more unsent is congested */
-    uint32_t idle_ms;       /* for a client that neither sends nor reads when it should */
-    uint32_t keep_alive_ms; /* of silence in a stream */
-};
 
 struct exchange_watcher {
     void (*closed)(void *context);  /* the client is gone, and so is the exchange */
@@ -26,7 +19,8 @@ struct exchange_watcher {
 };
 
 /* Borrows the limits. NULL when memory ran out. */
-struct exchange *exchange_create(struct evhttp_request *request, const struct http_limits *limits);
+struct exchange *exchange_create(struct evhttp_request *request, struct connection *connection,
+                                 const struct http_limits *limits);
 /* Needed by whoever keeps the exchange past its handler's return. */
 void exchange_watch(struct exchange *exchange, struct exchange_watcher watcher);
 

@@ -7,15 +7,21 @@
 #include <netinet/tcp.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <systemd/sd-daemon.h>
+#include <unistd.h>
 
 #include "common/log.h"
 #include "gateway/timeval.h"
 
-enum { HEADER_BYTES = 64 * KIB, ACCEPT_PAUSE_MS = 250 };
+enum { HEADER_BYTES = 64 * KIB, ACCEPT_PAUSE_MS = 250, MAX_SOCKETS = 8 };
 
 struct listener {
     struct listener_options options;
     struct evhttp *http;
+    struct connections connections;
+    struct evconnlistener
+        *acceptors[MAX_SOCKETS]; /* `http` frees them, but we close their sockets */
+    size_t acceptor_count;
     char url[128];
     bool loopback;
 };
@@ -23,7 +29,10 @@ struct listener {
 static void on_request(struct evhttp_request *request, void *context)
 {
     struct listener *listener = context;
-    struct exchange *exchange = exchange_create(request, listener->options.limits);
+    struct connection *connection = connections_admit(&listener->connections, request);
+    if (!connection)
+        return;
+    struct exchange *exchange = exchange_create(request, connection, listener->options.limits);
     if (exchange)
         listener->options.handle(listener->options.context, exchange);
     else
@@ -45,8 +54,21 @@ static void pause_accepting(struct evconnlistener *acceptor, void *http UNUSED)
         evconnlistener_disable(acceptor);
 }
 
-static struct evconnlistener *bind_acceptor(struct event_base *base, const char *host,
-                                            uint32_t port, struct error *error)
+static int listen_at(const struct addrinfo *address)
+{
+    int fd = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (fd < 0)
+        return -1;
+    if (evutil_make_listen_socket_reuseable(fd) == 0 &&
+        bind(fd, address->ai_addr, address->ai_addrlen) == 0 && listen(fd, SOMAXCONN) == 0)
+        return fd;
+    int cause = errno;
+    close(fd);
+    errno = cause;
+    return -1;
+}
+
+int listener_bind(const char *host, uint32_t port, struct error *error)
 {
     char service[16];
     snprintf(service, sizeof service, "%u", port);
@@ -55,18 +77,16 @@ static struct evconnlistener *bind_acceptor(struct event_base *base, const char 
     int status = getaddrinfo(host, service, &wanted, &found);
     if (status != 0) {
         error_input(error, "cannot listen on %s: %s", host, gai_strerror(status));
-        return NULL;
+        return -1;
     }
 
-    unsigned flags = LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC | LEV_OPT_REUSEABLE;
-    struct evconnlistener *acceptor = evconnlistener_new_bind(
-        base, NULL, NULL, flags, SOMAXCONN, found->ai_addr, (int)found->ai_addrlen);
-    if (!acceptor && errno == EADDRINUSE)
+    int fd = listen_at(found);
+    if (fd < 0 && errno == EADDRINUSE)
         error_input(error, "port %u on %s is already in use; pick another with --port", port, host);
-    else if (!acceptor)
+    else if (fd < 0)
         error_input(error, "cannot listen on %s, port %u: %s", host, port, strerror(errno));
     freeaddrinfo(found);
-    return acceptor;
+    return fd;
 }
 
 static bool describe_address(struct listener *listener, int fd, struct error *error)
@@ -81,9 +101,10 @@ static bool describe_address(struct listener *listener, int fd, struct error *er
                     NI_NUMERICHOST | NI_NUMERICSERV) != 0)
         return error_system(error, "cannot tell which address was bound");
 
-    snprintf(listener->url, sizeof listener->url,
-             storage.ss_family == AF_INET6 ? "http://[%s]:%s" : "http://%s:%s", host, port);
-    listener->loopback = strncmp(host, "127.", 4) == 0 || strcmp(host, "::1") == 0;
+    if (!listener->url[0])
+        snprintf(listener->url, sizeof listener->url,
+                 storage.ss_family == AF_INET6 ? "http://[%s]:%s" : "http://%s:%s", host, port);
+    listener->loopback &= strncmp(host, "127.", 4) == 0 || strcmp(host, "::1") == 0;
     return true;
 }
 
@@ -98,6 +119,29 @@ static void configure_http(struct listener *listener)
                                                    EVHTTP_REQ_PUT | EVHTTP_REQ_PATCH |
                                                    EVHTTP_REQ_DELETE | EVHTTP_REQ_OPTIONS);
     evhttp_set_gencb(listener->http, on_request, listener);
+    connections_init(&listener->connections, listener->http, limits);
+}
+
+/* Takes the socket. */
+static bool accept_from(struct listener *listener, struct event_base *base, int fd,
+                        struct error *error)
+{
+    struct evconnlistener *acceptor =
+        evconnlistener_new(base, NULL, NULL, LEV_OPT_CLOSE_ON_EXEC, 0, fd);
+    if (!acceptor || !evhttp_bind_listener(listener->http, acceptor)) {
+        if (acceptor)
+            evconnlistener_free(acceptor);
+        close(fd);
+        return error_no_memory(error);
+    }
+    listener->acceptors[listener->acceptor_count++] = acceptor;
+    evconnlistener_set_error_cb(acceptor, pause_accepting);
+
+    /* Connections inherit this. Without it a token waits for the last one's acknowledgement. */
+    if (setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)) != 0 ||
+        evutil_make_socket_nonblocking(fd) != 0)
+        return error_system(error, "cannot set up the socket: %s", strerror(errno));
+    return describe_address(listener, fd, error);
 }
 
 static bool start(struct listener *listener, struct event_base *base, struct error *error)
@@ -107,21 +151,34 @@ static bool start(struct listener *listener, struct event_base *base, struct err
         return error_no_memory(error);
     configure_http(listener);
 
-    struct evconnlistener *acceptor =
-        bind_acceptor(base, listener->options.host, listener->options.port, error);
-    if (!acceptor)
-        return false;
-    if (!evhttp_bind_listener(listener->http, acceptor)) {
-        evconnlistener_free(acceptor);
-        return error_no_memory(error);
+    int count = sd_listen_fds(false);
+    if (count < 0)
+        return error_input(error, "cannot take the sockets in $LISTEN_FDS: %s", strerror(-count));
+    if (count > MAX_SOCKETS)
+        return error_input(error, "cannot listen on more than %d sockets", MAX_SOCKETS);
+    for (int fd = SD_LISTEN_FDS_START; fd < SD_LISTEN_FDS_START + count; fd++) {
+        if (sd_is_socket_inet(fd, AF_UNSPEC, SOCK_STREAM, 1, 0) <= 0)
+            return error_input(error, "descriptor %d in $LISTEN_FDS is not a listening TCP socket",
+                               fd);
+        if (!accept_from(listener, base, fd, error))
+            return false;
     }
-    evconnlistener_set_error_cb(acceptor, pause_accepting);
+    if (count > 0)
+        return true;
+    int fd = listener_bind(listener->options.host, listener->options.port, error);
+    return fd >= 0 && accept_from(listener, base, fd, error);
+}
 
-    /* Connections inherit this. Without it a token waits for the last one's acknowledgement. */
-    int fd = evconnlistener_get_fd(acceptor);
-    if (setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)) != 0)
-        return error_system(error, "cannot set TCP_NODELAY: %s", strerror(errno));
-    return describe_address(listener, fd, error);
+/* A socket that was passed on lives on in its owner, and queues connections for our successor. An
+ * acceptor with no callback stays off, even if a pause is yet to end. */
+static void stop_accepting(struct listener *listener)
+{
+    while (listener->acceptor_count > 0) {
+        struct evconnlistener *acceptor = listener->acceptors[--listener->acceptor_count];
+        evconnlistener_disable(acceptor);
+        evconnlistener_set_cb(acceptor, NULL, NULL);
+        close(evconnlistener_get_fd(acceptor));
+    }
 }
 
 struct listener *listener_open(struct event_base *base, const struct listener_options *options,
@@ -133,6 +190,7 @@ struct listener *listener_open(struct event_base *base, const struct listener_op
         return NULL;
     }
     listener->options = *options;
+    listener->loopback = true;
     if (!start(listener, base, error)) {
         listener_close(listener);
         return NULL;
@@ -140,10 +198,19 @@ struct listener *listener_open(struct event_base *base, const struct listener_op
     return listener;
 }
 
+void listener_drain(struct listener *listener, void (*on_empty)(void *context))
+{
+    stop_accepting(listener);
+    connections_drain(&listener->connections, on_empty, listener->options.context);
+}
+
 void listener_close(struct listener *listener)
 {
-    if (listener && listener->http)
+    if (listener && listener->http) {
+        stop_accepting(listener);
         evhttp_free(listener->http);
+        connections_free(&listener->connections);
+    }
     free(listener);
 }
 

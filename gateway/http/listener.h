@@ -1,4 +1,4 @@
-/* The listening socket, which turns each complete request into an exchange. Event loop only. */
+/* The listening sockets, which turn each complete request into an exchange. Event loop only. */
 #pragma once
 
 #include "common/error.h"
@@ -14,11 +14,17 @@ struct listener_options {
     void *context;
 };
 
+/* A socket that listens, and is closed on exec; or -1. Needs no event loop. */
+int listener_bind(const char *host, uint32_t port, struct error *error);
+
+/* Sockets that a service manager passed on replace the host and the port. */
 struct listener *listener_open(struct event_base *base, const struct listener_options *options,
                                struct error *error);
+/* Stops accepting, and calls `on_empty` once the last connection has closed: connections_drain. */
+void listener_drain(struct listener *listener, void (*on_empty)(void *context));
 /* Closes every connection too, so the watchers of open exchanges are called. */
 void listener_close(struct listener *listener);
 
-/* Such as "http://127.0.0.1:8080", with the port that was bound. */
+/* Such as "http://127.0.0.1:8080", with the port that was bound; the first socket's. */
 const char *listener_url(const struct listener *listener);
 bool listener_is_loopback(const struct listener *listener);

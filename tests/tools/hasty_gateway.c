@@ -6,7 +6,11 @@
 
 static const struct gateway_limits LIMITS = {
     .http = {.upload_bytes = 2 * MIB,
+             .receiving_bytes = 3 * MIB,
              .backlog_bytes = 64 * KIB,
+             .waiting_connections = 48,
+             .open_requests = 48,
+             .receive_ms = 2000,
              .idle_ms = 1500,
              .keep_alive_ms = 100},
     .calls = {.body_bytes = MIB, .held_bytes = 2 * MIB},
