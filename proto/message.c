@@ -67,6 +67,21 @@ static const struct field lineage_fields[] = {
     {0},
 };
 
+static const struct field grammar_fields[] = {
+    PACKED(grammar, nodes, node_count),
+    SCALAR(grammar, start),
+    SCALAR(grammar, begun),
+    {0},
+};
+
+static const struct field reasoning_fields[] = {
+    SCALAR(reasoning_budget, tokens),
+    SCALAR(reasoning_budget, opener),
+    SCALAR(reasoning_budget, closer),
+    PACKED(reasoning_budget, closing, closing_count),
+    {0},
+};
+
 static const struct field request_fields[] = {
     SCALAR(request, id),
     SCALAR(request, purpose),
@@ -81,6 +96,8 @@ static const struct field request_fields[] = {
     PACKED(request, biases, bias_count),
     SCALAR(request, logprobs),
     SCALAR(request, top_logprobs),
+    RECORD(request, grammar, grammar_fields),
+    RECORD(request, reasoning, reasoning_fields),
     LIST(request, steering, steering_count, steering_fields),
     RECORD(request, lineage, lineage_fields),
     SCALAR(request, salt),

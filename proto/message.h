@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/model_card.h"
+#include "proto/grammar.h"
 #include "proto/key.h"
 
 enum { PROTOCOL_VERSION = 1, MESSAGE_MAX_BYTES = 256 * MIB };
@@ -115,6 +116,8 @@ struct request {
     const struct token_score *biases; /* added to the logits */
     bool logprobs;
     uint32_t top_logprobs; /* at most MAX_TOP_LOGPROBS */
+    struct grammar grammar;
+    struct reasoning_budget reasoning;
 
     uint32_t steering_count;
     const struct steering_scale *steering; /* overrides the defaults */

@@ -1,4 +1,6 @@
 /* The sampler, against the rules of struct draw done by sorting. */
+#include <float.h>
+
 #include "tests/operations/fixture.h"
 
 enum { MAX_ROWS = 24, MAX_WIDTH = 70001 };
@@ -30,6 +32,10 @@ static struct ranked *rank(const float *logits, size_t count, const struct draw 
         float logit = logits[change->token];
         ranks[change->token].logit =
             (logit > 0 ? logit / change->penalty : logit * change->penalty) + change->bias;
+    }
+    for (uint32_t token = 0; draw->allowed && token < count; token++) {
+        bool allowed = draw->allowed[token / 32] & 1U << token % 32;
+        ranks[token].logit = allowed ? fmax(ranks[token].logit, -FLT_MAX) : -INFINITY;
     }
     qsort(ranks, count, sizeof *ranks, compare_ranks);
     return ranks;
@@ -119,7 +125,19 @@ static void add_adjustments(struct draw *draw, uint32_t token_count)
     draw->adjustments = adjustments;
 }
 
-static void check_rules(uint32_t width, uint32_t token_count)
+/* Allows about one token in `period`, and the last. The bits beyond it are set, to no effect. */
+static void add_mask(struct draw *draw, uint32_t token_count, uint32_t period)
+{
+    uint32_t *allowed = host_array(divide_up(token_count, 32), sizeof *allowed);
+    for (uint32_t token = 0; token < round_up(token_count, 32); token++) {
+        if (token + 1 >= token_count || random_bits() % period == 0)
+            allowed[token / 32] |= 1U << token % 32;
+    }
+    draw->allowed = allowed;
+}
+
+/* With a `mask_period` of 0, no row has a mask. */
+static void check_rules(uint32_t width, uint32_t token_count, uint32_t mask_period)
 {
     static const struct sampling rules[] = {
         {.temperature = 0, .top_p = 1},
@@ -143,6 +161,8 @@ static void check_rules(uint32_t width, uint32_t token_count)
         draws[row].top_count = MIN(row, MAX_TOP_LOGPROBS);
         if (row % 2 == 1)
             add_adjustments(&draws[row], token_count);
+        if (mask_period > 0 && row % 5 != 2)
+            add_mask(&draws[row], token_count, mask_period);
         for (size_t i = token_count; i < width; i++)
             logits[row * width + i] = 12; /* padding, and the highest of all */
     }
@@ -163,10 +183,38 @@ static void check_rules(uint32_t width, uint32_t token_count)
 static void choices_follow_the_rules(UNUSED void **state)
 {
     start();
-    check_rules(23, 23);
-    check_rules(256, 256);
-    check_rules(1001, 990);
-    check_rules(MAX_WIDTH, MAX_WIDTH - 2);
+    check_rules(23, 23, 0);
+    check_rules(256, 256, 0);
+    check_rules(1001, 990, 0);
+    check_rules(MAX_WIDTH, MAX_WIDTH - 2, 0);
+}
+
+static void only_allowed_tokens_are_chosen(UNUSED void **state)
+{
+    start();
+    check_rules(23, 23, 2);
+    check_rules(256, 256, 1000);
+    check_rules(1001, 990, 3);
+    check_rules(5000, 4993, 50);
+}
+
+static void a_mask_outranks_a_ban(UNUSED void **state)
+{
+    static const float logits[] = {3, 2, 1, 0};
+    static const struct adjustment bans[] = {{1, 1, -INFINITY}, {2, 1, -INFINITY}};
+    static const struct {
+        float temperature;
+        uint32_t allowed;
+        uint32_t token;
+    } cases[] = {{0, 0x4, 2}, {1, 0x4, 2}, {1e-6F, 0x4, 2}, {0, 0xE, 3}, {1, 0xE, 3}};
+    start();
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        const struct draw draw = {.sampling = {.temperature = cases[i].temperature, .top_p = 1},
+                                  .adjustment_count = COUNT_OF(bans),
+                                  .adjustments = bans,
+                                  .allowed = &cases[i].allowed};
+        assert_int_equal(sample(logits, 4, 4, &draw, 1).results->token, cases[i].token);
+    }
 }
 
 /* Equal logits weigh exactly the same, so these have no slack. */
@@ -201,7 +249,7 @@ static void a_token_comes_even_if_all_are_banned(UNUSED void **state)
 {
     static const float logits[] = {1, 2, 3};
     static const struct adjustment bans[] = {{0, 1, -INFINITY}, {1, 1, -INFINITY}};
-    const struct draw draw = {SAMPLING_NEUTRAL, UINT64_MAX, 2, bans, true, 3};
+    const struct draw draw = {SAMPLING_NEUTRAL, UINT64_MAX, 2, bans, NULL, true, 3};
     start();
     const struct drawn *drawn = sample(logits, 3, 2, &draw, 1).results;
     assert_true(drawn->finite);
@@ -229,6 +277,8 @@ int test_sample(void)
 {
     const struct CMUnitTest tests[] = {
         TEST(choices_follow_the_rules),
+        TEST(only_allowed_tokens_are_chosen),
+        TEST(a_mask_outranks_a_ban),
         TEST(ties_and_edges_are_exact),
         TEST(a_token_comes_even_if_all_are_banned),
         TEST(logits_that_are_not_finite_are_reported),

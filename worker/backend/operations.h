@@ -142,7 +142,10 @@ struct adjustment {
     float bias;
 };
 
-/* One token to choose. After the adjustments, tokens rank by logit, and equal ones by lowest id.
+/* One token to choose. After the adjustments, a mask makes the logit of each token that it does not
+ * allow -infinity, and that of each other at least -FLT_MAX, so that it outranks a ban. Then tokens
+ * rank by logit, and equal ones by lowest id.
+ *
  * Temperature 0 takes the first. Otherwise each token gets the integer weight
  *
  *     floor(exp((logit - highest) / temperature) * DRAW_UNIT)
@@ -156,6 +159,8 @@ struct draw {
     uint64_t random;
     uint32_t adjustment_count;
     const struct adjustment *adjustments; /* host; at most one a token */
+    /* Host, [ceil(token_count / 32)]: bit t % 32 of word t / 32 allows token t. NULL allows all. */
+    const uint32_t *allowed;
     bool logprobs;
     uint32_t top_count;
 };

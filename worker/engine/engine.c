@@ -26,7 +26,8 @@ static bool set_up(struct engine *engine, struct error *error)
         !batcher_create(&engine->batcher, &engine->cache, &limits, arena))
         return error_no_memory(error);
 
-    return model_prepare(model, limits, error) &&
+    return lexicon_create(&engine->lexicon, engine->parts.card, arena, error) &&
+           model_prepare(model, limits, error) &&
            budget_plan_cache(budget, model, settings, error) &&
            cache_create(&engine->cache, model->backend, &model->layout, budget->block_count,
                         budget->slot_count, error);
@@ -98,6 +99,7 @@ bool engine_submit(struct engine *engine, const struct request *request, struct 
 {
     struct sequence_rules rules = {
         .card = engine->parts.card,
+        .lexicon = &engine->lexicon,
         .vectors = engine->parts.vectors,
         .history = engine->parts.settings->steering_keep_cache ? &engine->cache : NULL,
         .context_tokens = engine->budget.context_tokens,

@@ -24,7 +24,8 @@ static void settle(struct sampler *sampler, uint32_t token)
     float bias = tally->bias;
     if (tally->reply_uses > 0)
         bias -= sampling->presence_penalty + sampling->frequency_penalty * (float)tally->reply_uses;
-    if (sampler->reply_count < sampler->min_tokens && model_card_stops_at(sampler->card, token))
+    if (sampler->reply_count < sampler->min_tokens &&
+        model_card_stops_at(sampler->lexicon->card, token))
         bias = -INFINITY;
     sampler->adjustments[tally - sampler->tallies] =
         (struct adjustment){token, tally->seen ? sampling->repetition_penalty : 1, bias};
@@ -32,14 +33,15 @@ static void settle(struct sampler *sampler, uint32_t token)
 
 static void settle_stop_tokens(struct sampler *sampler)
 {
-    for (uint32_t i = 0; i < sampler->card->stop_token_count; i++)
-        settle(sampler, sampler->card->stop_tokens[i]);
+    const struct model_card *card = sampler->lexicon->card;
+    for (uint32_t i = 0; i < card->stop_token_count; i++)
+        settle(sampler, card->stop_tokens[i]);
 }
 
 static bool start_adjustments(struct sampler *sampler, const struct request *request,
                               uint32_t max_tokens)
 {
-    const struct model_card *card = sampler->card;
+    const struct model_card *card = sampler->lexicon->card;
     size_t token_count = card->vocabulary.token_count;
     size_t capacity = MIN(token_count, (size_t)request->prompt_count + max_tokens +
                                            request->bias_count + card->stop_token_count);
@@ -63,9 +65,28 @@ static bool start_adjustments(struct sampler *sampler, const struct request *req
     return true;
 }
 
-bool sampler_create(struct sampler *sampler, const struct request *request, uint32_t max_tokens,
-                    const struct model_card *card)
+static bool start_constraints(struct sampler *sampler, const struct request *request,
+                              struct error *error)
 {
+    const struct lexicon *lexicon = sampler->lexicon;
+    if (!reasoning_start(&sampler->reasoning, &request->reasoning,
+                         lexicon->card->vocabulary.token_count, &sampler->arena, error))
+        return false;
+    if (sampler->reasoning.place != REASONING_OVER) {
+        sampler->forcing_mask = arena_alloc(&sampler->arena, lexicon->mask_words, sizeof(uint32_t));
+        if (!sampler->forcing_mask)
+            return error_no_memory(error);
+    }
+    if (request->grammar.node_count == 0)
+        return true;
+    sampler->matcher = matcher_create(&request->grammar, lexicon, error);
+    return sampler->matcher != NULL;
+}
+
+bool sampler_create(struct sampler *sampler, const struct request *request, uint32_t max_tokens,
+                    const struct lexicon *lexicon, struct error *error)
+{
+    const struct model_card *card = lexicon->card;
     const struct sampling *sampling = &request->sampling;
     *sampler = (struct sampler){
         .draw = {.sampling = *sampling,
@@ -75,12 +96,14 @@ bool sampler_create(struct sampler *sampler, const struct request *request, uint
                                   : 0},
         .seed = request->seed,
         .min_tokens = request->min_tokens,
-        .card = card,
+        .lexicon = lexicon,
     };
     bool adjusts = sampling->repetition_penalty != 1 || sampling->presence_penalty != 0 ||
                    sampling->frequency_penalty != 0 || request->bias_count > 0 ||
                    request->min_tokens > 0;
     if (adjusts && !start_adjustments(sampler, request, max_tokens))
+        return error_no_memory(error);
+    if (!start_constraints(sampler, request, error))
         return false;
     for (uint32_t i = 0; i < request->reply_count; i++)
         sampler_accept(sampler, request->reply[i]);
@@ -92,6 +115,8 @@ void sampler_destroy(struct sampler *sampler)
     free(sampler->places);
     free(sampler->adjustments);
     free(sampler->tallies);
+    matcher_destroy(sampler->matcher);
+    arena_free(&sampler->arena);
 }
 
 /* SplitMix64's output function: any change of the input changes each bit with even odds. */
@@ -102,9 +127,20 @@ static uint64_t scramble(uint64_t x)
     return x ^ x >> 31;
 }
 
-struct draw sampler_draw(const struct sampler *sampler)
+static const uint32_t *find_allowed(struct sampler *sampler)
+{
+    uint32_t forced = reasoning_forced_token(&sampler->reasoning);
+    if (forced == TOKEN_NONE)
+        return sampler->matcher ? matcher_mask(sampler->matcher, &sampler->failure) : NULL;
+    memset(sampler->forcing_mask, 0, sampler->lexicon->mask_words * sizeof(uint32_t));
+    mask_allow(sampler->forcing_mask, forced);
+    return sampler->forcing_mask;
+}
+
+struct draw sampler_draw(struct sampler *sampler)
 {
     struct draw draw = sampler->draw;
+    draw.allowed = find_allowed(sampler);
     draw.random =
         scramble(scramble(sampler->seed) + (sampler->reply_count + 1) * 0x9e3779b97f4a7c15);
     return draw;
@@ -113,6 +149,11 @@ struct draw sampler_draw(const struct sampler *sampler)
 void sampler_accept(struct sampler *sampler, uint32_t token)
 {
     sampler->reply_count++;
+    reasoning_advance(&sampler->reasoning, lexicon_text(sampler->lexicon, token));
+    if (sampler->matcher) {
+        matcher_advance(sampler->matcher, token);
+        matcher_commit(sampler->matcher);
+    }
     if (!sampler->places)
         return;
     struct tally *tally = tally_of(sampler, token);

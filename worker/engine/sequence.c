@@ -73,9 +73,11 @@ static bool fill(struct sequence *sequence, const struct request *request,
     sequence->boundaries =
         arena_copy(arena, request->boundaries, request->boundary_count * sizeof(struct boundary));
     sequence->tokens = arena_alloc(arena, sequence->max_count, sizeof *sequence->tokens);
-    if (!sequence->boundaries || !sequence->tokens ||
-        (foreground && !sampler_create(&sequence->sampler, request, max_tokens, rules->card)))
+    if (!sequence->boundaries || !sequence->tokens)
         return error_no_memory(error);
+    if (foreground &&
+        !sampler_create(&sequence->sampler, request, max_tokens, rules->lexicon, error))
+        return false;
     if (!steering_plan(&sequence->steering, request, rules->vectors,
                        sequence->skip_cache ? NULL : rules->history, arena, error))
         return false;

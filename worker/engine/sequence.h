@@ -41,6 +41,7 @@ struct sequence {
 
 struct sequence_rules {
     const struct model_card *card;
+    const struct lexicon *lexicon;
     const struct control_vectors *vectors;
     struct cache *history; /* see steering_plan */
     uint32_t context_tokens;

@@ -18,6 +18,7 @@ struct engine {
     struct budget budget;
     struct cache cache;
     struct batcher batcher;
+    struct lexicon lexicon;
 
     struct queue running; /* foreground sequences, or else one background sequence */
     struct queue waiting;

@@ -123,6 +123,13 @@ static void accept_token(struct engine *engine, struct sequence *sequence,
         schedule_retire(engine, sequence, CHECKPOINT_NONE);
         return;
     }
+    if (sequence->sampler.failure) {
+        struct request_event *failed = engine_emit(engine, sequence, EVENT_FAILED);
+        failed->failure = text_of(sequence->sampler.failure);
+        failed->request_at_fault = true;
+        schedule_retire(engine, sequence, CHECKPOINT_NONE);
+        return;
+    }
     struct request_event *event = engine_emit(engine, sequence, EVENT_TOKEN);
     event->token = drawn->token;
     if (sequence->sampler.draw.logprobs) {

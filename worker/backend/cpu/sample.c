@@ -81,6 +81,14 @@ static void adjust(float *logits, const struct draw *draw)
     }
 }
 
+static void apply_mask(float *logits, uint32_t count, const uint32_t *allowed)
+{
+    for (uint32_t token = 0; token < count; token++) {
+        bool kept = allowed[token / 32] >> token % 32 & 1;
+        logits[token] = kept ? MAX(logits[token], -FLT_MAX) : -INFINITY;
+    }
+}
+
 /* Lists the tokens that weigh anything, in order of ids. The rest rank below them all. */
 static size_t weigh(struct candidate *candidates, const float *logits, ptrdiff_t count,
                     float highest, float temperature)
@@ -198,11 +206,14 @@ static void sample_row(const void *context, uint32_t row, uint32_t thread)
         return;
 
     float *adjusted = (float *)(job->cpu->sample_scratch + thread * job->cpu->sample_scratch_bytes);
-    if (draw->adjustment_count > 0) {
+    bool changed = draw->adjustment_count > 0 || draw->allowed;
+    if (changed) {
         memcpy(adjusted, logits, op->width * sizeof(float));
         adjust(adjusted, draw);
     }
-    drawn->token = choose(draw->adjustment_count > 0 ? adjusted : logits, op->token_count, draw,
+    if (draw->allowed)
+        apply_mask(adjusted, op->token_count, draw->allowed);
+    drawn->token = choose(changed ? adjusted : logits, op->token_count, draw,
                           (struct candidate *)(adjusted + op->width));
     if (draw->logprobs)
         report_logprobs(drawn, op, logits, draw->top_count);

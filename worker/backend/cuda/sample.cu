@@ -204,19 +204,28 @@ DEVICE uint32_t choose(const float *logits, uint32_t token_count, const draw &dr
     return token_of(list.search(bits, mark, true) | UINT64_MAX << bits);
 }
 
-DEVICE const float *adjust(float *adjusted, const float *logits, uint32_t width, const draw &draw)
+DEVICE float apply_mask(float logit, uint32_t token, const draw &draw)
 {
-    if (draw.adjustment_count == 0)
+    if (!draw.allowed)
+        return logit;
+    return draw.allowed[token / 32] >> token % 32 & 1 ? fmaxf(logit, -FLT_MAX) : -INFINITY;
+}
+
+DEVICE const float *adjust(float *adjusted, const float *logits, uint32_t token_count,
+                           const draw &draw)
+{
+    if (draw.adjustment_count == 0 && !draw.allowed)
         return logits;
     for_columns(
-        width, [&](uint32_t token) { return logits[token]; },
+        token_count, [&](uint32_t token) { return apply_mask(logits[token], token, draw); },
         [&](uint32_t token, float logit) { adjusted[token] = logit; });
     __syncthreads();
     for (uint32_t i = threadIdx.x; i < draw.adjustment_count; i += blockDim.x) {
         const adjustment change = draw.adjustments[i];
         float logit = logits[change.token];
         logit = logit > 0 ? logit / change.penalty : logit * change.penalty;
-        adjusted[change.token] = fmaxf(-FLT_MAX, fminf(logit, FLT_MAX)) + change.bias;
+        logit = fmaxf(-FLT_MAX, fminf(logit, FLT_MAX)) + change.bias;
+        adjusted[change.token] = apply_mask(logit, change.token, draw);
     }
     __syncthreads();
     return adjusted;
@@ -271,7 +280,7 @@ __global__ void __launch_bounds__(MAX_BLOCK_THREADS) sample_rows(const Job job)
         drawn.finite = highest < INFINITY;
     if (highest == INFINITY)
         return;
-    uint32_t token = choose(adjust(job.space.adjusted + first, logits, op.width, draw),
+    uint32_t token = choose(adjust(job.space.adjusted + first, logits, op.token_count, draw),
                             op.token_count, draw, job.space.candidates + first);
     if (threadIdx.x == 0)
         drawn.token = token;
