@@ -226,7 +226,7 @@ bool message_encode(const struct message *message, struct buffer *frame, struct 
 {
     struct envelope envelope = {
         .version = PROTOCOL_VERSION, .kind = message->kind, .epoch = message->epoch};
-    if (message->kind == MESSAGE_WELCOME)
+    if (message->kind == MESSAGE_WELCOME || message->kind == MESSAGE_LOADING)
         envelope.welcome = message->welcome;
     else if (message->kind == MESSAGE_REQUEST)
         envelope.request = message->request;
@@ -260,7 +260,7 @@ bool message_decode(struct message *message, struct text frame, struct arena *ar
         .version = envelope.version,
         .epoch = envelope.epoch,
     };
-    if (message->kind == MESSAGE_WELCOME)
+    if (message->kind == MESSAGE_WELCOME || message->kind == MESSAGE_LOADING)
         message->welcome = envelope.welcome;
     else if (message->kind == MESSAGE_REQUEST)
         message->request = envelope.request;

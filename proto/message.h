@@ -17,11 +17,13 @@ enum message_kind {
     MESSAGE_REQUEST = 3, /* to a worker */
     MESSAGE_CANCEL = 4,  /* to a worker; harmless if the request has ended */
     MESSAGE_EVENTS = 5,  /* to the gateway: all that one step produced */
-    /* To the gateway, with no body. */
-    MESSAGE_LOADING = 6, /* answers each hello until the worker can send a welcome */
-    MESSAGE_PULSE = 7,   /* at least every PULSE_MS after a welcome, whatever the engine is doing */
-    MESSAGE_ORDER = 8,   /* to a worker: lists or changes what its tiers hold */
-    MESSAGE_REPORT = 9,  /* to the gateway: one for each order */
+    /* To the gateway: answers each hello until the worker can send a welcome. Its body is a welcome
+     * with only the names, the version, the device and the process. */
+    MESSAGE_LOADING = 6,
+    MESSAGE_PULSE =
+        7, /* to the gateway: every PULSE_MS after a welcome, whatever the engine does */
+    MESSAGE_ORDER = 8,  /* to a worker: lists or changes what its tiers hold */
+    MESSAGE_REPORT = 9, /* to the gateway: one for each order */
     MESSAGE_KIND_COUNT,
 };
 

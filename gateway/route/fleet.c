@@ -6,11 +6,32 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
+#include "common/clock.h"
 #include "common/log.h"
 #include "gateway/timeval.h"
 
-/* Looking again is simpler than inotify, and also finds a directory that is made or replaced. */
-enum { PATROL_MS = 100 };
+enum {
+    /* Looking again is simpler than inotify, and also finds a directory that is replaced. */
+    PATROL_MS = 100,
+    SHORTEST_HANG_MS = 3 * PULSE_MS,
+    /* Requests wait this long for a newcomer. The socket may be one that a dead worker left. */
+    CONNECT_PATIENCE_MS = 500,
+    ANSWER_PATIENCE_MS = 3000,
+};
+
+/* One worker */
+
+bool worker_is_expected(const struct worker *worker)
+{
+    if (worker->state == WORKER_ABSENT || worker->state == WORKER_HUNG)
+        return clock_now_ms() - worker->changed_ms < (double)worker->fleet->wait_ms;
+    return worker->state != WORKER_UNUSABLE;
+}
+
+bool worker_has_model(const struct worker *worker, const struct served_model *model)
+{
+    return worker->model && worker->model->digest == model->digest;
+}
 
 bool worker_send(struct worker *worker, struct message message, struct error *error)
 {
@@ -26,30 +47,60 @@ static void say_hello(struct worker *worker)
         log_warning("cannot greet worker %s: %s", worker->name, error.message);
 }
 
-uint32_t fleet_context_tokens(const struct fleet *fleet)
+/* The worker then cancels whatever it was doing in the epoch before. */
+static void open_epoch(struct worker *worker)
 {
-    uint32_t tokens = 0;
-    const struct worker *worker;
-    TAILQ_FOREACH (worker, &fleet->workers, siblings) {
-        if (worker->model && worker->model == fleet->model)
-            tokens = MAX(tokens, worker->max_context_tokens);
-    }
-    return tokens;
+    randombytes_buf(&worker->epoch, sizeof worker->epoch);
+    worker->epoch |= 1;
+    say_hello(worker);
 }
 
-static void choose_model(struct fleet *fleet)
+static void set_model(struct worker *worker, struct served_model *model)
 {
-    if (fleet_context_tokens(fleet) > 0)
-        return;
-    struct worker *worker;
-    TAILQ_FOREACH (worker, &fleet->workers, siblings) {
-        if (worker->model) {
-            served_model_release(fleet->model);
-            fleet->model = served_model_hold(worker->model);
-            log_info("serving %.*s", (int)fleet->model->name.length, fleet->model->name.bytes);
-            return;
-        }
+    served_model_release(worker->model);
+    worker->model = model;
+}
+
+static void set_state(struct worker *worker, enum worker_state state)
+{
+    const struct fleet_watcher *watcher = &worker->fleet->watcher;
+    enum worker_state before = worker->state;
+    worker->state = state;
+    if (state == WORKER_READY || before == WORKER_READY || before == WORKER_LOADING)
+        worker->changed_ms = clock_now_ms();
+    if (before == WORKER_READY) {
+        worker->statistics = (struct statistics){0};
+        worker->unread_tokens = 0;
+        holdings_free(&worker->holdings);
+        watcher->lost(watcher->context, worker);
     }
+    watcher->changed(watcher->context);
+}
+
+static bool copy_text(struct text *copy, struct text text, struct arena *arena)
+{
+    if (!text.bytes)
+        return true;
+    *copy = (struct text){arena_copy(arena, text.bytes, text.length), text.length};
+    return copy->bytes != NULL;
+}
+
+static bool set_profile(struct worker *worker, const struct welcome *welcome, struct error *error)
+{
+    struct profile *profile = &worker->profile;
+    struct arena *arena = &profile->arena;
+    arena_free(arena);
+    *profile = (struct profile){
+        .process_id = welcome->process_id,
+        .max_context_tokens = welcome->max_context_tokens,
+        .parallel = welcome->parallel,
+    };
+    return (copy_text(&profile->version, welcome->worker_version, arena) &&
+            copy_text(&profile->device, welcome->device, arena) &&
+            copy_text(&profile->model_name, welcome->model_name, arena) &&
+            copy_text(&profile->pool_path, welcome->pool_path, arena) &&
+            copy_text(&profile->disk_path, welcome->disk_path, arena)) ||
+           error_no_memory(error);
 }
 
 static struct served_model *learn_model(struct fleet *fleet, const struct welcome *welcome,
@@ -63,74 +114,143 @@ static struct served_model *learn_model(struct fleet *fleet, const struct welcom
     if (!served_model_digest(welcome, &digest, error))
         return NULL;
 
-    if (fleet->model && fleet->model->digest == digest)
-        return served_model_hold(fleet->model);
-    struct worker *worker;
-    TAILQ_FOREACH (worker, &fleet->workers, siblings) {
+    FOR_WORKERS (worker, fleet) {
         if (worker->model && worker->model->digest == digest)
             return served_model_hold(worker->model);
     }
     return served_model_create(welcome, digest, arena, fleet->chat_template, error);
 }
 
-static void on_welcome(struct worker *worker, const struct welcome *welcome, struct arena *arena)
+static void give_up(struct worker *worker, const struct error *error)
 {
-    struct fleet *fleet = worker->fleet;
+    log_error("cannot use worker %s: %s", worker->name, error->message);
+    set_model(worker, NULL);
+    worker->newcomer = false;
+    set_state(worker, WORKER_UNUSABLE);
+}
+
+static void on_loading(struct worker *worker, const struct welcome *welcome)
+{
+    /* Until it has loaded, assume that it comes back as it was. */
+    struct welcome known = *welcome;
+    if (worker->model && !text_equals(worker->model->name, welcome->model_name))
+        set_model(worker, NULL);
+    if (worker->model)
+        known.max_context_tokens = worker->profile.max_context_tokens;
+
     struct error error;
-    worker->max_context_tokens = welcome->max_context_tokens;
-    worker->parallel = welcome->parallel;
-    worker->model = learn_model(fleet, welcome, arena, &error);
-    if (!worker->model) {
-        log_error("cannot use worker %s: %s", worker->name, error.message);
+    if (!set_profile(worker, &known, &error)) {
+        give_up(worker, &error);
         return;
     }
+    log_info("worker %s is loading", worker->name);
+    set_state(worker, WORKER_LOADING);
+}
 
-    choose_model(fleet);
-    if (worker->model == fleet->model)
-        log_info("worker %s is ready: context %u tokens, %u requests at once", worker->name,
-                 worker->max_context_tokens, worker->parallel);
-    else
-        log_warning("worker %s has another model, so it stands by", worker->name);
-    fleet->watcher.ready(fleet->watcher.context);
+static void on_welcome(struct worker *worker, const struct welcome *welcome, struct arena *arena)
+{
+    struct error error;
+    set_model(worker, learn_model(worker->fleet, welcome, arena, &error));
+    if (!worker->model || !set_profile(worker, welcome, &error)) {
+        give_up(worker, &error);
+        return;
+    }
+    const struct profile *profile = &worker->profile;
+    log_info("worker %s is ready: %s, context %u tokens, %u requests at once", worker->name,
+             profile->model_name.bytes, profile->max_context_tokens, profile->parallel);
+    FOR_WORKERS (other, worker->fleet) {
+        if (other->state == WORKER_READY && !worker_has_model(other, worker->model) &&
+            text_equals(other->model->name, worker->model->name))
+            log_warning("workers %s and %s have different versions of %s, so one stands by",
+                        other->name, worker->name, profile->model_name.bytes);
+    }
+    served_model_release(worker->fleet->model);              /* TEMPORARY */
+    worker->fleet->model = served_model_hold(worker->model); /* TEMPORARY */
+    set_state(worker, WORKER_READY);
 }
 
 static void on_events(struct worker *worker, const struct events *events)
 {
     const struct fleet_watcher *watcher = &worker->fleet->watcher;
     worker->statistics = events->statistics;
+    worker->unread_tokens = events->statistics.unread_tokens;
+    for (uint32_t i = 0; i < events->holding_count; i++) {
+        if (!holdings_apply(&worker->holdings, &events->holdings[i]))
+            log_warning("out of memory for what worker %s holds", worker->name);
+    }
     for (uint32_t i = 0; i < events->count; i++)
         watcher->event(watcher->context, worker, &events->items[i]);
 }
 
 static void on_message(struct worker *worker, const struct message *message, struct arena *arena)
 {
+    const struct fleet_watcher *watcher = &worker->fleet->watcher;
+    worker->silent_ms = 0;
+    if (worker->state == WORKER_HUNG) {
+        log_info("worker %s has woken", worker->name);
+        set_state(worker, WORKER_GREETED);
+    }
     if (message->epoch != worker->epoch)
         return;
-    if (message->kind == MESSAGE_WELCOME && !worker->model)
+
+    enum message_kind kind = message->kind;
+    enum worker_state state = worker->state;
+    if (kind == MESSAGE_LOADING && state == WORKER_GREETED)
+        on_loading(worker, &message->welcome);
+    else if (kind == MESSAGE_WELCOME && (state == WORKER_GREETED || state == WORKER_LOADING))
         on_welcome(worker, &message->welcome, arena);
-    else if (message->kind == MESSAGE_EVENTS && worker->model)
+    else if (kind == MESSAGE_EVENTS && state == WORKER_READY)
         on_events(worker, &message->events);
+    else if (kind == MESSAGE_REPORT && state == WORKER_READY)
+        watcher->report(watcher->context, worker, &message->report);
+
+    /* Its holdings follow its welcome. */
+    if (worker->newcomer && (kind == MESSAGE_LOADING || kind == MESSAGE_EVENTS)) {
+        worker->newcomer = false;
+        watcher->changed(watcher->context);
+    }
 }
 
 static void on_connected(struct worker *worker)
 {
-    randombytes_buf(&worker->epoch, sizeof worker->epoch);
-    worker->epoch |= 1;
-    say_hello(worker);
+    worker->silent_ms = 0;
+    open_epoch(worker);
+    set_state(worker, WORKER_GREETED);
 }
 
 static void on_lost(struct worker *worker)
 {
+    if (worker->state == WORKER_READY || worker->state == WORKER_LOADING)
+        log_warning("lost worker %s", worker->name);
     worker->epoch = 0;
-    if (!worker->model)
-        return;
-    log_warning("lost worker %s", worker->name);
-    served_model_release(worker->model);
-    worker->model = NULL;
-    worker->statistics = (struct statistics){0};
-    memset(&worker->trail, 0, sizeof worker->trail);
-    choose_model(worker->fleet);
-    worker->fleet->watcher.lost(worker->fleet->watcher.context, worker);
+    worker->newcomer = false;
+    set_state(worker, WORKER_ABSENT);
+}
+
+static bool has_hung(const struct worker *worker)
+{
+    uint64_t limit_ms = worker->fleet->hang_limit_ms;
+    bool owes_news = worker->state == WORKER_GREETED || worker->state == WORKER_LOADING ||
+                     worker->state == WORKER_READY;
+    return owes_news && limit_ms > 0 &&
+           worker->silent_ms >= (double)MAX(limit_ms, SHORTEST_HANG_MS);
+}
+
+static void check_on(struct worker *worker, double elapsed_ms)
+{
+    worker->silent_ms += elapsed_ms;
+    if (worker->silent_ms >= (worker->epoch ? ANSWER_PATIENCE_MS : CONNECT_PATIENCE_MS))
+        worker->newcomer = false;
+
+    if (has_hung(worker)) {
+        log_warning("worker %s has hung: it was silent for %.1f s", worker->name,
+                    worker->silent_ms / 1000);
+        /* One hello is there when it wakes. More would only pile up. */
+        open_epoch(worker);
+        set_state(worker, WORKER_HUNG);
+    } else if (worker->state == WORKER_GREETED || worker->state == WORKER_LOADING) {
+        say_hello(worker);
+    }
 }
 
 static void on_readable(evutil_socket_t fd UNUSED, short what UNUSED, void *context)
@@ -151,6 +271,8 @@ static void on_readable(evutil_socket_t fd UNUSED, short what UNUSED, void *cont
     } while (news != LINK_QUIET);
 }
 
+/* The directory */
+
 static bool dial(struct worker *worker, const char *path, struct error *error)
 {
     worker->link = link_dial(path, error);
@@ -170,6 +292,8 @@ static void remove_worker(struct fleet *fleet, struct worker *worker)
         event_free(worker->readable);
     link_close(worker->link);
     served_model_release(worker->model);
+    holdings_free(&worker->holdings);
+    arena_free(&worker->profile.arena);
     free(worker);
 }
 
@@ -181,12 +305,14 @@ static void add_worker(struct fleet *fleet, struct text name, const char *path)
     memcpy(worker->name, name.bytes, name.length);
     worker->fleet = fleet;
     worker->listed = true;
+    worker->newcomer = true;
+    worker->changed_ms = clock_now_ms();
     TAILQ_INSERT_TAIL(&fleet->workers, worker, siblings);
 
     struct error error;
     if (dial(worker, path, &error))
         return;
-    log_error("%s", error.message);
+    give_up(worker, &error);
     /* One that would fail again stays listed, so that it is reported once. */
     if (error.kind == ERROR_SYSTEM)
         remove_worker(fleet, worker);
@@ -198,8 +324,7 @@ static void note_file(struct fleet *fleet, const char *file_name)
     if (!suffix || strcmp(suffix, LINK_SUFFIX) != 0)
         return;
     struct text name = {file_name, (size_t)(suffix - file_name)};
-    struct worker *worker;
-    TAILQ_FOREACH (worker, &fleet->workers, siblings) {
+    FOR_WORKERS (worker, fleet) {
         if (text_is(name, worker->name)) {
             worker->listed = true;
             return;
@@ -215,23 +340,28 @@ static void note_file(struct fleet *fleet, const char *file_name)
 
 static void patrol(struct fleet *fleet)
 {
+    /* A patrol that is late means that this process stood still, and could not have listened. */
+    double now_ms = clock_now_ms();
+    double elapsed_ms = MIN(now_ms - fleet->patrolled_ms, 2 * PATROL_MS);
+    fleet->patrolled_ms = now_ms;
+
+    struct worker *next;
+    for (struct worker *worker = TAILQ_FIRST(&fleet->workers); worker; worker = next) {
+        next = TAILQ_NEXT(worker, siblings);
+        check_on(worker, elapsed_ms);
+        if (worker->listed || worker->epoch || worker_is_expected(worker))
+            worker->listed = false;
+        else
+            remove_worker(fleet, worker);
+    }
+
     DIR *directory = opendir(fleet->runtime_dir);
     if (directory) {
         for (const struct dirent *entry; (entry = readdir(directory));)
             note_file(fleet, entry->d_name);
         closedir(directory);
     }
-
-    struct worker *next;
-    for (struct worker *worker = TAILQ_FIRST(&fleet->workers); worker; worker = next) {
-        next = TAILQ_NEXT(worker, siblings);
-        if (worker->epoch && !worker->model)
-            say_hello(worker);
-        if (worker->listed || worker->epoch)
-            worker->listed = false;
-        else
-            remove_worker(fleet, worker);
-    }
+    fleet->watcher.changed(fleet->watcher.context);
 }
 
 static void on_patrol(evutil_socket_t fd UNUSED, short what UNUSED, void *fleet)
@@ -242,6 +372,7 @@ static void on_patrol(evutil_socket_t fd UNUSED, short what UNUSED, void *fleet)
 bool fleet_open(struct fleet *fleet, struct error *error)
 {
     TAILQ_INIT(&fleet->workers);
+    fleet->opened_ms = clock_now_ms();
     fleet->patrol = event_new(fleet->base, -1, EV_PERSIST, on_patrol, fleet);
     struct timeval interval = timeval_of_ms(PATROL_MS);
     if (!fleet->patrol || event_add(fleet->patrol, &interval) != 0)
@@ -259,5 +390,21 @@ void fleet_close(struct fleet *fleet)
     }
     if (fleet->patrol)
         event_free(fleet->patrol);
-    served_model_release(fleet->model);
+    served_model_release(fleet->model); /* TEMPORARY */
+}
+
+size_t fleet_ready_count(const struct fleet *fleet)
+{
+    size_t count = 0;
+    FOR_WORKERS (worker, fleet)
+        count += worker->state == WORKER_READY;
+    return count;
+}
+
+uint32_t fleet_context_tokens(const struct fleet *fleet) /* TEMPORARY */
+{
+    FOR_WORKERS (worker, fleet)
+        if (worker->state == WORKER_READY)
+            return worker->profile.max_context_tokens;
+    return 0;
 }

@@ -1,61 +1,102 @@
-/* The workers whose sockets are in the runtime directory, and the model that they serve. Event loop
- * only.
+/* The workers whose sockets are in the runtime directory, and what each last said of itself. Event
+ * loop only.
  *
- * One model is served at a time. A worker with another stands by until none with the current one
- * is left, so that workers can be replaced one by one. */
+ * A worker that is lost stays *expected* for a while, and keeps its model, since it is probably
+ * being restarted. Requests wait for workers that are expected, and for no others. */
 #pragma once
 
 #include <event2/event.h>
 #include <limits.h>
 #include <sys/queue.h>
 
-#include "gateway/route/placement.h"
+#include "gateway/route/holdings.h"
 #include "gateway/route/served_model.h"
 #include "proto/link.h"
+
+enum worker_state {
+    WORKER_ABSENT,  /* there is no connection */
+    WORKER_GREETED, /* and has yet to answer */
+    WORKER_LOADING,
+    WORKER_READY,
+    WORKER_HUNG,
+    WORKER_UNUSABLE, /* its socket or its welcome is at fault */
+};
+
+/* Copies from a welcome. What the worker has not told is absent, or 0. */
+struct profile {
+    struct text version;
+    struct text device;
+    struct text model_name;
+    struct text pool_path;
+    struct text disk_path;
+    uint32_t process_id;
+    uint32_t max_context_tokens;
+    uint32_t parallel;
+    struct arena arena;
+};
 
 struct worker {
     TAILQ_ENTRY(worker) siblings;
     char name[NAME_MAX + 1];
-    uint64_t epoch;             /* names this connection; 0 while there is none */
-    struct served_model *model; /* NULL until welcomed */
-    uint32_t max_context_tokens;
-    uint32_t parallel;
-    struct statistics statistics;
+    enum worker_state state;
+    double changed_ms; /* when it was found, became ready, or last ceased to be ready or loading */
+    struct profile profile;
+    struct served_model *model; /* NULL until it is first ready */
 
-    size_t open_requests; /* the router's */
-    struct trail trail;   /* the router's; emptied when the worker is lost */
+    /* These hold while it is ready. */
+    uint64_t epoch;
+    struct statistics statistics;
+    struct holdings holdings;
+    uint64_t unread_tokens; /* as it reported, and what the router has sent since */
+    size_t open_requests;   /* the router's */
 
     struct fleet *fleet;
     struct link *link; /* NULL if the socket cannot be used */
     struct event *readable;
-    bool listed; /* in the directory, at the latest look */
+    bool listed;      /* in the directory, at the latest look */
+    bool newcomer;    /* has yet to tell what it serves and holds, and may do so any moment */
+    double silent_ms; /* not counting time in which this process stood still */
 };
 
 struct fleet_watcher {
-    void (*ready)(void *context);
+    /* After any change of state, and several times a second as time passes. */
+    void (*changed)(void *context);
     void (*lost)(void *context, struct worker *worker); /* only of one that was ready */
     void (*event)(void *context, struct worker *worker, const struct request_event *event);
+    void (*report)(void *context, struct worker *worker, const struct order_report *report);
     void *context;
 };
 
-/* Set the first four fields, which are borrowed, and zero the rest. */
+/* Set the fields up to the watcher, which are borrowed, and zero the rest. */
 struct fleet {
     struct event_base *base;
     const char *runtime_dir;   /* need not exist yet */
     struct text chat_template; /* overrides the model's unless absent */
+    uint64_t wait_ms;          /* how long a lost worker is expected */
+    uint64_t hang_limit_ms;    /* 0 is none */
     struct fleet_watcher watcher;
 
     TAILQ_HEAD(, worker) workers;
-    struct served_model *model; /* NULL until the first welcome; then outlives its workers */
     struct event *patrol;
+    double opened_ms;
+    double patrolled_ms;
+    struct served_model *model; /* TEMPORARY */
 };
+
+#define FOR_WORKERS(each, fleet)                                                                   \
+    for (struct worker * (each) = TAILQ_FIRST(&(fleet)->workers); (each);                          \
+         (each) = TAILQ_NEXT(each, siblings))
 
 /* Close the fleet whether or not this succeeds. */
 bool fleet_open(struct fleet *fleet, struct error *error);
 void fleet_close(struct fleet *fleet);
 
-/* The longest context that the current model can be served with now; 0 if no worker is ready. */
-uint32_t fleet_context_tokens(const struct fleet *fleet);
+size_t fleet_ready_count(const struct fleet *fleet);
+uint32_t fleet_context_tokens(const struct fleet *fleet); /* TEMPORARY */
 
+/* Whether it is ready, or may soon be. */
+bool worker_is_expected(const struct worker *worker);
+/* Whether it could take over that model's requests, once it is ready. */
+bool worker_has_model(const struct worker *worker, const struct served_model *model);
 /* Stamps the message with the worker's epoch. */
 bool worker_send(struct worker *worker, struct message message, struct error *error);

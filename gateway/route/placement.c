@@ -1,50 +1,37 @@
 #include "gateway/route/placement.h"
 
-#include <xxhash.h>
-
 /* Sharing a batch slows a reply a little; waiting for a place in it takes another whole reply. */
-enum { BATCH_MATE_TOKENS = 256, QUEUE_PLACE_TOKENS = 8192 };
+enum { BATCH_MATE_TOKENS = 256, QUEUE_PLACE_TOKENS = 8192, CHUNK_TOKENS = 512 };
 
-static uint64_t first_hash(const struct request *request)
-{
-    return XXH3_64bits(request->salt.bytes, request->salt.length);
-}
+/* Orders of magnitude are enough here. A restore moves one checkpoint, and then pages. */
+static const struct restore_price {
+    uint32_t checkpoint_tokens;
+    uint32_t speed; /* over that of reading the same tokens */
+} PRICES[TIER_COUNT] = {
+    [TIER_DEVICE] = {0, UINT32_MAX},
+    [TIER_POOL] = {16, 64},
+    [TIER_DISK] = {128, 8},
+};
 
-static uint64_t next_hash(uint64_t hash, const struct request *request, size_t block)
+uint32_t placement_work(uint32_t token_count, struct resume_depths depths)
 {
-    return XXH3_64bits_withSeed(request->prompt + block * TRAIL_BLOCK_TOKENS,
-                                TRAIL_BLOCK_TOKENS * sizeof *request->prompt, hash);
-}
-
-static size_t count_blocks(const struct request *request)
-{
-    return request->skip_cache ? 0 : request->prompt_count / TRAIL_BLOCK_TOKENS;
-}
-
-void trail_add(struct trail *trail, const struct request *request)
-{
-    uint64_t hash = first_hash(request);
-    for (size_t block = 0; block < count_blocks(request); block++) {
-        hash = next_hash(hash, request, block);
-        trail->slots[hash % TRAIL_SLOTS] = hash;
+    uint32_t least_tokens = token_count;
+    for (uint32_t tier = TIER_DEVICE; tier < TIER_COUNT; tier++) {
+        uint32_t depth = depths.tokens[tier];
+        /* Pages that the device still has are not fetched again. */
+        uint32_t fetched_tokens = depth - MIN(depth, depths.tokens[TIER_DEVICE]);
+        uint32_t restore = PRICES[tier].checkpoint_tokens + fetched_tokens / PRICES[tier].speed;
+        least_tokens = MIN(least_tokens, token_count - depth + restore);
     }
+    return least_tokens;
 }
 
-uint32_t trail_match(const struct trail *trail, const struct request *request)
+uint64_t placement_cost(uint32_t work_tokens, struct workload workload)
 {
-    uint64_t hash = first_hash(request);
-    size_t matched_blocks = 0;
-    /* A miss may only be an overwritten slot, so the search goes on past it. */
-    for (size_t block = 0; block < count_blocks(request); block++) {
-        hash = next_hash(hash, request, block);
-        if (trail->slots[hash % TRAIL_SLOTS] == hash)
-            matched_blocks = block + 1;
-    }
-    return (uint32_t)(matched_blocks * TRAIL_BLOCK_TOKENS);
-}
-
-uint64_t placement_cost(uint32_t unread_tokens, size_t open_requests, uint32_t parallel)
-{
-    uint64_t queue_places = open_requests < parallel ? 0 : open_requests - parallel + 1;
-    return unread_tokens + open_requests * BATCH_MATE_TOKENS + queue_places * QUEUE_PLACE_TOKENS;
+    uint64_t cost = work_tokens + workload.open_requests * BATCH_MATE_TOKENS;
+    /* With a place in the batch, a short read gets half of each chunk after the one under way. */
+    if (workload.open_requests < workload.parallel)
+        return cost + MIN(workload.unread_tokens, (uint64_t)work_tokens + CHUNK_TOKENS);
+    uint64_t queue_places = workload.open_requests - workload.parallel + 1;
+    return cost + workload.unread_tokens + queue_places * QUEUE_PLACE_TOKENS;
 }

@@ -1,19 +1,17 @@
-/* Which worker a request should go to. Pure, and only ever a guess: the worker's cache decides what
- * is reused, so a wrong guess costs time and nothing else. */
+/* How long a request would wait for its first token on a worker, counted in tokens read. Pure, and
+ * only ever a guess: the worker's cache decides what is reused, so a wrong one just costs time. */
 #pragma once
 
-#include "proto/message.h"
+#include "gateway/route/holdings.h"
 
-enum { TRAIL_BLOCK_TOKENS = 16, TRAIL_SLOTS = 1 << 16 };
-
-/* Hashes of the prompt prefixes lately sent to one worker. Newer ones overwrite older ones. */
-struct trail {
-    uint64_t slots[TRAIL_SLOTS];
+/* What a worker already has to do. */
+struct workload {
+    size_t open_requests;
+    uint32_t parallel;
+    uint64_t unread_tokens;
 };
 
-void trail_add(struct trail *trail, const struct request *request);
-/* How many of the prompt's first tokens the worker has probably read. */
-uint32_t trail_match(const struct trail *trail, const struct request *request);
-
-/* The wait to expect, counted in tokens read. The lowest wins. */
-uint64_t placement_cost(uint32_t unread_tokens, size_t open_requests, uint32_t parallel);
+/* Restoring from the tier that pays best, and reading the rest. */
+uint32_t placement_work(uint32_t token_count, struct resume_depths depths);
+/* That work, and the others' that comes before it or beside it. The lowest wins. */
+uint64_t placement_cost(uint32_t work_tokens, struct workload workload);

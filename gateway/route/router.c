@@ -1,28 +1,46 @@
+/* A job that was running at two deaths is a suspect. It is tried on a worker that runs nothing
+ * else, so that a third death proves its guilt and harms no other job. */
 #include "gateway/route/router.h"
 
 #include <stdlib.h>
 
 #include "common/clock.h"
 #include "common/log.h"
-#include "gateway/timeval.h"
+#include "gateway/route/placement.h"
 
-/* A request that brings down every worker that it reaches must not be tried for ever. */
-enum { MAX_LOSSES = 3 };
+enum {
+    SUSPECT_DEATHS = 2,
+    ACQUITTAL_TOKENS = 64, /* beyond where its worker died; else a long reply would gather blame */
+};
 
 TAILQ_HEAD(jobs, job);
 
 struct router {
     struct fleet fleet;
-    uint32_t worker_wait_ms;
+    struct lobby *lobby;
+    struct orders orders;
+    uint32_t max_queue;
     uint64_t last_id;
     struct jobs waiting;
-    struct jobs running;
+    struct jobs running; /* in the order in which they were sent */
     struct event *dispatch;
+    struct router_statistics totals;
+
+    /* One suspect is tried at a time, so that the other workers go on serving. */
+    struct job *suspect;
+    struct worker *court; /* takes no other job while there is a suspect */
 };
 
 static void dispatch_soon(struct router *router)
 {
     event_active(router->dispatch, 0, 0);
+}
+
+static void end_trial(struct router *router)
+{
+    router->suspect = NULL;
+    router->court = NULL;
+    dispatch_soon(router);
 }
 
 /* Takes the job off its list and its worker. */
@@ -32,9 +50,12 @@ static void set_aside(struct router *router, struct job *job, enum job_state sta
         TAILQ_REMOVE(&router->waiting, job, siblings);
     if (job->state == JOB_RUNNING) {
         TAILQ_REMOVE(&router->running, job, siblings);
-        job->worker->open_requests--;
+        if (--job->worker->open_requests == 0 && job->worker == router->court)
+            dispatch_soon(router);
         job->worker = NULL;
     }
+    if (job == router->suspect && state != JOB_RUNNING)
+        end_trial(router);
     job->state = state;
 }
 
@@ -60,17 +81,55 @@ static void withdraw_from_worker(struct job *job)
         log_warning("cannot cancel a request on worker %s: %s", job->worker->name, error.message);
 }
 
-void router_submit(struct router *router, struct job *job)
+/* Why the reply has ended, judged by its tokens alone; 0 if it goes on. */
+static uint32_t finish_reason(const struct job *job)
+{
+    const struct request *request = &job->request;
+    if (request->reply_count == 0)
+        return 0;
+    if (!request->ignore_eos &&
+        model_card_stops_at(&job->model->card, job->reply[request->reply_count - 1]))
+        return FINISH_STOP;
+    return request->reply_count >= request->max_tokens ? FINISH_LENGTH : 0;
+}
+
+/* Puts the job before `successor`, or last if that is NULL. */
+static void enqueue(struct router *router, struct job *job, struct job *successor)
 {
     set_aside(router, job, JOB_WAITING);
-    job->deadline_ms = clock_now_ms() + router->worker_wait_ms;
-    TAILQ_INSERT_TAIL(&router->waiting, job, siblings);
+    job->deadline_ms = clock_now_ms() + (double)router->fleet.wait_ms;
+    if (successor)
+        TAILQ_INSERT_BEFORE(successor, job, siblings);
+    else
+        TAILQ_INSERT_TAIL(&router->waiting, job, siblings);
     dispatch_soon(router);
+}
+
+bool router_has_room(const struct router *router, const struct served_model *model)
+{
+    size_t job_count = 0;
+    size_t place_count = 0;
+    const struct job *job;
+    TAILQ_FOREACH (job, &router->waiting, siblings)
+        job_count += job->model->digest == model->digest;
+    FOR_WORKERS (worker, &router->fleet) {
+        if (worker->state == WORKER_READY && worker_has_model(worker, model)) {
+            job_count += worker->open_requests;
+            place_count += worker->profile.parallel;
+        }
+    }
+    return job_count < place_count + router->max_queue;
+}
+
+void router_submit(struct router *router, struct job *job)
+{
+    enqueue(router, job, NULL);
 }
 
 void router_pause(struct router *router, struct job *job)
 {
-    if (job->state == JOB_IDLE)
+    /* One whose reply is complete has no more to say, and may be waiting for its bookmark. */
+    if (job->state == JOB_IDLE || finish_reason(job))
         return;
     withdraw_from_worker(job);
     set_aside(router, job, JOB_PAUSED);
@@ -92,17 +151,15 @@ static bool send_request(struct router *router, struct worker *worker, struct re
                          struct error *error)
 {
     request->id = ++router->last_id;
-    trail_add(&worker->trail, request);
     return worker_send(worker, (struct message){.kind = MESSAGE_REQUEST, .request = *request},
                        error);
 }
 
 void router_send_background(struct router *router, uint64_t epoch, const struct request *request)
 {
-    struct worker *worker;
-    TAILQ_FOREACH (worker, &router->fleet.workers, siblings) {
-        if (!worker->model || worker->epoch != epoch ||
-            request->prompt_count >= worker->max_context_tokens)
+    FOR_WORKERS (worker, &router->fleet) {
+        if (worker->state != WORKER_READY || worker->epoch != epoch || worker == router->court ||
+            request->prompt_count >= worker->profile.max_context_tokens)
             continue;
         struct error error;
         struct request numbered = *request;
@@ -111,113 +168,187 @@ void router_send_background(struct router *router, uint64_t epoch, const struct 
     }
 }
 
-static struct worker *pick_worker(struct router *router, const struct job *job)
+static bool suits(const struct worker *worker, const struct job *job)
+{
+    return worker_has_model(worker, job->model) &&
+           job->request.prompt_count + job->request.reply_count <
+               worker->profile.max_context_tokens;
+}
+
+/* How many workers, but for `except`, could take the job now. */
+static size_t count_takers(const struct router *router, const struct job *job,
+                           const struct worker *except)
+{
+    size_t count = 0;
+    FOR_WORKERS (worker, &router->fleet)
+        count += worker->state == WORKER_READY && suits(worker, job) && worker != except;
+    return count;
+}
+
+static bool expects_taker(const struct router *router, const struct job *job)
+{
+    FOR_WORKERS (worker, &router->fleet) {
+        struct text name = worker->profile.model_name;
+        bool may_suit =
+            worker->model ? suits(worker, job) : !name.bytes || text_equals(name, job->model->name);
+        if (may_suit && worker_is_expected(worker))
+            return true;
+    }
+    return false;
+}
+
+struct pick {
+    struct worker *worker; /* NULL if there is none */
+    uint32_t work_tokens;
+};
+
+static struct pick choose_worker(const struct router *router, const struct job *job)
 {
     const struct request *request = &job->request;
-    struct worker *best = NULL;
+    struct keyed_prompt prompt = {0};
+    bool keyed = !request->skip_cache && count_takers(router, job, router->court) > 1 &&
+                 keyed_prompt_make(&prompt, job->model->identity, request);
+
+    struct pick best = {0};
     uint64_t best_cost = UINT64_MAX;
-    struct worker *worker;
-    TAILQ_FOREACH (worker, &router->fleet.workers, siblings) {
-        if (!worker->model || worker->model->digest != job->model->digest ||
-            request->prompt_count + request->reply_count >= worker->max_context_tokens)
+    FOR_WORKERS (worker, &router->fleet) {
+        if (worker->state != WORKER_READY || !suits(worker, job) || worker == router->court)
             continue;
-        uint32_t unread_tokens = request->prompt_count - trail_match(&worker->trail, request);
-        uint64_t cost = placement_cost(unread_tokens, worker->open_requests, worker->parallel);
+        struct resume_depths depths = {0};
+        if (keyed)
+            depths = holdings_match(&worker->holdings, &prompt, job->model->resumes_anywhere);
+        uint32_t work_tokens = placement_work(request->prompt_count + request->reply_count, depths);
+        struct workload workload = {worker->open_requests, worker->profile.parallel,
+                                    worker->unread_tokens};
+        uint64_t cost = placement_cost(work_tokens, workload);
         if (cost < best_cost) {
-            best = worker;
+            best = (struct pick){worker, work_tokens};
             best_cost = cost;
         }
     }
+    keyed_prompt_free(&prompt);
     return best;
 }
 
-/* A job can leave its worker between its last token and the event that says so. 0 if it did not. */
-static uint32_t missed_finish(const struct job *job)
+/* The court, once it is empty and it is this suspect's turn. */
+static struct pick choose_court(struct router *router, struct job *job)
 {
-    const struct request *request = &job->request;
-    if (request->reply_count == 0)
-        return 0;
-    if (!request->ignore_eos &&
-        model_card_stops_at(&job->model->card, job->reply[request->reply_count - 1]))
-        return FINISH_STOP;
-    return request->reply_count >= request->max_tokens ? FINISH_LENGTH : 0;
+    if (!router->suspect) {
+        router->court = choose_worker(router, job).worker;
+        router->suspect = job;
+    }
+    bool due = router->suspect == job && router->court->open_requests == 0;
+    return (struct pick){due ? router->court : NULL, 0};
 }
 
-static void start_job(struct router *router, struct job *job, struct worker *worker)
+static bool start_job(struct router *router, struct job *job, struct pick pick, struct error *error)
 {
-    struct error error;
-    if (!send_request(router, worker, &job->request, &error)) {
-        strand(router, job, error.message);
-        return;
-    }
+    if (!send_request(router, pick.worker, &job->request, error))
+        return false;
     set_aside(router, job, JOB_RUNNING);
     TAILQ_INSERT_TAIL(&router->running, job, siblings);
-    job->worker = worker;
-    job->epoch = worker->epoch;
-    worker->open_requests++;
+    job->worker = pick.worker;
+    job->epoch = pick.worker->epoch;
+    job->started = false;
+    pick.worker->open_requests++;
+    pick.worker->unread_tokens += pick.work_tokens;
+    return true;
 }
 
-/* False if the job has to go on waiting. */
-static bool dispatch_job(struct router *router, struct job *job)
+/* Starts the job or leaves it waiting. False if it can do neither. */
+static bool place_job(struct router *router, struct job *job, struct error *error)
 {
-    const struct request_event finished = {.kind = EVENT_FINISHED, .reason = missed_finish(job)};
-    struct worker *worker = pick_worker(router, job);
-    if (finished.reason) {
-        end_job(router, job);
-        job->on_event(job->context, &finished);
-    } else if (job->losses >= MAX_LOSSES) {
-        strand(router, job, "each worker that took this request was lost");
-    } else if (worker) {
-        start_job(router, job, worker);
-    } else if (clock_now_ms() >= job->deadline_ms) {
-        strand(router, job, "the worker was lost, and no other became ready in time");
-    } else {
-        return false;
+    double now_ms = clock_now_ms();
+    if (count_takers(router, job, NULL) == 0) {
+        if (now_ms >= job->deadline_ms || !expects_taker(router, job))
+            return error_system(error, "the worker was lost, and none with the same version of "
+                                       "the model became ready in time");
+        return true;
     }
-    return true;
+    job->deadline_ms = now_ms + (double)router->fleet.wait_ms;
+    struct pick pick =
+        job->deaths >= SUSPECT_DEATHS ? choose_court(router, job) : choose_worker(router, job);
+    return !pick.worker || start_job(router, job, pick, error);
+}
+
+/* The last event that a lost worker still owed the job, if the job is not to be sent again. */
+static bool find_ending(struct request_event *ending, const struct job *job)
+{
+    *ending = (struct request_event){.kind = EVENT_FINISHED, .reason = finish_reason(job)};
+    if (ending->reason && job->request.bookmark.bytes)
+        ending->failure = text_of("the worker was lost before the bookmark was on disk");
+    if (!ending->reason && job->deaths > SUSPECT_DEATHS) {
+        ending->kind = EVENT_FAILED;
+        ending->failure = text_of("three workers died while they ran this request, the last of "
+                                  "them with no other request, so it is not tried again");
+    }
+    return ending->reason || ending->kind == EVENT_FAILED;
 }
 
 static void on_dispatch(evutil_socket_t fd UNUSED, short what UNUSED, void *context)
 {
     struct router *router = context;
-    /* A callback may have removed any job, so each success starts the walk again. */
-    struct job *job = TAILQ_FIRST(&router->waiting);
-    while (job)
-        job = dispatch_job(router, job) ? TAILQ_FIRST(&router->waiting) : TAILQ_NEXT(job, siblings);
-
-    const struct job *oldest = TAILQ_FIRST(&router->waiting);
-    if (oldest) {
-        double left_ms = oldest->deadline_ms - clock_now_ms();
-        struct timeval delay = timeval_of_ms((uint32_t)MAX(left_ms, 0) + 1);
-        event_add(router->dispatch, &delay);
+    struct job *next;
+    for (struct job *job = TAILQ_FIRST(&router->waiting); job; job = next) {
+        next = TAILQ_NEXT(job, siblings);
+        struct request_event ending;
+        struct error error;
+        if (find_ending(&ending, job)) {
+            end_job(router, job);
+            job->on_event(job->context, &ending);
+        } else if (!place_job(router, job, &error)) {
+            strand(router, job, error.message);
+        } else {
+            continue;
+        }
+        next = TAILQ_FIRST(&router->waiting); /* the callback may have removed any job */
     }
 }
 
-static void on_worker_ready(void *router)
+static void on_fleet_changed(void *context)
 {
+    struct router *router = context;
     dispatch_soon(router);
+    lobby_review(router->lobby);
 }
 
 static void on_worker_lost(void *context, struct worker *worker)
 {
     struct router *router = context;
+    struct job *first_waiting = TAILQ_FIRST(&router->waiting);
+    uint32_t job_count = 0;
     struct job *next;
     for (struct job *job = TAILQ_FIRST(&router->running); job; job = next) {
         next = TAILQ_NEXT(job, siblings);
-        if (job->worker == worker) {
-            job->losses++;
-            router_submit(router, job);
+        if (job->worker != worker)
+            continue;
+        /* A worker starts jobs in order, and may have died before it could say so. */
+        if (job_count++ < worker->profile.parallel || job->started) {
+            job->deaths++;
+            job->death_tokens = job->request.reply_count;
         }
+        enqueue(router, job, first_waiting);
     }
+    if (job_count > 0)
+        log_info("%u requests of worker %s will be sent again", job_count, worker->name);
+    if (worker == router->court)
+        end_trial(router);
+    router->totals.lost_workers++;
+    router->totals.failovers += job_count;
+    orders_take_loss(&router->orders, worker);
 }
 
-static bool remember_token(struct job *job, uint32_t token)
+static bool remember_token(struct router *router, struct job *job, uint32_t token)
 {
     if (!ARRAY_RESERVE(job->reply, job->reply_capacity, (size_t)job->request.reply_count + 1))
         return false;
     job->reply[job->request.reply_count++] = token;
     job->request.reply = job->reply;
-    job->losses = 0;
+    if (job->request.reply_count - job->death_tokens == ACQUITTAL_TOKENS) {
+        job->deaths = 0;
+        if (job == router->suspect)
+            end_trial(router);
+    }
     return true;
 }
 
@@ -230,13 +361,21 @@ static void on_worker_event(void *context, struct worker *worker, const struct r
     if (!job)
         return; /* it was cancelled while this was on its way */
 
-    if (event->kind == EVENT_TOKEN && !remember_token(job, event->token)) {
+    job->started = true;
+    if (event->kind == EVENT_TOKEN && !remember_token(router, job, event->token)) {
         strand(router, job, "out of memory");
         return;
     }
     if (event->kind == EVENT_FINISHED || event->kind == EVENT_FAILED)
         end_job(router, job);
     job->on_event(job->context, event);
+}
+
+static void on_worker_report(void *context, struct worker *worker,
+                             const struct order_report *report)
+{
+    struct router *router = context;
+    orders_take_report(&router->orders, worker, report);
 }
 
 struct router *router_create(struct event_base *base, const struct router_options *options,
@@ -249,15 +388,20 @@ struct router *router_create(struct event_base *base, const struct router_option
     }
     TAILQ_INIT(&router->waiting);
     TAILQ_INIT(&router->running);
-    router->worker_wait_ms = options->worker_wait_ms;
+    router->max_queue = options->max_queue;
     router->fleet = (struct fleet){
         .base = base,
         .runtime_dir = options->runtime_dir,
         .chat_template = options->chat_template,
-        .watcher = {on_worker_ready, on_worker_lost, on_worker_event, router},
+        .wait_ms = options->worker_wait_ms,
+        .hang_limit_ms = options->hang_limit_ms,
+        .watcher = {on_fleet_changed, on_worker_lost, on_worker_event, on_worker_report, router},
     };
-    router->dispatch = evtimer_new(base, on_dispatch, router);
-    if (router->dispatch ? fleet_open(&router->fleet, error) : error_no_memory(error))
+    orders_init(&router->orders, &router->fleet);
+    router->lobby = lobby_create(&router->fleet, options->max_queue);
+    router->dispatch = event_new(base, -1, 0, on_dispatch, router);
+    if (router->lobby && router->dispatch ? fleet_open(&router->fleet, error)
+                                          : error_no_memory(error))
         return router;
     router_destroy(router);
     return NULL;
@@ -269,6 +413,7 @@ void router_destroy(struct router *router)
         return;
     CHECK(TAILQ_EMPTY(&router->waiting) && TAILQ_EMPTY(&router->running));
     fleet_close(&router->fleet);
+    lobby_destroy(router->lobby);
     if (router->dispatch)
         event_free(router->dispatch);
     free(router);
@@ -277,4 +422,24 @@ void router_destroy(struct router *router)
 const struct fleet *router_fleet(const struct router *router)
 {
     return &router->fleet;
+}
+
+struct lobby *router_lobby(struct router *router)
+{
+    return router->lobby;
+}
+
+struct orders *router_orders(struct router *router)
+{
+    return &router->orders;
+}
+
+struct router_statistics router_statistics(const struct router *router)
+{
+    struct router_statistics statistics = router->totals;
+    statistics.waiting_requests = lobby_seated_count(router->lobby);
+    const struct job *job;
+    TAILQ_FOREACH (job, &router->waiting, siblings)
+        statistics.waiting_requests++;
+    return statistics;
 }

@@ -4,7 +4,8 @@
  * Callbacks never come from inside these functions, and may pause or cancel any job. */
 #pragma once
 
-#include "gateway/route/fleet.h"
+#include "gateway/route/lobby.h"
+#include "gateway/route/orders.h"
 
 struct router;
 
@@ -28,13 +29,23 @@ struct job {
     uint32_t *reply;
     size_t reply_capacity;
     double deadline_ms;
-    uint32_t losses; /* of workers, since the latest token */
+    bool started;          /* on its worker */
+    uint32_t deaths;       /* of workers that were running it */
+    uint32_t death_tokens; /* in its reply, at the latest of those */
 };
 
 struct router_options {
     const char *runtime_dir;
     struct text chat_template; /* overrides the model's unless absent */
-    uint32_t worker_wait_ms;   /* how long a job waits for a worker to be ready */
+    uint64_t worker_wait_ms;   /* how long a request waits for a worker to be ready */
+    uint64_t hang_limit_ms;    /* of a worker's silence; 0 is none */
+    uint32_t max_queue;        /* of each model's jobs, beyond the places in its workers' batches */
+};
+
+struct router_statistics {
+    uint64_t waiting_requests; /* that no worker has */
+    uint64_t lost_workers;
+    uint64_t failovers; /* jobs that lost their worker */
 };
 
 struct router *router_create(struct event_base *base, const struct router_options *options,
@@ -42,7 +53,13 @@ struct router *router_create(struct event_base *base, const struct router_option
 /* Every job must have ended. */
 void router_destroy(struct router *router);
 const struct fleet *router_fleet(const struct router *router);
+struct lobby *router_lobby(struct router *router);
+struct orders *router_orders(struct router *router);
+struct router_statistics router_statistics(const struct router *router);
 
+/* Ask before a request's first job. The router itself refuses no job for the length of its queue.
+ */
+bool router_has_room(const struct router *router, const struct served_model *model);
 void router_submit(struct router *router, struct job *job);
 /* These three do nothing to a job that has ended, or that already is as asked. */
 void router_pause(struct router *router, struct job *job);

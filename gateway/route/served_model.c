@@ -10,7 +10,9 @@ bool served_model_digest(const struct welcome *welcome, uint64_t *digest, struct
         .welcome = {.model_name = welcome->model_name,
                     .card = welcome->card,
                     .steering_count = welcome->steering_count,
-                    .steering = welcome->steering},
+                    .steering = welcome->steering,
+                    .identity_count = welcome->identity_count,
+                    .identity = welcome->identity},
     };
     struct buffer frame = {0};
     bool encoded = message_encode(&description, &frame, error);
@@ -36,6 +38,8 @@ struct served_model *served_model_create(const struct welcome *welcome, uint64_t
         .card = welcome->card,
         .steering_count = welcome->steering_count,
         .steering = welcome->steering,
+        .identity = welcome->identity_count > 0 ? *welcome->identity : (struct key){{0}},
+        .resumes_anywhere = welcome->resumes_anywhere,
         .first_seen = time(NULL),
         .digest = digest,
         .references = 1,

@@ -11,6 +11,8 @@ struct served_model {
     struct model_card card;
     uint32_t steering_count;
     const struct steering_scale *steering;
+    struct key identity;
+    bool resumes_anywhere;
     struct prompter *prompter;
     time_t first_seen;
 

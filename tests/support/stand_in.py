@@ -281,7 +281,7 @@ class StandIn:
         if self.deaf_hellos > 0:
             self.deaf_hellos -= 1
         elif self.loading:
-            self.send(kind=LOADING, epoch=epoch)
+            self.send(kind=LOADING, epoch=epoch, welcome={"model_name": self.welcome["model_name"]})
         elif epoch != self.epoch and not self.hung:
             with self.sending:
                 self.epoch = epoch

@@ -1,0 +1,57 @@
+#include "gateway/api/inquiry.h"
+
+#include <stdlib.h>
+
+struct inquiry {
+    struct guest guest;
+    struct exchange *exchange;
+    struct calls *calls;
+    inquiry_function *answer;
+    char model_name[];
+};
+
+static void on_closed(void *context)
+{
+    struct inquiry *inquiry = context;
+    lobby_leave(router_lobby(inquiry->calls->router), &inquiry->guest);
+    free(inquiry);
+}
+
+static void on_answer(void *context, const struct admission *admission)
+{
+    struct inquiry *inquiry = context;
+    if (admission->verdict == ADMISSION_GRANTED) {
+        inquiry->answer(inquiry->exchange, inquiry->calls, admission);
+    } else {
+        struct failure failure;
+        bool unknown = admission->verdict == ADMISSION_UNKNOWN_MODEL;
+        failure_format(&failure, unknown ? FAILURE_NOT_FOUND : FAILURE_UNAVAILABLE, NULL, "%s",
+                       admission->cause);
+        call_refuse(inquiry->exchange, &OPENAI_CHAT, &failure);
+    }
+    free(inquiry);
+}
+
+void inquiry_begin(struct exchange *exchange, struct calls *calls, enum need need,
+                   struct text model_name, inquiry_function *answer)
+{
+    struct inquiry *inquiry = malloc(sizeof *inquiry + model_name.length);
+    if (!inquiry) {
+        struct failure failure;
+        failure_no_memory(&failure);
+        call_refuse(exchange, &OPENAI_CHAT, &failure);
+        return;
+    }
+    *inquiry = (struct inquiry){
+        .guest = {.need = need, .on_answer = on_answer, .context = inquiry},
+        .exchange = exchange,
+        .calls = calls,
+        .answer = answer,
+    };
+    if (model_name.bytes) {
+        memcpy(inquiry->model_name, model_name.bytes, model_name.length);
+        inquiry->guest.model_name = (struct text){inquiry->model_name, model_name.length};
+    }
+    exchange_watch(exchange, (struct exchange_watcher){.closed = on_closed, .context = inquiry});
+    lobby_enter(router_lobby(calls->router), &inquiry->guest);
+}

@@ -1,0 +1,38 @@
+/* The checkpoints that one worker has reported, arranged so that matching a prompt takes time in
+ * proportion to the prompt, however much is held. Pure. */
+#pragma once
+
+#include "proto/message.h"
+
+/* Starts zeroed. */
+struct holdings {
+    struct tally *tallies;
+    size_t capacity; /* 0, or a power of two */
+    size_t count;
+};
+
+/* A prompt, with the key at the start of each of its blocks and after the last whole one. */
+struct keyed_prompt {
+    const uint32_t *tokens;
+    uint32_t token_count;
+    struct key *anchors;
+};
+
+/* For each tier, how many of a prompt's first tokens it would spare a worker. */
+struct resume_depths {
+    uint32_t tokens[TIER_COUNT];
+};
+
+/* Skips a tier from a later release. False when memory ran out, and nothing has changed then. */
+bool holdings_apply(struct holdings *holdings, const struct holding *change);
+/* Leaves them as they started. */
+void holdings_free(struct holdings *holdings);
+
+/* Borrows the request's prompt. False when memory ran out. */
+bool keyed_prompt_make(struct keyed_prompt *prompt, struct key identity,
+                       const struct request *request);
+void keyed_prompt_free(struct keyed_prompt *prompt);
+
+/* A model that `resumes_anywhere` also gains from a checkpoint whose last block differs. */
+struct resume_depths holdings_match(const struct holdings *holdings,
+                                    const struct keyed_prompt *prompt, bool resumes_anywhere);

@@ -1,0 +1,128 @@
+#include "gateway/route/orders.h"
+
+#include <stdlib.h>
+
+/* A worker outlives every stop at it, since its loss ends the tour. */
+struct stop {
+    struct worker *worker;
+    uint32_t tiers;
+};
+
+static struct text shared_path(const struct worker *worker, enum tier tier)
+{
+    return tier == TIER_POOL ? worker->profile.pool_path : worker->profile.disk_path;
+}
+
+/* The tier's bit, if this is the first ready worker with that path. */
+static uint32_t answers_for(const struct worker *worker, enum tier tier)
+{
+    struct text path = shared_path(worker, tier);
+    FOR_WORKERS (other, worker->fleet) {
+        if (other->state == WORKER_READY && text_equals(shared_path(other, tier), path))
+            return other == worker && path.length > 0 ? 1U << tier : 0;
+    }
+    return 0;
+}
+
+static void add_stop(struct tour *tour, struct worker *worker, uint32_t tiers)
+{
+    tiers &= tour->order.tiers;
+    if (worker->state == WORKER_READY && tiers != 0)
+        tour->stops[tour->stop_count++] = (struct stop){worker, tiers};
+}
+
+static bool visit(struct orders *orders, struct tour *tour, struct error *error)
+{
+    const struct stop *stop = &tour->stops[tour->next_stop];
+    tour->order.id = ++orders->last_id;
+    struct message message = {.kind = MESSAGE_ORDER, .order = tour->order};
+    message.order.tiers = stop->tiers;
+    return worker_send(stop->worker, message, error);
+}
+
+static void finish(struct orders *orders, struct tour *tour, const struct error *failure)
+{
+    orders_cancel(orders, tour);
+    tour->on_done(tour->context, failure);
+}
+
+void orders_init(struct orders *orders, struct fleet *fleet)
+{
+    *orders = (struct orders){.fleet = fleet};
+    TAILQ_INIT(&orders->tours);
+}
+
+bool orders_send(struct orders *orders, struct tour *tour, struct error *error)
+{
+    size_t ready_count = fleet_ready_count(orders->fleet);
+    if (ready_count == 0)
+        return error_system(error, "no worker is ready, and only workers can reach the cache");
+    tour->stops = calloc(2 * ready_count, sizeof *tour->stops);
+    if (!tour->stops)
+        return error_no_memory(error);
+    tour->stop_count = 0;
+    tour->next_stop = 0;
+    TAILQ_INSERT_TAIL(&orders->tours, tour, siblings);
+
+    FOR_WORKERS (worker, orders->fleet)
+        add_stop(tour, worker, 1U << TIER_DEVICE);
+    FOR_WORKERS (worker, orders->fleet)
+        add_stop(tour, worker, answers_for(worker, TIER_POOL) | answers_for(worker, TIER_DISK));
+    if (tour->stop_count > 0 ? visit(orders, tour, error)
+                             : error_input(error, "no worker has a pool or a disk tier"))
+        return true;
+    orders_cancel(orders, tour);
+    return false;
+}
+
+void orders_cancel(struct orders *orders, struct tour *tour)
+{
+    if (!tour->stops)
+        return;
+    TAILQ_REMOVE(&orders->tours, tour, siblings);
+    free(tour->stops);
+    tour->stops = NULL;
+}
+
+void orders_take_report(struct orders *orders, const struct worker *worker,
+                        const struct order_report *report)
+{
+    struct tour *tour = TAILQ_FIRST(&orders->tours);
+    while (tour && tour->order.id != report->id)
+        tour = TAILQ_NEXT(tour, siblings);
+    if (!tour)
+        return;
+
+    struct error error;
+    if (report->failure.bytes) {
+        error_system(&error, "worker %s: %.*s", worker->name, (int)report->failure.length,
+                     report->failure.bytes);
+        finish(orders, tour, &error);
+        return;
+    }
+    tour->on_report(tour->context, worker, report);
+    if (++tour->next_stop == tour->stop_count)
+        finish(orders, tour, NULL);
+    else if (!visit(orders, tour, &error))
+        finish(orders, tour, &error);
+}
+
+static struct tour *find_bound_for(const struct orders *orders, const struct worker *worker)
+{
+    struct tour *tour;
+    TAILQ_FOREACH (tour, &orders->tours, siblings) {
+        for (size_t i = tour->next_stop; i < tour->stop_count; i++) {
+            if (tour->stops[i].worker == worker)
+                return tour;
+        }
+    }
+    return NULL;
+}
+
+void orders_take_loss(struct orders *orders, const struct worker *worker)
+{
+    struct error error;
+    error_system(&error, "worker %s was lost before it had reported", worker->name);
+    for (struct tour *tour; (tour = find_bound_for(orders, worker));)
+        finish(orders, tour, &error);
+}
