@@ -109,6 +109,7 @@ static bool allocate_scratch(struct cuda *cuda, struct error *error)
         {(void **)&cuda->rounded.scales, rows * sizeof(float)},
         {(void **)&cuda->draws, limits->outputs * sizeof(struct draw)},
         {(void **)&cuda->adjustments, limits->logits * sizeof(struct adjustment)},
+        {(void **)&cuda->masks, limits->outputs * divide_up(limits->logits, 32) * sizeof(uint32_t)},
         {(void **)&cuda->results, limits->outputs * sizeof(struct drawn)},
         {(void **)&cuda->batch_image, cuda_batch_image_bytes(limits)},
         {(void **)&cuda->stints, cuda->planner.stint_capacity * sizeof(struct stint)},

@@ -54,6 +54,7 @@ struct cuda {
     struct rounded rounded;
     struct draw *draws;
     struct adjustment *adjustments; /* [limits.logits] */
+    uint32_t *masks;                /* [limits.outputs, ceil(limits.logits / 32)] */
     struct drawn *results;
     struct planner planner;
     uint8_t *batch_image; /* the arrays of the batch and its plan */

@@ -152,6 +152,7 @@ static uint32_t sample_some(struct cuda *cuda, const struct sample_op *op, uint3
     uint32_t most = MIN(op->row_count - first, cuda->workspace_bytes / row_bytes);
     uint32_t count = 0;
     size_t adjustment_count = 0;
+    size_t mask_words = divide_up(op->token_count, 32);
     for (; count < most; count++) {
         const struct draw *draw = &op->draws[first + count];
         if (adjustment_count + draw->adjustment_count > cuda->limits.logits)
@@ -159,6 +160,9 @@ static uint32_t sample_some(struct cuda *cuda, const struct sample_op *op, uint3
         cuda_upload(&cuda->backend, cuda->adjustments + adjustment_count, draw->adjustments,
                     draw->adjustment_count * sizeof *draw->adjustments);
         adjustment_count += draw->adjustment_count;
+        if (draw->allowed)
+            cuda_upload(&cuda->backend, cuda->masks + count * mask_words, draw->allowed,
+                        mask_words * sizeof *draw->allowed);
     }
     CHECK(count > 0);
 
@@ -168,6 +172,8 @@ static uint32_t sample_some(struct cuda *cuda, const struct sample_op *op, uint3
         draws[i] = op->draws[first + i];
         draws[i].adjustments = adjustments;
         adjustments += draws[i].adjustment_count;
+        if (draws[i].allowed)
+            draws[i].allowed = cuda->masks + i * mask_words;
     }
     cuda_send(cuda, cuda->draws, draws, count * sizeof *draws);
 
