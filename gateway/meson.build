@@ -48,6 +48,8 @@ serving = declare_dependency(
 dogear = executable('dogear',
   'cli/crew.c',
   'cli/main.c',
+  'cli/notices.c',
+  'cli/port.c',
   'cli/process.c',
   'cli/serve.c',
   'cli/supervisor.c',

@@ -107,4 +107,4 @@ def test_quickstart_prints_a_curl_line_that_works(services):
     service.connect()
     busy = services.start([ROOT / "deploy/quickstart"], "--port", service.port)
     assert busy.wait() == 78
-    assert f"port {service.port} is in use" in busy.log()
+    assert f"port {service.port} on 127.0.0.1 is already in use" in busy.log()

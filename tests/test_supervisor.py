@@ -5,14 +5,16 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import time
 from pathlib import Path
 
 import pytest
 
-from support.servers import program, wait_for
+from support.servers import PATIENCE_S, program, wait_for
 from support.service import Services, arguments_of, options_of
+from support.stand_in import StandIn
 
 WORKER = """#!/bin/sh
 [ "$1" = --list-devices ] && printf 'cuda:0\\ncuda:1\\n' && exit
@@ -47,6 +49,11 @@ def serve(dogear, services):
     return start
 
 
+def is_refused(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) != 0
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_stops_cleanly(serve, services, number):
     service = serve("--devices=cpu,cpu")
@@ -56,6 +63,27 @@ def test_stops_cleanly(serve, services, number):
     assert service.log().count("worker stopped cleanly") == 2
     assert service.living_children() == []
     assert list(services.runtime_dir.iterdir()) == []
+
+
+def test_replies_finish_before_the_workers_stop(serve, services):
+    service = serve(f"--runtime-dir={services.runtime_dir}")
+    service.wait_for_log("worker is up")
+    service.connect()
+    with StandIn(services.runtime_dir) as worker:
+        service.wait_until_ready()
+        worker.script = lambda request: worker.requests.put(request.start().say("a"))
+        with service.stream("/v1/completions", prompt="x") as events:
+            request = worker.take()
+            service.signal(signal.SIGTERM)
+            wait_for(lambda: is_refused(service.port), "the port to close")
+            os.kill(service.pid_of("worker cpu"), signal.SIGKILL)
+            service.wait_for_repeat("worker is up", 2)
+            assert "worker stopped cleanly" not in service.log()
+            request.say("b").finish()
+            *chunks, end = events
+    assert ("".join(chunk["choices"][0]["text"] for chunk in chunks), end) == ("ab", "[DONE]")
+    assert service.wait() == 0
+    assert "worker stopped cleanly" in service.log()
 
 
 def test_a_later_signal_kills_what_will_not_stop(serve, tmp_path):
@@ -102,6 +130,44 @@ def test_restarts_only_the_child_that_died(serve):
     wait_for(lambda: service.living_children() == [worker, gateway], "just those two")
 
 
+def test_no_connection_is_refused_between_gateways(serve):
+    service = serve()
+    service.connect()
+    for start in range(1, 7):
+        gateway = service.pid_of("the gateway", start)
+        if start % 2:
+            os.kill(gateway, signal.SIGKILL)
+        else:
+            service.signal(signal.SIGHUP)
+        while arguments_of(gateway):
+            assert not is_refused(service.port)
+            time.sleep(0.01)
+        with socket.create_connection(("127.0.0.1", service.port), PATIENCE_S) as client:
+            client.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
+            assert b" 200 " in client.recv(100)
+    assert re.findall(r"starting it again in (\S+) s", service.log()) == ["0.1"] * 3
+
+
+def test_kills_and_restarts_a_child_that_sends_no_notices(serve):
+    """The script sends none, and the gateway does for as long as it runs."""
+    service = serve("--hang-limit=2s")
+    service.pid_of("worker cpu", start=2)
+    assert "worker cpu has been frozen" in service.log()
+    assert "the gateway has been frozen" not in service.log()
+    os.kill(service.pid_of("the gateway"), signal.SIGSTOP)
+    service.pid_of("the gateway", start=2)
+    assert "the gateway has been frozen" in service.log()
+
+
+def test_keeps_its_own_managers_variables_from_the_children(serve):
+    inherited = ["NOTIFY_SOCKET=/nowhere", "LISTEN_FDS=2", "WATCHDOG_USEC=1", "WATCHDOG_PID=1"]
+    service = serve("--hang-limit=0", through=["env", *inherited])
+    service.wait_for_log("worker is up")
+    variables = Path(f"/proc/{service.pid_of('worker cpu')}/environ").read_text().split("\0")
+    (only,) = [name for name in variables if name.startswith(("NOTIFY", "LISTEN", "WATCHDOG"))]
+    assert only.startswith("NOTIFY_SOCKET=@")
+
+
 def test_backs_off_in_a_crash_loop(serve, tmp_path):
     (tmp_path / "exit-status").write_text("1")
     service = serve()
@@ -138,6 +204,7 @@ def test_sighup_restarts_the_gateway_and_survives_a_mistake(serve, tmp_path):
     keys.unlink()
     service.signal(signal.SIGHUP)
     service.wait_for_log("the gateway stays down")
+    assert is_refused(service.port)
     keys.write_text("other\n")
     service.signal(signal.SIGHUP)
     service.wait_for_repeat(f"listening on {service.url}\n", 2)
@@ -201,7 +268,7 @@ def test_two_services_do_not_collide(serve):
 
     first.connect()
     for option, cause in [
-        (f"--port={first.port}", f"port {first.port} is in use"),
+        (f"--port={first.port}", f"port {first.port} on 127.0.0.1 is already in use"),
         (f"--runtime-dir={directory}", "another dogear serve uses"),
     ]:
         refused = serve(option)

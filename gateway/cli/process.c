@@ -2,15 +2,48 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
+#include <systemd/sd-daemon.h>
 #include <unistd.h>
 
 #include "common/log.h"
 
-__attribute__((noreturn)) static void become(const struct string_list *command, pid_t parent,
+static bool set_number(const char *name, uint64_t number)
+{
+    char text[24];
+    snprintf(text, sizeof text, "%" PRIu64, number);
+    return setenv(name, text, 1) == 0;
+}
+
+/* What this process had from its own manager is not the child's to use. */
+static void disinherit(void)
+{
+    static const char *const names[] = {"NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID",
+                                        "LISTEN_FDS",    "LISTEN_PID",    "LISTEN_FDNAMES"};
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        unsetenv(names[i]);
+}
+
+static bool hand_over(const struct handover *handover)
+{
+    if (handover->notify_socket && setenv("NOTIFY_SOCKET", handover->notify_socket, 1) != 0)
+        return false;
+    if (handover->watchdog_ms > 0 && !set_number("WATCHDOG_USEC", handover->watchdog_ms * 1000))
+        return false;
+    /* If the socket has that number already, dup2 leaves it to be closed by exec. */
+    return handover->listening_fd < 0 ||
+           (dup2(handover->listening_fd, SD_LISTEN_FDS_START) >= 0 &&
+            fcntl(SD_LISTEN_FDS_START, F_SETFD, 0) == 0 && set_number("LISTEN_FDS", 1) &&
+            set_number("LISTEN_PID", (uint64_t)getpid()));
+}
+
+__attribute__((noreturn)) static void become(const struct string_list *command,
+                                             const struct handover *handover, pid_t parent,
                                              int output_fd)
 {
     sigset_t none;
@@ -25,25 +58,29 @@ __attribute__((noreturn)) static void become(const struct string_list *command, 
         _exit(EXIT_FAILURE);
 
     dup2(output_fd, STDOUT_FILENO);
-    execv(command->items[0], (char **)command->items);
+    disinherit();
+    if (hand_over(handover))
+        execv(command->items[0], (char **)command->items);
     log_error("cannot run %s: %s", command->items[0], strerror(errno));
     _exit(EXIT_DO_NOT_RESTART);
 }
 
-static pid_t start(const struct string_list *command, int output_fd, struct error *error)
+static pid_t start(const struct string_list *command, const struct handover *handover,
+                   int output_fd, struct error *error)
 {
     pid_t parent = getpid();
     pid_t child = fork();
     if (child == 0)
-        become(command, parent, output_fd);
+        become(command, handover, parent, output_fd);
     if (child < 0)
         error_system(error, "cannot start %s: %s", command->items[0], strerror(errno));
     return child;
 }
 
-pid_t process_start(const struct string_list *command, struct error *error)
+pid_t process_start(const struct string_list *command, const struct handover *handover,
+                    struct error *error)
 {
-    return start(command, STDOUT_FILENO, error);
+    return start(command, handover, STDOUT_FILENO, error);
 }
 
 bool process_capture(const struct string_list *command, struct buffer *output, struct error *error)
@@ -51,7 +88,7 @@ bool process_capture(const struct string_list *command, struct buffer *output, s
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) != 0)
         return error_system(error, "cannot make a pipe: %s", strerror(errno));
-    pid_t child = start(command, ends[1], error);
+    pid_t child = start(command, &(struct handover){.listening_fd = -1}, ends[1], error);
     close(ends[1]);
 
     char chunk[256];

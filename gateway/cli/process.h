@@ -6,9 +6,17 @@
 #include "common/buffer.h"
 #include "common/string_list.h"
 
+/* What a child is given, in the variables that systemd would set. */
+struct handover {
+    int listening_fd;          /* or -1 */
+    const char *notify_socket; /* or NULL */
+    uint64_t watchdog_ms;      /* or 0 */
+};
+
 /* `command` opens with the program's path. The child is sent SIGTERM if this process dies, and has
  * a process group of its own, so that a terminal's signals reach it only through this process.
  * Returns -1 on failure. A program that cannot be run shows as EXIT_DO_NOT_RESTART. */
-pid_t process_start(const struct string_list *command, struct error *error);
+pid_t process_start(const struct string_list *command, const struct handover *handover,
+                    struct error *error);
 /* Runs the command to its end, and appends what it printed. It must succeed. */
 bool process_capture(const struct string_list *command, struct buffer *output, struct error *error);

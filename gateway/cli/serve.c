@@ -6,7 +6,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <netdb.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,6 +15,7 @@
 
 #include "common/log.h"
 #include "common/paths.h"
+#include "common/pool_files.h"
 #include "gateway/cli/crew.h"
 #include "gateway/cli/supervisor.h"
 
@@ -25,7 +25,7 @@ struct service {
     char program[PATH_MAX];
     const char *worker_program;
     struct crew crew;
-    int port_fd;
+    struct port port;
     DIR *runtime_dir; /* locked */
 };
 
@@ -48,44 +48,6 @@ static bool find_programs(struct service *service, struct error *error)
             return true;
     }
     return error_input(error, "there is no dogear-worker beside %s", service->program);
-}
-
-/* The port */
-
-static bool bind_port(struct service *service, const struct addrinfo *address, struct error *error)
-{
-    struct settings *settings = service->settings;
-    struct sockaddr_in6 bound = {0}; /* an IPv4 address has its port in the same place */
-    service->port_fd = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (service->port_fd < 0 ||
-        setsockopt(service->port_fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 ||
-        bind(service->port_fd, address->ai_addr, address->ai_addrlen) != 0 ||
-        getsockname(service->port_fd, (struct sockaddr *)&bound, &(socklen_t){sizeof bound}) != 0) {
-        if (errno == EADDRINUSE)
-            return error_input(error, "port %u is in use; choose another with --port",
-                               settings->port);
-        return error_input(error, "cannot listen on %s port %u: %s", settings->host, settings->port,
-                           strerror(errno));
-    }
-    settings->port = ntohs(bound.sin6_port);
-    return true;
-}
-
-/* Binds the port without listening, which leaves the gateway free to. So a busy port is named
- * before a long download, and one that the system picked outlasts each gateway. */
-static bool hold_port(struct service *service, struct error *error)
-{
-    const struct settings *settings = service->settings;
-    char port[16];
-    snprintf(port, sizeof port, "%u", settings->port);
-    struct addrinfo hints = {.ai_flags = AI_PASSIVE, .ai_socktype = SOCK_STREAM};
-    struct addrinfo *address;
-    int status = getaddrinfo(settings->host, port, &hints, &address);
-    if (status != 0)
-        return error_input(error, "--host %s: %s", settings->host, gai_strerror(status));
-    bool bound = bind_port(service, address, error);
-    freeaddrinfo(address);
-    return bound;
 }
 
 /* The runtime directory */
@@ -135,6 +97,8 @@ static bool plan_worker(const struct service *service, struct settings *worker, 
     child->name = arena_format(arena, "worker %s", worker->name);
     if (!child->name)
         return error_no_memory(error);
+    child->hang_limit_ms = worker->hang_limit_ms;
+    child->stop_limit_ms = worker->flush_limit_ms;
     return string_list_append(&child->command, service->worker_program, arena, error) &&
            settings_write_arguments(worker, PROGRAM_WORKER, &child->command, arena, error);
 }
@@ -143,33 +107,51 @@ static bool plan_gateway(const struct service *service, struct child *child, str
 {
     struct arena *arena = service->arena;
     child->name = "the gateway";
+    child->hang_limit_ms = service->settings->hang_limit_ms;
+    child->stop_limit_ms = service->settings->drain_limit_ms;
+    service->settings->port = service->port.number;
     return string_list_append(&child->command, service->program, arena, error) &&
            string_list_append(&child->command, "gateway", arena, error) &&
            settings_write_arguments(service->settings, PROGRAM_GATEWAY, &child->command, arena,
                                     error);
 }
 
-static bool run_children(const struct service *service, struct error *error)
+/* The workers have written it to disk, and it holds memory for as long as its file exists. */
+static void remove_pools(const struct crew *crew)
+{
+    for (size_t i = 0; i < crew->count; i++)
+        pool_files_remove_unused(crew->workers[i].pool_dir, !crew->workers[i].pool_dir_given);
+}
+
+static bool run_children(struct service *service, struct error *error)
 {
     size_t count = 1 + service->crew.count;
     struct child *children = arena_alloc(service->arena, count, sizeof *children);
     bool planned = children ? plan_gateway(service, children, error) : error_no_memory(error);
     for (size_t i = 1; planned && i < count; i++)
         planned = plan_worker(service, &service->crew.workers[i - 1], &children[i], error);
-    return planned && supervisor_run(children, count, error);
+    if (!planned)
+        return false;
+    bool ran = supervisor_run(children, count, &service->port, error);
+    remove_pools(&service->crew);
+    return ran;
 }
 
 bool serve_run(struct settings *settings, struct error *error)
 {
     /* If whoever started this process ignores the signal, no child's end would be reported. */
     signal(SIGCHLD, SIG_DFL);
-    struct service service = {.settings = settings, .arena = &settings->arena, .port_fd = -1};
-    bool served = find_programs(&service, error) && hold_port(&service, error) &&
+    struct service service = {
+        .settings = settings,
+        .arena = &settings->arena,
+        .port = {settings->host, settings->port, -1},
+    };
+    /* The port comes first, so that a busy one is named before a long download. */
+    bool served = find_programs(&service, error) && port_open(&service.port, error) &&
                   crew_plan(&service.crew, settings, service.worker_program, error) &&
                   claim_runtime_dir(&service, error) && run_children(&service, error);
     if (service.runtime_dir)
         release_runtime_dir(&service);
-    if (service.port_fd >= 0)
-        close(service.port_fd);
+    port_close(&service.port);
     return served;
 }
