@@ -1,7 +1,9 @@
 #include "gateway/api/answer.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 
+#include "common/clock.h"
 #include "gateway/api/writer.h"
 
 /* The choices of a prompt share one read, so the one that read most tells what the cache did. */
@@ -55,6 +57,34 @@ static bool find_message(const struct prompt *prompt, uint32_t position, size_t 
     return started > 0;
 }
 
+void answer_part_id(char id[PART_ID_BYTES], const char *prefix, const struct answer *answer,
+                    const struct choice *choice, size_t part_index)
+{
+    snprintf(id, PART_ID_BYTES, "%s%s%02x%02zx", prefix, answer->id, choice->index, part_index);
+}
+
+void answer_write_progress(struct buffer *out, const struct answer *answer,
+                           const struct choice *choice)
+{
+    write_object(out, "prompt_progress");
+    write_count(out, "total", completion_prompt(answer->completion, choice->index)->token_count);
+    write_count(out, "cache", choice->cache.reused_tokens);
+    write_count(out, "processed", choice->position);
+    write_count(out, "time_ms", (uint64_t)(clock_now_ms() - choice->started_ms));
+    write_object_end(out);
+}
+
+static void write_bookmark(struct buffer *out, const struct answer *answer)
+{
+    bool kept = !answer->bookmark_failure[0];
+    write_object(out, "bookmark");
+    write_text(out, "name", answer->completion->request.bookmark);
+    write_bool(out, "kept", kept);
+    if (!kept)
+        write_string(out, "reason", answer->bookmark_failure);
+    write_object_end(out);
+}
+
 void answer_write_cache(struct buffer *out, const struct answer *answer)
 {
     struct cache_report cache = total_cache(answer);
@@ -74,6 +104,8 @@ void answer_write_cache(struct buffer *out, const struct answer *answer)
             write_null(out, "message");
         write_object_end(out);
     }
+    if (answer->completion->request.bookmark.bytes && answer->open_count == 0)
+        write_bookmark(out, answer);
     write_object_end(out);
 }
 
@@ -94,4 +126,6 @@ void answer_describe(struct buffer *line, const struct answer *answer)
             buffer_format(line, " in message %zu", message);
     }
     buffer_format(line, ", generated %" PRIu64, usage.completion_tokens);
+    if (answer->bookmark_failure[0])
+        buffer_format(line, ", kept no bookmark (%s)", answer->bookmark_failure);
 }

@@ -3,7 +3,13 @@
 
 #include "gateway/api/completion.h"
 
-enum outcome { OUTCOME_OPEN, OUTCOME_STOP_TOKEN, OUTCOME_STOP_STRING, OUTCOME_LENGTH };
+enum outcome {
+    OUTCOME_OPEN,
+    OUTCOME_STOP_TOKEN,
+    OUTCOME_STOP_STRING,
+    OUTCOME_LENGTH,
+    OUTCOME_TOOL_CALLS, /* the model ended a reply that holds calls */
+};
 
 struct scored_token {
     uint32_t token;
@@ -16,6 +22,8 @@ struct scored_token {
 struct choice {
     uint32_t index;
     struct cache_report cache;
+    double started_ms; /* when a worker began on the prompt */
+    uint32_t position; /* tokens of the prompt that were reused or read so far */
     struct reply reply;
     uint32_t token_count; /* with the stop token, and those that spelt a stop string */
     uint32_t reasoning_tokens;
@@ -34,19 +42,35 @@ struct answer {
     const struct completion *completion;
     struct choice *choices;
     uint32_t choice_count;
-    uint32_t open_count; /* choices that have yet to end */
-    void *dialect_state; /* zeroed at first */
+    uint32_t open_count;        /* choices that have yet to end */
+    char bookmark_failure[256]; /* why the bookmark could not be kept, or empty */
+    void *dialect_state;        /* zeroed at first */
 };
 
-/* A stream is BEGIN; for each choice any TEXTs and then CHOICE_END, interleaved with those of the
- * other choices; and END. A FAILURE can end it at any point after BEGIN. */
-enum update_kind { UPDATE_BEGIN, UPDATE_TEXT, UPDATE_CHOICE_END, UPDATE_END, UPDATE_FAILURE };
+/* A stream is BEGIN; the updates of each choice, interleaved with those of the others; and END. A
+ * FAILURE can end it at any point after BEGIN.
+ *
+ * A choice gives any PROGRESS; then for each part of its reply in turn PART_BEGIN, one PART_TEXT or
+ * more, and PART_END; then CHOICE_END. A part that the reply's end cut has the outcome by PART_END.
+ */
+enum update_kind {
+    UPDATE_BEGIN,
+    UPDATE_PROGRESS, /* only if the request asked for it */
+    UPDATE_PART_BEGIN,
+    UPDATE_PART_TEXT,
+    UPDATE_PART_END,
+    UPDATE_CHOICE_END,
+    UPDATE_END,
+    UPDATE_FAILURE,
+};
 
 struct update {
     enum update_kind kind;
-    const struct choice *choice;   /* TEXT and CHOICE_END; its scores are the new ones */
-    struct text reasoning;         /* TEXT: what is new; absent if nothing is */
-    struct text content;           /* likewise; it follows the reasoning */
+    /* NULL in BEGIN, END and FAILURE. In PART_TEXT and CHOICE_END its scores are the new ones. */
+    const struct choice *choice;
+    const struct reply_part *part; /* PART_ */
+    size_t part_index;
+    struct text text;              /* PART_TEXT: what is new, which is never empty */
     const struct failure *failure; /* FAILURE */
 };
 
@@ -59,6 +83,15 @@ struct usage {
 
 struct usage answer_usage(const struct answer *answer);
 
+enum { PART_ID_BYTES = 64 };
+
+/* `prefix` and then hex digits that no other part of any answer has. */
+void answer_part_id(char id[PART_ID_BYTES], const char *prefix, const struct answer *answer,
+                    const struct choice *choice, size_t part_index);
+
+/* The "prompt_progress" member, for a PROGRESS update. */
+void answer_write_progress(struct buffer *out, const struct answer *answer,
+                           const struct choice *choice);
 /* The "cache" member, which is the same in every dialect. Tokens are summed over the prompts, and
  * the rest is the first prompt's. */
 void answer_write_cache(struct buffer *out, const struct answer *answer);

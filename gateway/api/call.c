@@ -113,8 +113,7 @@ static void plan_on_helper(void *context)
 {
     struct call *call = context;
     const struct choice *choice = &call->generation.answer.choices[0];
-    if (call->completion.request.skip_cache ||
-        choice->reply.content.length + choice->reply.reasoning.length == 0)
+    if (call->completion.request.skip_cache || choice->reply.part_count == 0)
         return;
     /* The worker went on past such an end, and cannot tell where the client's text stops. */
     if (choice->outcome == OUTCOME_STOP_STRING || choice->outcome == OUTCOME_OPEN)

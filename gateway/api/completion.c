@@ -3,7 +3,10 @@
 #include <sodium.h>
 #include <xxhash.h>
 
+#include "gateway/api/document.h"
 #include "gateway/route/ahead.h"
+
+static const float FORBIDDING_BIAS = -1e4F;
 
 static bool is_chat(const struct completion *completion)
 {
@@ -14,6 +17,7 @@ struct completion completion_defaults(const struct served_model *model)
 {
     struct completion completion = {
         .add_special_tokens = true,
+        .prompt_field = "messages",
         .request = {.max_tokens = UINT32_MAX, .sampling = model->card.defaults},
         .choices_per_prompt = 1,
     };
@@ -70,11 +74,87 @@ static bool check_length(const struct prompt *prompt, uint32_t context_tokens, c
     return false;
 }
 
+static bool check_names(const struct chat *chat, struct failure *failure)
+{
+    json_t *seen = json_object();
+    bool unique = true;
+    for (size_t i = 0; unique && i < chat->tool_count; i++) {
+        struct text name = chat->tools[i].name;
+        if (json_object_getn(seen, name.bytes, name.length))
+            unique = failure_set(failure, FAILURE_INVALID, "tools", "two are named \"%.*s\"",
+                                 (int)name.length, name.bytes);
+        else if (json_object_setn_new_nocheck(seen, name.bytes, name.length, json_null()) != 0)
+            unique = failure_no_memory(failure);
+    }
+    json_decref(seen);
+    return unique;
+}
+
+static bool check_tools(const struct completion *completion, const struct served_model *model,
+                        struct failure *failure)
+{
+    enum tool_choice choice = completion->demands.tool_choice;
+    if (completion->chat.tool_count == 0 && choice == TOOL_CHOICE_REQUIRED)
+        return failure_set(failure, FAILURE_INVALID, "tool_choice",
+                           "demands a call, and there are no tools");
+    struct error error;
+    return completion->chat.tool_count == 0 || choice == TOOL_CHOICE_NONE ||
+           prompter_check_tools(model->prompter, &error) ||
+           failure_from_error(failure, "tools", &error);
+}
+
+static bool check_bookmark(const struct completion *completion, struct failure *failure)
+{
+    return !completion->request.bookmark.bytes ||
+           completion->prompt_count * completion->choices_per_prompt == 1 ||
+           failure_set(failure, FAILURE_INVALID, "cache_bookmark",
+                       "names one conversation, so there must be one prompt and one choice");
+}
+
+/* The tools stay in the prompt, for the cache's sake, so the model must be kept from them. */
+static bool forbid_calls(struct request *request, uint32_t opener, struct arena *arena)
+{
+    struct token_score *biases = arena_alloc(arena, request->bias_count + 1, sizeof *biases);
+    if (!biases)
+        return false;
+    uint32_t count = 0;
+    for (uint32_t i = 0; i < request->bias_count; i++) {
+        if (request->biases[i].token != opener)
+            biases[count++] = request->biases[i];
+    }
+    biases[count++] = (struct token_score){opener, FORBIDDING_BIAS};
+    request->biases = biases;
+    request->bias_count = count;
+    return true;
+}
+
+static bool constrain(struct completion *completion, const struct served_model *model,
+                      struct arena *arena, struct failure *failure)
+{
+    uint32_t opener = prompter_call_opener(model->prompter);
+    if (completion->chat.tool_count > 0 && completion->demands.tool_choice == TOOL_CHOICE_NONE &&
+        opener != TOKEN_NONE && !forbid_calls(&completion->request, opener, arena))
+        return failure_no_memory(failure);
+    return true;
+}
+
+static struct toolbox open_toolbox(const struct completion *completion,
+                                   const struct served_model *model)
+{
+    const struct chat *chat = &completion->chat;
+    if (chat->tool_count == 0 || completion->demands.tool_choice == TOOL_CHOICE_NONE)
+        return (struct toolbox){CALL_FORM_NONE};
+    return (struct toolbox){prompter_call_form(model->prompter), chat->tools, chat->tool_count};
+}
+
 bool completion_prepare(struct completion *completion, const struct served_model *model,
                         uint32_t context_tokens, struct arena *arena, struct failure *failure)
 {
-    const char *field = is_chat(completion) ? "messages" : "prompt";
+    const char *field = completion->prompt_field;
     completion->prompt_count = is_chat(completion) ? 1 : completion->input_count;
+    if (!check_names(&completion->chat, failure) || !check_tools(completion, model, failure) ||
+        !check_bookmark(completion, failure))
+        return false;
     struct prompt *prompts = arena_alloc(arena, completion->prompt_count, sizeof *prompts);
     if (!prompts)
         return failure_no_memory(failure);
@@ -89,7 +169,9 @@ bool completion_prepare(struct completion *completion, const struct served_model
     }
     if (is_chat(completion))
         completion->lineage = trace_lineage(&completion->chat, &prompts[0]);
-    return true;
+    completion->toolbox = open_toolbox(completion, model);
+    completion->request.report_progress &= completion->stream;
+    return constrain(completion, model, arena, failure);
 }
 
 const struct prompt *completion_prompt(const struct completion *completion, uint32_t choice)
@@ -138,6 +220,9 @@ struct reply completion_reply(const struct completion *completion, uint32_t choi
         .place = is_chat(completion) ? first_place(&completion->chat, prompt) : REPLY_CONTENT,
         .stops = completion->stops,
         .stop_count = completion->stop_count,
+        .toolbox = completion->toolbox,
+        .single_call = completion->demands.single_call,
+        .streamed = completion->stream,
     };
 }
 
@@ -164,19 +249,48 @@ static bool extend_raw_input(struct prompt *prompt, const struct completion *com
     return true;
 }
 
+/* The reply's calls as the client will send them back. `documents` comes to own the arguments. */
+static struct tool_call *echo_calls(const struct reply *reply, json_t *documents,
+                                    struct arena *arena)
+{
+    struct tool_call *calls = arena_alloc(arena, reply->call_count, sizeof *calls);
+    size_t held_bytes = 0;
+    for (size_t i = 0; calls && i < reply->part_count; i++) {
+        const struct reply_part *part = &reply->parts[i];
+        if (part->kind != PART_CALL)
+            continue;
+        struct failure failure;
+        json_t *arguments = document_parse(reply_part_text(reply, part), &held_bytes, &failure);
+        if (json_array_append_new(documents, arguments) != 0)
+            return NULL;
+        calls[part->call_index] =
+            (struct tool_call){.name = text_of(part->name), .arguments = arguments};
+    }
+    return calls;
+}
+
+static bool predict_chat(struct chat *next, enum purpose purpose, const struct chat *chat,
+                         const struct reply *reply, json_t *documents, struct arena *arena)
+{
+    if (purpose == PURPOSE_DELIVERED)
+        return reply->call_count == 0 && ahead_continuation(next, chat, reply, arena);
+    const struct tool_call *calls = echo_calls(reply, documents, arena);
+    return calls && ahead_next_turn(next, chat, reply, calls, arena);
+}
+
 static bool extend_chat(struct prompt *prompt, struct request *request, const struct chat *chat,
                         const struct reply *reply, const struct prompter *prompter,
                         struct arena *arena)
 {
     struct chat next;
     struct error error;
-    bool predicted = request->purpose == PURPOSE_DELIVERED
-                         ? ahead_continuation(&next, chat, reply, arena)
-                         : ahead_next_turn(&next, chat, reply, arena);
-    if (!predicted || !prompt_from_chat(prompt, prompter, &next, arena, &error))
-        return false;
-    request->lineage = trace_lineage(&next, prompt);
-    return true;
+    json_t *documents = json_array();
+    bool made = predict_chat(&next, request->purpose, chat, reply, documents, arena) &&
+                prompt_from_chat(prompt, prompter, &next, arena, &error);
+    if (made)
+        request->lineage = trace_lineage(&next, prompt);
+    json_decref(documents);
+    return made;
 }
 
 bool completion_follow_up(struct request *request, enum purpose purpose,
@@ -189,6 +303,7 @@ bool completion_follow_up(struct request *request, enum purpose purpose,
         .steering_count = completion->request.steering_count,
         .steering = completion->request.steering,
         .salt = completion->request.salt,
+        .bookmark = completion->request.bookmark,
     };
     struct prompt prompt = {0};
     bool made;

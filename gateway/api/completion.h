@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gateway/api/failure.h"
+#include "gateway/prompt/demands.h"
 #include "gateway/prompt/reply.h"
 #include "gateway/route/served_model.h"
 
@@ -20,7 +21,9 @@ struct completion {
     const struct raw_input *inputs;
     uint32_t input_count;
     bool add_special_tokens;
+    const char *prompt_field; /* what a refusal of the prompt blames; "messages" at first */
 
+    struct demands demands;
     struct request request; /* all that a worker needs but the prompt */
     uint32_t choices_per_prompt;
     const struct text *stops;
@@ -32,6 +35,7 @@ struct completion {
     const struct prompt *prompts;
     uint32_t prompt_count;
     struct lineage lineage;
+    struct toolbox toolbox;
 };
 
 /* The model's defaults, a random seed and no limit, for a dialect to overwrite. */

@@ -1,15 +1,18 @@
 #include "gateway/api/generation.h"
 
 #include <sodium.h>
+#include <stdio.h>
 #include <stdlib.h>
+
+#include "common/clock.h"
 
 /* Drives one choice. */
 struct runner {
     struct generation *generation;
     struct choice *choice;
     struct job job;
-    size_t told_reasoning_bytes;
-    size_t told_content_bytes;
+    size_t told_parts; /* whose end was told */
+    size_t told_bytes; /* of the next one */
     size_t character_count;
 };
 
@@ -32,40 +35,59 @@ static void on_stranded(void *context, const char *cause)
     fail(runner->generation, FAILURE_UNAVAILABLE, text_of(cause));
 }
 
-static struct text take_untold(const struct buffer *text, size_t *told_bytes)
+static void tell_part(struct runner *runner, enum update_kind kind, struct text text)
 {
-    size_t start = *told_bytes;
-    *told_bytes = text->length;
-    return start < text->length ? (struct text){text->bytes + start, text->length - start}
-                                : (struct text){0};
+    struct update update = {
+        .kind = kind,
+        .choice = runner->choice,
+        .part = &runner->choice->reply.parts[runner->told_parts],
+        .part_index = runner->told_parts,
+        .text = text,
+    };
+    tell(runner->generation, update);
 }
 
-static void tell_text(struct runner *runner)
+/* The end of the last part can wait, so that it is told with the outcome. */
+static void tell_parts(struct runner *runner, bool with_last_end)
 {
-    struct choice *choice = runner->choice;
-    struct update update = {
-        .kind = UPDATE_TEXT,
-        .choice = choice,
-        .reasoning = take_untold(&choice->reply.reasoning, &runner->told_reasoning_bytes),
-        .content = take_untold(&choice->reply.content, &runner->told_content_bytes),
-    };
-    if (runner->generation->answer.completion->stream &&
-        (update.reasoning.bytes || update.content.bytes)) {
-        tell(runner->generation, update);
-        choice->score_count = 0;
+    const struct reply *reply = &runner->choice->reply;
+    for (; reply->streamed && runner->told_parts < reply->part_count; runner->told_parts++) {
+        const struct reply_part *part = &reply->parts[runner->told_parts];
+        struct text text = reply_part_text(reply, part);
+        size_t told_bytes = runner->told_bytes;
+        if (told_bytes == 0)
+            tell_part(runner, UPDATE_PART_BEGIN, (struct text){0});
+        if (told_bytes < text.length) {
+            tell_part(runner, UPDATE_PART_TEXT,
+                      (struct text){text.bytes + told_bytes, text.length - told_bytes});
+            runner->choice->score_count = 0;
+        }
+        runner->told_bytes = text.length;
+        if (!part->ended || (!with_last_end && runner->told_parts + 1 == reply->part_count))
+            return;
+        runner->told_bytes = 0;
+        tell_part(runner, UPDATE_PART_END, (struct text){0});
     }
+}
+
+static enum outcome settle_outcome(const struct reply *reply, enum outcome outcome)
+{
+    if (reply->stop)
+        return OUTCOME_STOP_STRING;
+    return outcome == OUTCOME_STOP_TOKEN && reply->call_count > 0 ? OUTCOME_TOOL_CALLS : outcome;
 }
 
 static void end_choice(struct runner *runner, enum outcome outcome)
 {
     struct generation *generation = runner->generation;
     struct choice *choice = runner->choice;
-    if (!reply_finish(&choice->reply)) {
+    if (!reply_finish(&choice->reply, outcome == OUTCOME_LENGTH)) {
         on_stranded(runner, "out of memory");
         return;
     }
-    tell_text(runner);
-    choice->outcome = choice->reply.stop ? OUTCOME_STOP_STRING : outcome;
+    tell_parts(runner, false);
+    choice->outcome = settle_outcome(&choice->reply, outcome);
+    tell_parts(runner, true);
     generation->answer.open_count--;
     tell(generation, (struct update){.kind = UPDATE_CHOICE_END, .choice = choice});
     if (generation->answer.open_count == 0)
@@ -91,6 +113,12 @@ static bool add_score(struct runner *runner, const struct request_event *event, 
     return true;
 }
 
+static void end_early(struct runner *runner)
+{
+    router_cancel(runner->generation->router, &runner->job);
+    end_choice(runner, OUTCOME_STOP_TOKEN);
+}
+
 static void on_token(struct runner *runner, const struct request_event *event)
 {
     struct choice *choice = runner->choice;
@@ -107,32 +135,53 @@ static void on_token(struct runner *runner, const struct request_event *event)
     choice->token_count++;
     choice->reasoning_tokens += was_reasoning || reply_is_reasoning(&choice->reply);
 
-    if (choice->reply.stop) {
-        router_cancel(runner->generation->router, &runner->job);
-        end_choice(runner, OUTCOME_STOP_STRING);
-    } else {
-        tell_text(runner);
-    }
+    if (choice->reply.over)
+        end_early(runner);
+    else
+        tell_parts(runner, true);
 }
 
-static void on_started(struct choice *choice, const struct cache_report *report)
+static void on_progress(struct runner *runner, uint32_t position)
 {
-    /* A job that is sent again with part of its reply reports on more than the prompt. */
-    if (choice->token_count == 0)
-        choice->cache = *report;
-    else
+    /* A job that is sent again with part of its reply reads more than the prompt. */
+    struct choice *choice = runner->choice;
+    choice->position = position;
+    if (runner->job.request.report_progress && choice->token_count == 0)
+        tell(runner->generation, (struct update){.kind = UPDATE_PROGRESS, .choice = choice});
+}
+
+static void on_started(struct runner *runner, const struct cache_report *report)
+{
+    struct choice *choice = runner->choice;
+    if (choice->token_count > 0) {
         choice->cache.exact &= report->exact;
+        return;
+    }
+    choice->cache = *report;
+    choice->started_ms = clock_now_ms();
+    on_progress(runner, report->reused_tokens);
+}
+
+static void on_finished(struct runner *runner, const struct request_event *event)
+{
+    struct answer *answer = &runner->generation->answer;
+    if (event->failure.length > 0)
+        snprintf(answer->bookmark_failure, sizeof answer->bookmark_failure, "%.*s",
+                 (int)event->failure.length, event->failure.bytes);
+    end_choice(runner, event->reason == FINISH_LENGTH ? OUTCOME_LENGTH : OUTCOME_STOP_TOKEN);
 }
 
 static void on_event(void *context, const struct request_event *event)
 {
     struct runner *runner = context;
     if (event->kind == EVENT_STARTED)
-        on_started(runner->choice, &event->cache);
+        on_started(runner, &event->cache);
+    else if (event->kind == EVENT_PROGRESS)
+        on_progress(runner, event->position);
     else if (event->kind == EVENT_TOKEN)
         on_token(runner, event);
     else if (event->kind == EVENT_FINISHED)
-        end_choice(runner, event->reason == FINISH_LENGTH ? OUTCOME_LENGTH : OUTCOME_STOP_TOKEN);
+        on_finished(runner, event);
     else if (event->kind == EVENT_FAILED)
         fail(runner->generation, event->request_at_fault ? FAILURE_INVALID : FAILURE_INTERNAL,
              event->failure);

@@ -8,7 +8,7 @@
 struct generation {
     struct router *router;
     /* May pause. Nothing runs any more after END or FAILURE, and the generation must outlive the
-     * call. A completion that is not streamed gets no TEXT. */
+     * call. A completion that is not streamed gets no PROGRESS and no PART_ updates. */
     void (*on_update)(void *context, const struct update *update);
     void *context;
 

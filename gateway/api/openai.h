@@ -1,16 +1,12 @@
-/* What OpenAI's Chat Completions and Completions dialects share. */
+/* What OpenAI's Chat Completions and Completions dialects share: their options, and the envelopes
+ * of their answers, chunks and errors. */
 #pragma once
 
 #include "gateway/api/dialect.h"
 
 #define OPENAI_KEEP_ALIVE ": keep-alive\n\n"
 
-/* Sampling, stops, streaming, and the cache and steering fields. */
-bool openai_parse_options(struct completion *completion, const struct param *body);
-/* Fails if the field is there and is not false or empty. */
-bool openai_refuse_field(const struct param *body, const char *key);
-
-/* How a dialect names its objects. */
+/* How a dialect names its objects, and what it puts in a choice. */
 struct openai_form {
     const char *id_prefix;
     const char *answer_type;
@@ -22,8 +18,17 @@ struct openai_form {
                            const struct choice *choice);
 };
 
-void openai_write_answer(struct buffer *out, const struct openai_form *form,
-                         const struct answer *answer);
-void openai_write_update(struct buffer *out, const struct openai_form *form,
-                         const struct answer *answer, const struct update *update);
+/* The dialect state of both. */
+struct openai_state {
+    const struct openai_form *form;
+    bool role_sent[MAX_CHOICES]; /* SDKs concatenate a role that is sent twice */
+};
+
+/* Reads all that the two take alike, and has the answer written in `form`. */
+bool openai_parse_options(struct completion *completion, const struct param *body,
+                          const struct openai_form *form);
+
+void openai_write_answer(struct buffer *out, const struct answer *answer);
+void openai_write_update(struct buffer *out, const struct answer *answer,
+                         const struct update *update);
 int openai_write_failure(struct buffer *out, const struct failure *failure);

@@ -1,21 +1,11 @@
 /* POST /v1/chat/completions */
+#include "gateway/api/fields.h"
 #include "gateway/api/openai.h"
 #include "gateway/api/openai_messages.h"
 #include "gateway/api/writer.h"
 
-struct chat_stream {
-    bool role_sent[MAX_CHOICES]; /* SDKs concatenate a role that is sent twice */
-};
-
 static bool refuse_unsupported(const struct param *body)
 {
-    static const char *const budgets[] = {"thinking_token_budget", "thinking_budget_tokens",
-                                          "reasoning_budget_tokens"};
-    for (size_t i = 0; i < COUNT_OF(budgets); i++) {
-        bool unlimited = json_number_value(param_member(body, budgets[i]).json) < 0;
-        if (!unlimited && !openai_refuse_field(body, budgets[i]))
-            return false;
-    }
     struct param modalities = param_member(body, "modalities");
     if (!param_array(modalities, SIZE_MAX))
         return false;
@@ -23,20 +13,38 @@ static bool refuse_unsupported(const struct param *body)
         if (!param_is(param_item(&modalities, i), "text"))
             return param_refuse(modalities, "only \"text\" is supported");
     }
-    return openai_refuse_field(body, "audio") && openai_refuse_field(body, "web_search_options");
+    return fields_refuse(body, "audio") && fields_refuse(body, "web_search_options");
 }
 
-static bool parse(struct completion *completion, const struct param *body)
+static bool parse_tool_choice(struct completion *completion, struct param choice)
 {
-    struct request *request = &completion->request;
-    struct param top = param_member(body, "top_logprobs");
-    if (!openai_parse_chat(&completion->chat, body) || !openai_parse_options(completion, body) ||
-        !refuse_unsupported(body) ||
-        !param_bool(param_member(body, "logprobs"), &request->logprobs) ||
-        !param_count(top, 0, MAX_TOP_LOGPROBS, &request->top_logprobs))
+    static const char *const modes[] = {[TOOL_CHOICE_AUTO] = "auto",
+                                        [TOOL_CHOICE_NONE] = "none",
+                                        [TOOL_CHOICE_REQUIRED] = "required"};
+    if (!choice.json)
+        return true;
+    for (enum tool_choice mode = 0; mode < COUNT_OF(modes); mode++) {
+        if (param_is(choice, modes[mode])) {
+            completion->demands.tool_choice = mode;
+            return true;
+        }
+    }
+    struct param function = param_member(&choice, "function");
+    struct param named = param_member(&function, "name");
+    struct text name = {0};
+    if (!function.json)
+        return param_refuse(choice, "must be \"auto\", \"none\", \"required\" or a function");
+    return param_require(named) && param_text(named, &name) &&
+           fields_choose_tool(completion, name, named);
+}
+
+static bool parse_calling(struct completion *completion, const struct param *body)
+{
+    bool parallel = true;
+    if (!param_bool(param_member(body, "parallel_tool_calls"), &parallel))
         return false;
-    return request->logprobs || request->top_logprobs == 0 ||
-           param_refuse(top, "needs logprobs: true");
+    completion->demands.single_call = !parallel;
+    return parse_tool_choice(completion, param_member(body, "tool_choice"));
 }
 
 static void write_token(struct buffer *out, const struct served_model *model, uint32_t token,
@@ -78,28 +86,73 @@ static void write_logprobs(struct buffer *out, const struct answer *answer,
     write_object_end(out);
 }
 
-static void write_message(struct buffer *out, const struct reply *reply)
+/* A stream names a call once, and then only adds to its arguments. */
+static void write_call(struct buffer *out, const struct answer *answer, const struct choice *choice,
+                       size_t part_index, const struct update *update)
 {
-    write_object(out, "message");
-    write_string(out, "role", "assistant");
-    write_text(out, "content", buffer_text(&reply->content));
-    if (reply->reasoning.length > 0)
-        write_text(out, "reasoning_content", buffer_text(&reply->reasoning));
+    const struct reply_part *part = &choice->reply.parts[part_index];
+    bool named = !update || update->kind == UPDATE_PART_BEGIN;
+    write_object(out, NULL);
+    if (update)
+        write_count(out, "index", part->call_index);
+    if (named) {
+        char id[PART_ID_BYTES];
+        answer_part_id(id, "call_", answer, choice, part_index);
+        write_string(out, "id", id);
+        write_string(out, "type", "function");
+    }
+    write_object(out, "function");
+    if (named)
+        write_string(out, "name", part->name);
+    if (update)
+        write_text(out, "arguments", named ? text_of("") : update->text);
+    else
+        write_text(out, "arguments", reply_part_text(&choice->reply, part));
+    write_object_end(out);
     write_object_end(out);
 }
 
-static void write_delta(struct buffer *out, struct chat_stream *stream, const struct update *update)
+static void write_message(struct buffer *out, const struct answer *answer,
+                          const struct choice *choice)
 {
-    bool *role_sent = &stream->role_sent[update->choice->index];
+    const struct reply *reply = &choice->reply;
+    write_object(out, "message");
+    write_string(out, "role", "assistant");
+    if (reply->content.length == 0 && reply->call_count > 0)
+        write_null(out, "content");
+    else
+        write_text(out, "content", buffer_text(&reply->content));
+    if (reply->reasoning.length > 0)
+        write_text(out, "reasoning_content", buffer_text(&reply->reasoning));
+    if (reply->call_count > 0) {
+        write_array(out, "tool_calls");
+        for (size_t i = 0; i < reply->part_count; i++) {
+            if (reply->parts[i].kind == PART_CALL)
+                write_call(out, answer, choice, i, NULL);
+        }
+        write_array_end(out);
+    }
+    write_object_end(out);
+}
+
+static void write_delta(struct buffer *out, const struct answer *answer,
+                        const struct update *update)
+{
+    struct openai_state *state = answer->dialect_state;
+    bool *role_sent = &state->role_sent[update->choice->index];
+    const struct reply_part *part = update->part;
     write_object(out, "delta");
     if (!*role_sent)
         write_string(out, "role", "assistant");
-    if (update->reasoning.bytes)
-        write_text(out, "reasoning_content", update->reasoning);
-    if (update->content.bytes)
-        write_text(out, "content", update->content);
-    else if (!*role_sent && !update->reasoning.bytes)
+    if (part && part->kind == PART_CALL) {
+        write_array(out, "tool_calls");
+        write_call(out, answer, update->choice, update->part_index, update);
+        write_array_end(out);
+    } else if (part) {
+        write_text(out, part->kind == PART_CONTENT ? "content" : "reasoning_content", update->text);
+    } else if (!*role_sent) {
         write_string(out, "content", "");
+    }
     write_object_end(out);
     *role_sent = true;
 }
@@ -108,30 +161,33 @@ static void write_content(struct buffer *out, const struct answer *answer,
                           const struct choice *choice, const struct update *update)
 {
     if (update)
-        write_delta(out, answer->dialect_state, update);
+        write_delta(out, answer, update);
     else
-        write_message(out, &choice->reply);
+        write_message(out, answer, choice);
 }
 
 static const struct openai_form FORM = {"chatcmpl-", "chat.completion", "chat.completion.chunk",
                                         write_content, write_logprobs};
 
-static void write_answer(struct buffer *out, const struct answer *answer)
+static bool parse(struct completion *completion, const struct param *body)
 {
-    openai_write_answer(out, &FORM, answer);
-}
-
-static void write_update(struct buffer *out, const struct answer *answer,
-                         const struct update *update)
-{
-    openai_write_update(out, &FORM, answer, update);
+    struct request *request = &completion->request;
+    struct param top = param_member(body, "top_logprobs");
+    if (!openai_parse_chat(&completion->chat, body) ||
+        !openai_parse_options(completion, body, &FORM) || !parse_calling(completion, body) ||
+        !refuse_unsupported(body) ||
+        !param_bool(param_member(body, "logprobs"), &request->logprobs) ||
+        !param_count(top, 0, MAX_TOP_LOGPROBS, &request->top_logprobs))
+        return false;
+    return request->logprobs || request->top_logprobs == 0 ||
+           param_refuse(top, "needs logprobs: true");
 }
 
 const struct dialect OPENAI_CHAT = {
     .parse = parse,
-    .write_answer = write_answer,
-    .write_update = write_update,
+    .write_answer = openai_write_answer,
+    .write_update = openai_write_update,
     .write_failure = openai_write_failure,
     .keep_alive = OPENAI_KEEP_ALIVE,
-    .state_bytes = sizeof(struct chat_stream),
+    .state_bytes = sizeof(struct openai_state),
 };

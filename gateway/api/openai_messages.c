@@ -1,6 +1,6 @@
 #include "gateway/api/openai_messages.h"
 
-#include "gateway/api/openai.h"
+#include "gateway/api/fields.h"
 
 enum { MAX_MESSAGES = 100000 };
 
@@ -57,31 +57,8 @@ static bool parse_content(struct text *content, struct param value)
     return parsed;
 }
 
-/* Templates want an object. A model may have written something else, which history must keep. */
-static bool parse_arguments(json_t **arguments, struct param value)
-{
-    struct text source = {0};
-    *arguments = value.json;
-    if (json_is_object(value.json))
-        return true;
-    if (!param_text(value, &source))
-        return false;
-
-    struct failure failure = {0};
-    json_t *parsed = source.length > 0
-                         ? document_parse(source, &value.reading->document_bytes, &failure)
-                         : json_object();
-    if (!parsed && source.length > 0 && failure.kind == FAILURE_INVALID)
-        return true;
-    if (failure.kind == FAILURE_TOO_LARGE)
-        return param_refuse(value, "%s", failure.message);
-    if (json_is_object(parsed))
-        *arguments = parsed;
-    return param_keep(value, parsed);
-}
-
-/* Reads `function` and its name from a tool or a call. */
-static bool parse_function(struct param *function, struct text *name, const struct param *holder)
+/* Finds `function` in a tool or a call. */
+static bool find_function(struct param *function, const struct param *holder)
 {
     struct param type = param_member(holder, "type");
     *function = param_member(holder, "function");
@@ -89,9 +66,7 @@ static bool parse_function(struct param *function, struct text *name, const stru
         return false;
     if (type.json && !param_is(type, "function"))
         return param_refuse(type, "must be \"function\"");
-    return param_require(*function) && param_object(*function) &&
-           param_require(param_member(function, "name")) &&
-           param_text(param_member(function, "name"), name);
+    return param_require(*function) && param_object(*function);
 }
 
 static bool parse_tool_calls(struct chat_message *message, struct param list)
@@ -106,9 +81,10 @@ static bool parse_tool_calls(struct chat_message *message, struct param list)
     for (size_t i = 0; i < count; i++) {
         struct param item = param_item(&list, i);
         struct param function;
-        if (!parse_function(&function, &calls[i].name, &item) ||
+        if (!find_function(&function, &item) || !param_require(param_member(&function, "name")) ||
+            !param_text(param_member(&function, "name"), &calls[i].name) ||
             !param_text(param_member(&item, "id"), &calls[i].id) ||
-            !parse_arguments(&calls[i].arguments, param_member(&function, "arguments")))
+            !fields_parse_arguments(&calls[i].arguments, param_member(&function, "arguments")))
             return false;
     }
     message->tool_calls = calls;
@@ -125,7 +101,7 @@ static bool parse_message(struct chat_message *message, struct param item)
         !param_text(param_member(&item, "name"), &message->name) ||
         !param_text(param_member(&item, "tool_call_id"), &message->tool_call_id) ||
         !parse_tool_calls(message, param_member(&item, "tool_calls")) ||
-        !openai_refuse_field(&item, "function_call") || !openai_refuse_field(&item, "audio"))
+        !fields_refuse(&item, "function_call") || !fields_refuse(&item, "audio"))
         return false;
     if (message->role != ROLE_ASSISTANT)
         return param_require(content);
@@ -155,50 +131,23 @@ static bool parse_messages(struct chat *chat, struct param list)
     return true;
 }
 
-static bool parse_tools(struct chat *chat, const struct param *body)
+static bool parse_tools(struct chat *chat, struct param list)
 {
-    struct param tools = param_member(body, "tools");
-    struct param choice = param_member(body, "tool_choice");
-    if (!param_array(tools, SIZE_MAX))
+    size_t count = json_array_size(list.json);
+    struct tool *tools = param_alloc(list, count, sizeof *tools);
+    if (!tools || !param_array(list, SIZE_MAX))
         return false;
-    for (size_t i = 0; i < json_array_size(tools.json); i++) {
-        struct param tool = param_item(&tools, i);
+    for (size_t i = 0; i < count; i++) {
+        struct param item = param_item(&list, i);
         struct param function;
-        if (!parse_function(&function, &(struct text){0}, &tool) ||
-            !param_object(param_member(&function, "parameters")))
+        if (!find_function(&function, &item) ||
+            !fields_parse_tool(&tools[i], &function, "parameters"))
             return false;
+        tools[i].definition = item.json;
     }
-    if (choice.json && !param_is(choice, "auto") && !param_is(choice, "none"))
-        return param_refuse(choice, "must be \"auto\" or \"none\": a call cannot be forced");
-    if (json_array_size(tools.json) > 0 && !param_is(choice, "none"))
-        chat->tools = tools.json;
-    return openai_refuse_field(body, "functions");
-}
-
-static bool parse_variables(struct chat *chat, const struct param *body)
-{
-    static const char *const efforts[] = {"none", "minimal", "low", "medium",
-                                          "high", "xhigh",   "max"};
-    struct param variables = param_member(body, "chat_template_kwargs");
-    struct param thinking = param_member(&variables, "enable_thinking");
-    struct param effort = param_member(body, "reasoning_effort");
-    if (!param_object(variables) || !param_bool(thinking, &(bool){false}))
-        return false;
-    chat->variables = variables.json;
-
-    bool known = !effort.json;
-    for (size_t i = 0; i < COUNT_OF(efforts); i++)
-        known |= param_is(effort, efforts[i]);
-    if (!known)
-        return param_refuse(effort, "must be none, minimal, low, medium, high, xhigh or max");
-    if (!effort.json || thinking.json)
-        return true;
-
-    if (!chat->variables && !param_keep(effort, chat->variables = json_object()))
-        return false;
-    json_t *enabled = json_boolean(!param_is(effort, "none"));
-    return json_object_set_new(chat->variables, "enable_thinking", enabled) == 0 ||
-           failure_no_memory(body->reading->failure);
+    chat->tools = tools;
+    chat->tool_count = count;
+    return true;
 }
 
 static bool parse_ending(struct chat *chat, const struct param *body)
@@ -230,7 +179,9 @@ static bool parse_ending(struct chat *chat, const struct param *body)
 
 bool openai_parse_chat(struct chat *chat, const struct param *body)
 {
-    return parse_messages(chat, param_member(body, "messages")) && parse_tools(chat, body) &&
-           parse_variables(chat, body) && parse_ending(chat, body) &&
-           openai_refuse_field(body, "chat_template");
+    return parse_messages(chat, param_member(body, "messages")) &&
+           parse_tools(chat, param_member(body, "tools")) && fields_parse_variables(chat, body) &&
+           fields_parse_effort(chat, param_member(body, "reasoning_effort")) &&
+           parse_ending(chat, body) && fields_refuse(body, "functions") &&
+           fields_refuse(body, "chat_template");
 }

@@ -1,4 +1,5 @@
 /* POST /v1/completions */
+#include "gateway/api/fields.h"
 #include "gateway/api/openai.h"
 #include "gateway/api/writer.h"
 
@@ -38,20 +39,6 @@ static bool parse_logprobs(struct request *request, struct param value)
         return param_bool(value, &request->logprobs);
     request->logprobs = value.json != NULL;
     return param_count(value, 0, MAX_TOP_LOGPROBS, &request->top_logprobs);
-}
-
-static bool parse(struct completion *completion, const struct param *body)
-{
-    completion->request.max_tokens = DEFAULT_MAX_TOKENS;
-    if (!openai_parse_options(completion, body))
-        return false;
-    struct param best_of = param_member(body, "best_of");
-    if (best_of.json && json_number_value(best_of.json) != completion->choices_per_prompt)
-        return param_refuse(best_of, "is not supported, unless it equals n");
-    return parse_inputs(completion, param_member(body, "prompt")) &&
-           parse_logprobs(&completion->request, param_member(body, "logprobs")) &&
-           param_bool(param_member(body, "add_special_tokens"), &completion->add_special_tokens) &&
-           openai_refuse_field(body, "suffix");
 }
 
 /* Spellings serve as keys here, so those that are not text must not all become U+FFFD. */
@@ -125,28 +112,33 @@ static void write_logprobs(struct buffer *out, const struct answer *answer,
 static void write_content(struct buffer *out, const struct answer *answer UNUSED,
                           const struct choice *choice, const struct update *update)
 {
-    struct text text = update ? update->content : buffer_text(&choice->reply.content);
+    struct text text = update ? update->text : buffer_text(&choice->reply.content);
     write_text(out, "text", text.bytes ? text : text_of(""));
 }
 
 static const struct openai_form FORM = {"cmpl-", "text_completion", "text_completion",
                                         write_content, write_logprobs};
 
-static void write_answer(struct buffer *out, const struct answer *answer)
+static bool parse(struct completion *completion, const struct param *body)
 {
-    openai_write_answer(out, &FORM, answer);
-}
-
-static void write_update(struct buffer *out, const struct answer *answer,
-                         const struct update *update)
-{
-    openai_write_update(out, &FORM, answer, update);
+    completion->prompt_field = "prompt";
+    completion->request.max_tokens = DEFAULT_MAX_TOKENS;
+    if (!openai_parse_options(completion, body, &FORM))
+        return false;
+    struct param best_of = param_member(body, "best_of");
+    if (best_of.json && json_number_value(best_of.json) != completion->choices_per_prompt)
+        return param_refuse(best_of, "is not supported, unless it equals n");
+    return parse_inputs(completion, param_member(body, "prompt")) &&
+           parse_logprobs(&completion->request, param_member(body, "logprobs")) &&
+           param_bool(param_member(body, "add_special_tokens"), &completion->add_special_tokens) &&
+           fields_refuse(body, "suffix");
 }
 
 const struct dialect OPENAI_TEXT = {
     .parse = parse,
-    .write_answer = write_answer,
-    .write_update = write_update,
+    .write_answer = openai_write_answer,
+    .write_update = openai_write_update,
     .write_failure = openai_write_failure,
     .keep_alive = OPENAI_KEEP_ALIVE,
+    .state_bytes = sizeof(struct openai_state),
 };

@@ -75,6 +75,12 @@ void write_string(struct buffer *out, const char *key, const char *string)
     write_text(out, key, string ? text_of(string) : (struct text){0});
 }
 
+void write_json(struct buffer *out, const char *key, struct text json)
+{
+    begin_value(out, key);
+    buffer_append(out, json.bytes, json.length);
+}
+
 void write_null(struct buffer *out, const char *key)
 {
     write_literal(out, key, "null");

@@ -18,6 +18,8 @@ void write_key(struct buffer *out, struct text key);
 /* Absent text and a NULL string are null. What is not UTF-8 becomes U+FFFD. */
 void write_text(struct buffer *out, const char *key, struct text text);
 void write_string(struct buffer *out, const char *key, const char *string);
+/* The text is one whole JSON value already. */
+void write_json(struct buffer *out, const char *key, struct text json);
 void write_null(struct buffer *out, const char *key);
 void write_bool(struct buffer *out, const char *key, bool value);
 void write_count(struct buffer *out, const char *key, uint64_t count);

@@ -7,8 +7,18 @@
 
 enum role { ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL };
 
+struct tool {
+    struct text name;
+    struct text description; /* may be absent */
+    json_t *parameters;      /* a JSON Schema, or NULL */
+    bool strict;             /* a call of it must fit the schema */
+    /* What the template is shown, if the client spoke the templates' own form, which is OpenAI's.
+     * Otherwise NULL, and that form is made from the first three fields. */
+    json_t *definition;
+};
+
 struct tool_call {
-    struct text id;
+    struct text id; /* may be absent */
     struct text name;
     json_t *arguments; /* an object; or the client's string, if that held no object */
 };
@@ -32,15 +42,47 @@ enum chat_ending {
     ENDING_AWAIT_TOOL, /* likewise for a tool result */
 };
 
+enum thinking { THINKING_DEFAULT, THINKING_ON, THINKING_OFF };
+
+enum effort {
+    EFFORT_DEFAULT,
+    EFFORT_MINIMAL,
+    EFFORT_LOW,
+    EFFORT_MEDIUM,
+    EFFORT_HIGH,
+    EFFORT_XHIGH,
+    EFFORT_MAX,
+    EFFORT_COUNT,
+};
+
+static const char *const EFFORT_NAMES[EFFORT_COUNT] = {
+    [EFFORT_MINIMAL] = "minimal", [EFFORT_LOW] = "low",     [EFFORT_MEDIUM] = "medium",
+    [EFFORT_HIGH] = "high",       [EFFORT_XHIGH] = "xhigh", [EFFORT_MAX] = "max",
+};
+
 struct chat {
     const struct chat_message *messages;
     size_t message_count;
-    json_t *tools;     /* an array in OpenAI's form, or NULL */
-    json_t *variables; /* an object of further template variables, or NULL */
+    const struct tool *tools;
+    size_t tool_count;
+    enum thinking thinking;
+    enum effort effort; /* the template gets the nearest that it knows */
+    json_t *variables;  /* an object, or NULL; they outrank `thinking` and `effort` */
     enum chat_ending ending;
 };
 
 static inline bool chat_awaits(const struct chat *chat)
 {
     return chat->ending == ENDING_AWAIT_USER || chat->ending == ENDING_AWAIT_TOOL;
+}
+
+/* NULL if none has the name. */
+static inline const struct tool *tools_find(const struct tool *tools, size_t count,
+                                            struct text name)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (text_equals(tools[i].name, name))
+            return &tools[i];
+    }
+    return NULL;
 }

@@ -4,6 +4,8 @@
 
 #include <stdlib.h>
 
+#include "gateway/prompt/probe.h"
+#include "gateway/prompt/reply.h"
 #include "gateway/prompt/tokenizer.h"
 #include "gateway/prompt/turns.h"
 
@@ -43,7 +45,7 @@ static bool load_template(struct prompter *prompter, struct text source, struct 
         .bos_token = token_text(vocabulary, vocabulary->bos_token),
         .eos_token = token_text(vocabulary, vocabulary->eos_token),
     };
-    return prompter->template && chat_format_probe(&prompter->format, error);
+    return prompter->template && probe_format(&prompter->format, source, error);
 }
 
 static bool build(struct prompter *prompter, struct text override, struct error *error)
@@ -81,6 +83,36 @@ void prompter_destroy(struct prompter *prompter)
     template_destroy(prompter->template);
     tokenizer_destroy(prompter->tokenizer);
     free(prompter);
+}
+
+bool prompter_check_tools(const struct prompter *prompter, struct error *error)
+{
+    if (!prompter->template) {
+        *error = prompter->template_error;
+        return false;
+    }
+    if (prompter->format.shows_tools && prompter->format.call_form != CALL_FORM_NONE)
+        return true;
+    return error_input(error,
+                       "the model's chat template %s; send no tools, or serve another "
+                       "template with --chat-template",
+                       prompter->format.shows_tools
+                           ? "spells calls in a form that dogear cannot read"
+                           : "does not show tools to the model");
+}
+
+enum call_form prompter_call_form(const struct prompter *prompter)
+{
+    return prompter->format.call_form;
+}
+
+uint32_t prompter_call_opener(const struct prompter *prompter)
+{
+    const struct passage whole = {strlen(CALL_OPENER), TRUST_MODEL};
+    const struct marked_text input = {text_of(CALL_OPENER), &whole, 1};
+    struct added_match match =
+        added_tokens_find(tokenizer_added_tokens(prompter->tokenizer), &input, 0, 1);
+    return match.end == whole.end ? match.token : TOKEN_NONE;
 }
 
 bool prompt_check_template(struct text chat_template, struct error *error)
@@ -171,9 +203,9 @@ static bool ends_in_reasoning(const struct job *job)
         from = job->starts[count - 1];
 
     for (size_t at = text.length; at-- > from;) {
-        if (starts_with_at(text, at, "</think>"))
+        if (starts_with_at(text, at, REASONING_CLOSER))
             return false;
-        if (starts_with_at(text, at, "<think>"))
+        if (starts_with_at(text, at, REASONING_OPENER))
             return true;
     }
     return false;

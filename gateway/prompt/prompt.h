@@ -1,6 +1,7 @@
 /* From a conversation or raw text to the tokens that a worker reads. */
 #pragma once
 
+#include "gateway/prompt/call_form.h"
 #include "gateway/prompt/chat.h"
 #include "proto/message.h"
 
@@ -22,6 +23,12 @@ struct prompt {
 struct prompter *prompter_create(const struct model_card *card, struct text chat_template,
                                  struct error *error);
 void prompter_destroy(struct prompter *prompter);
+
+/* Whether the template shows tools, and spells calls in a form that can be read. */
+bool prompter_check_tools(const struct prompter *prompter, struct error *error);
+enum call_form prompter_call_form(const struct prompter *prompter);
+/* TOKEN_NONE unless CALL_OPENER is one token. */
+uint32_t prompter_call_opener(const struct prompter *prompter);
 
 /* Only the template's own text can yield control tokens. The result lives in `arena`. */
 bool prompt_from_chat(struct prompt *prompt, const struct prompter *prompter,

@@ -46,6 +46,12 @@ static struct value describe_arguments(const struct renderer *renderer, json_t *
     return value_dict(wrapper);
 }
 
+/* Some templates fail without an id, and some want it to have nine letters and digits. */
+static struct text id_or_default(struct text id)
+{
+    return id.bytes ? id : text_of("call00000");
+}
+
 static struct value describe_call(const struct renderer *renderer, const struct tool_call *call,
                                   uint32_t origin)
 {
@@ -55,7 +61,7 @@ static struct value describe_call(const struct renderer *renderer, const struct 
     dict_set_named(sandbox, function, "arguments",
                    describe_arguments(renderer, call->arguments, origin));
     struct dict *described = dict_create(sandbox);
-    set_text(sandbox, described, "id", call->id, origin);
+    set_text(sandbox, described, "id", id_or_default(call->id), origin);
     dict_set_named(sandbox, described, "type", literal(sandbox, "function"));
     dict_set_named(sandbox, described, "function", value_dict(function));
     return value_dict(described);
@@ -78,7 +84,8 @@ static struct dict *describe_message(const struct renderer *renderer,
                    value_string(string_borrow(sandbox, message->content, origin)));
     set_text(sandbox, described, "reasoning_content", message->reasoning, origin);
     set_text(sandbox, described, "name", message->name, origin);
-    set_text(sandbox, described, "tool_call_id", message->tool_call_id, origin);
+    if (role == ROLE_TOOL)
+        set_text(sandbox, described, "tool_call_id", id_or_default(message->tool_call_id), origin);
 
     struct list calls = {0};
     for (size_t i = 0; i < message->tool_call_count; i++)
@@ -145,7 +152,11 @@ static void add_message(const struct renderer *renderer, struct transcript *tran
     transcript->past_preamble |= !is_system;
     bool shown =
         transcript->past_preamble ? format->shows_later_system : format->shows_first_system;
-    enum role role = is_system && !shown ? ROLE_USER : message->role;
+    /* As the user's, it would end a tool loop, whose reasoning templates then drop. */
+    bool joins_result = is_system && !shown && index > 0 && transcript->last_role == ROLE_TOOL;
+    enum role role = message->role;
+    if (is_system && !shown)
+        role = joins_result ? ROLE_TOOL : ROLE_USER;
 
     uint32_t origin = index < chat->message_count ? ORIGIN_MESSAGES + index : ORIGIN_UNKNOWN;
     struct dict *described = describe_message(renderer, message, role, origin);
@@ -155,7 +166,7 @@ static void add_message(const struct renderer *renderer, struct transcript *tran
 
     bool crowds_user = role == ROLE_USER && transcript->last_role == ROLE_USER &&
                        (is_system || transcript->last_was_system) && !format->shows_repeated_user;
-    if (index > 0 && (!transcript->past_preamble || crowds_user)) {
+    if (index > 0 && (!transcript->past_preamble || crowds_user || joins_result)) {
         struct value last = list_at(transcript->messages, transcript->messages.count - 1);
         struct string *joined = content_of(sandbox, last.dict);
         string_append_literal(sandbox, joined, "\n\n");
@@ -165,6 +176,56 @@ static void add_message(const struct renderer *renderer, struct transcript *tran
     }
     transcript->last_role = role;
     transcript->last_was_system = is_system;
+}
+
+static struct value describe_tool(struct sandbox *sandbox, const struct tool *tool)
+{
+    if (tool->definition)
+        return value_from_json(sandbox, tool->definition, ORIGIN_TOOLS);
+    struct dict *function = dict_create(sandbox);
+    set_text(sandbox, function, "name", tool->name, ORIGIN_TOOLS);
+    set_text(sandbox, function, "description", tool->description, ORIGIN_TOOLS);
+    if (tool->parameters)
+        dict_set_named(sandbox, function, "parameters",
+                       value_from_json(sandbox, tool->parameters, ORIGIN_TOOLS));
+    struct dict *described = dict_create(sandbox);
+    dict_set_named(sandbox, described, "type", literal(sandbox, "function"));
+    dict_set_named(sandbox, described, "function", value_dict(function));
+    return value_dict(described);
+}
+
+static struct value describe_tools(struct sandbox *sandbox, const struct chat *chat)
+{
+    struct list tools = {0};
+    for (size_t i = 0; i < chat->tool_count; i++)
+        list_append(sandbox, &tools, describe_tool(sandbox, &chat->tools[i]));
+    return tools.count > 0 ? value_list(tools) : VALUE_OF_NONE;
+}
+
+static void set_default(struct sandbox *sandbox, struct dict *dict, const char *name,
+                        struct value value)
+{
+    if (!dict_find(sandbox, dict, literal(sandbox, name)))
+        dict_set_named(sandbox, dict, name, value);
+}
+
+static struct dict *describe_variables(const struct renderer *renderer)
+{
+    struct sandbox *sandbox = renderer->sandbox;
+    const struct chat *chat = renderer->chat;
+    struct dict *variables = json_is_object(chat->variables)
+                                 ? value_from_json(sandbox, chat->variables, ORIGIN_VARIABLES).dict
+                                 : dict_create(sandbox);
+    set_default(sandbox, variables, "documents", VALUE_OF_NONE);
+    if (chat->thinking != THINKING_DEFAULT)
+        set_default(sandbox, variables, "enable_thinking",
+                    value_boolean(chat->thinking == THINKING_ON));
+    enum effort effort = renderer->format->nearest_efforts[chat->effort];
+    if (effort != EFFORT_DEFAULT && chat->thinking != THINKING_OFF)
+        set_default(sandbox, variables, "reasoning_effort", literal(sandbox, EFFORT_NAMES[effort]));
+    set_text(sandbox, variables, "bos_token", renderer->format->bos_token, ORIGIN_TEMPLATE);
+    set_text(sandbox, variables, "eos_token", renderer->format->eos_token, ORIGIN_TEMPLATE);
+    return variables;
 }
 
 /* Also forgets where an earlier rendering put the messages. */
@@ -183,15 +244,8 @@ static struct dict *describe_chat(const struct renderer *renderer)
         add_message(renderer, &transcript, &awaited, chat->message_count);
     }
 
-    struct dict *variables = json_is_object(chat->variables)
-                                 ? value_from_json(sandbox, chat->variables, ORIGIN_VARIABLES).dict
-                                 : dict_create(sandbox);
-    json_t *tools = json_array_size(chat->tools) > 0 ? chat->tools : NULL;
-    if (!dict_find(sandbox, variables, literal(sandbox, "documents")))
-        dict_set_named(sandbox, variables, "documents", VALUE_OF_NONE);
-    set_text(sandbox, variables, "bos_token", renderer->format->bos_token, ORIGIN_TEMPLATE);
-    set_text(sandbox, variables, "eos_token", renderer->format->eos_token, ORIGIN_TEMPLATE);
-    dict_set_named(sandbox, variables, "tools", value_from_json(sandbox, tools, ORIGIN_TOOLS));
+    struct dict *variables = describe_variables(renderer);
+    dict_set_named(sandbox, variables, "tools", describe_tools(sandbox, chat));
     dict_set_named(sandbox, variables, "messages", value_list(transcript.messages));
     return variables;
 }
@@ -295,70 +349,4 @@ bool rendering_make(struct rendering *rendering, const struct chat_format *forma
         return error_input(error, "the chat has no messages");
     struct renderer renderer = {sandbox, format, chat, rendering, CONTINUE_CONTENT};
     return sandbox_run(sandbox, render_chat, &renderer, error);
-}
-
-/* Clears `*shown` unless the template shows a chat of these roles, by initial, in order. */
-static bool probe(const struct chat_format *format, const char *roles, bool *shown,
-                  struct error *error)
-{
-    struct chat_message messages[8];
-    struct chat chat = {.messages = messages, .message_count = strlen(roles)};
-    for (size_t i = 0; i < chat.message_count; i++) {
-        enum role role = roles[i] == 's'   ? ROLE_SYSTEM
-                         : roles[i] == 'u' ? ROLE_USER
-                                           : ROLE_ASSISTANT;
-        messages[i] = (struct chat_message){.role = role, .content = text_of("text")};
-    }
-    struct sandbox sandbox = {0};
-    struct rendering rendering;
-    bool rendered = rendering_make(&rendering, format, &chat, &sandbox, error);
-    *shown &= rendered;
-    for (size_t i = 0; rendered && i < chat.message_count; i++)
-        *shown &= rendering.messages[i].first < rendering.messages[i + 1].first;
-    arena_free(&sandbox.arena);
-    return rendered || error->kind == ERROR_INPUT;
-}
-
-/* Clears `*shown` unless the template shows a call whose arguments are a string. */
-static bool probe_arguments(const struct chat_format *format, bool *shown, struct error *error)
-{
-    static const char marker[] = "unparsed";
-    struct tool_call call = {
-        .id = text_of("call00001"), .name = text_of("text"), .arguments = json_string(marker)};
-    if (!call.arguments)
-        return error_no_memory(error);
-    const struct chat_message messages[] = {
-        {.role = ROLE_USER, .content = text_of("text")},
-        {.role = ROLE_ASSISTANT, .tool_calls = &call, .tool_call_count = 1},
-    };
-    struct chat chat = {
-        .messages = messages, .message_count = COUNT_OF(messages), .ending = ENDING_CLOSED};
-    struct sandbox sandbox = {0};
-    struct rendering rendering;
-    bool rendered = rendering_make(&rendering, format, &chat, &sandbox, error);
-    struct text text = rendered ? string_text(rendering.text) : (struct text){0};
-    *shown &= text.length > 0 && memmem(text.bytes, text.length, marker, strlen(marker));
-    arena_free(&sandbox.arena);
-    json_decref(call.arguments);
-    return rendered || error->kind == ERROR_INPUT;
-}
-
-bool chat_format_probe(struct chat_format *format, struct error *error)
-{
-    format->shows_first_system = true;
-    format->shows_later_system = true;
-    format->shows_repeated_user = true;
-    format->shows_text_arguments = true;
-    const struct chat_format unadapted = *format;
-    if (!probe_arguments(&unadapted, &format->shows_text_arguments, error))
-        return false;
-
-    /* A template that needs tools or variables says nothing by failing without them. */
-    bool shows_plain_chat = true;
-    if (!probe(&unadapted, "u", &shows_plain_chat, error))
-        return false;
-    return !shows_plain_chat || (probe(&unadapted, "su", &format->shows_first_system, error) &&
-                                 probe(&unadapted, "suasu", &format->shows_later_system, error) &&
-                                 probe(&unadapted, "uaus", &format->shows_later_system, error) &&
-                                 probe(&unadapted, "uu", &format->shows_repeated_user, error));
 }

@@ -1,6 +1,7 @@
 /* A chat as its template shows it, with the origin of every byte. */
 #pragma once
 
+#include "gateway/prompt/call_form.h"
 #include "gateway/prompt/chat.h"
 #include "gateway/prompt/template/template.h"
 
@@ -22,6 +23,9 @@ struct chat_format {
     bool shows_later_system; /* in its place */
     bool shows_repeated_user;
     bool shows_text_arguments; /* a call's, where they are not a JSON object */
+    bool shows_tools;
+    enum call_form call_form;
+    enum effort nearest_efforts[EFFORT_COUNT]; /* that it knows, for each that may be asked */
 };
 
 /* Where a message stands. Each offset may be NOWHERE. */
@@ -37,9 +41,6 @@ struct rendering {
     struct whereabouts *messages;
     size_t tools_end;
 };
-
-/* Renders a few small chats to fill in the rest of a format that has its template and tokens. */
-bool chat_format_probe(struct chat_format *format, struct error *error);
 
 /* Renders the chat up to its ending. The result lives in the sandbox. */
 bool rendering_make(struct rendering *rendering, const struct chat_format *format,

@@ -1,10 +1,12 @@
 #include "gateway/prompt/reply.h"
 
+#include <stdlib.h>
 #include <utf8proc.h>
 
-static const char REASONING_OPENER[] = "<think>";
-static const char REASONING_CLOSER[] = "</think>";
 static const char REPLACEMENT_CHARACTER[] = "\xEF\xBF\xBD";
+
+/* Whether more bytes may come, and if not, whether the model chose that. */
+enum supply { SUPPLY_OPEN, SUPPLY_ENDED, SUPPLY_CUT_OFF };
 
 /* The bytes that one U+FFFD stands for: a lead byte and as many as it calls for. `*cut` tells
  * whether it calls for more than the text has. */
@@ -57,25 +59,98 @@ static void drop_front(struct buffer *buffer, size_t length)
     buffer_truncate(buffer, buffer->length - length);
 }
 
-static void release(struct reply *reply, struct buffer *to, size_t length)
+static struct buffer *text_of_kind(struct reply *reply, enum part_kind kind)
 {
-    buffer_append(to, buffer_text(&reply->held).bytes, length);
-    drop_front(&reply->held, length);
+    if (kind == PART_REASONING)
+        return &reply->reasoning;
+    return kind == PART_CONTENT ? &reply->content : &reply->arguments;
 }
 
-/* Where `wanted` first starts in `text`, whole or cut off by the end; else the text's length. */
-static size_t find_start(struct text text, struct text wanted)
+static struct reply_part *last_part(const struct reply *reply)
 {
-    size_t at = 0;
+    return reply->part_count > 0 ? &reply->parts[reply->part_count - 1] : NULL;
+}
+
+static void end_part(struct reply *reply)
+{
+    if (reply->part_count > 0)
+        last_part(reply)->ended = true;
+}
+
+/* NULL when memory ran out. */
+static struct reply_part *begin_part(struct reply *reply, enum part_kind kind)
+{
+    if (!ARRAY_RESERVE(reply->parts, reply->part_capacity, reply->part_count + 1)) {
+        reply->failed = true;
+        return NULL;
+    }
+    end_part(reply);
+    struct reply_part *part = &reply->parts[reply->part_count++];
+    *part = (struct reply_part){.kind = kind, .start = text_of_kind(reply, kind)->length};
+    return part;
+}
+
+static void extend_part(struct reply *reply, enum part_kind kind, struct text text)
+{
+    const struct reply_part *last = last_part(reply);
+    bool open = last && last->kind == kind && !last->ended;
+    if (text.length == 0 || (!open && !begin_part(reply, kind)))
+        return;
+    buffer_append(text_of_kind(reply, kind), text.bytes, text.length);
+    last_part(reply)->length = text_of_kind(reply, kind)->length - last_part(reply)->start;
+}
+
+static struct text front_of(const struct buffer *buffer, size_t length)
+{
+    return (struct text){buffer_text(buffer).bytes, length};
+}
+
+/* Where `wanted` first starts in `text` from `at` on, whole or cut off by the end; else the text's
+ * length. */
+static size_t find_start(struct text text, size_t at, struct text wanted)
+{
     while (at < text.length &&
            memcmp(text.bytes + at, wanted.bytes, MIN(wanted.length, text.length - at)) != 0)
         at++;
     return at;
 }
 
+/* `last` tells that no stop string can reach beyond this text. */
+static void add_content(struct reply *reply, struct text text, bool last)
+{
+    if (reply->over)
+        return;
+    buffer_append(&reply->unstopped, text.bytes, text.length);
+    struct text unstopped = buffer_text(&reply->unstopped);
+    size_t safe_length = unstopped.length;
+    size_t stop_end = SIZE_MAX;
+    for (size_t i = 0; i < reply->stop_count; i++) {
+        const struct text *stop = &reply->stops[i];
+        size_t start = find_start(unstopped, 0, *stop);
+        size_t end = start + stop->length;
+        /* The one that ends first wins, as it would if the bytes came one by one. */
+        if (end <= unstopped.length && end < stop_end) {
+            reply->stop = stop;
+            stop_end = end;
+        }
+        if (!last)
+            safe_length = MIN(safe_length, start);
+    }
+    reply->over = reply->stop != NULL;
+    size_t length = reply->stop ? stop_end - reply->stop->length : safe_length;
+    extend_part(reply, PART_CONTENT, front_of(&reply->unstopped, length));
+    drop_front(&reply->unstopped, length);
+}
+
+static void release_padding(struct reply *reply)
+{
+    add_content(reply, buffer_text(&reply->padding), false);
+    buffer_truncate(&reply->padding, 0);
+}
+
 /* Each step below returns whether it moved the reply to another place. */
 
-static bool step_opening(struct reply *reply, bool last)
+static bool step_opening(struct reply *reply, enum supply supply)
 {
     struct text held = buffer_text(&reply->held);
     size_t padding = strspn(held.bytes, " \n");
@@ -84,7 +159,7 @@ static bool step_opening(struct reply *reply, bool last)
     if (agrees && compared == strlen(REASONING_OPENER)) {
         drop_front(&reply->held, padding + compared);
         reply->place = REPLY_REASONING_START;
-    } else if (!agrees || last) {
+    } else if (!agrees || supply != SUPPLY_OPEN) {
         reply->place = REPLY_CONTENT;
     }
     return reply->place != REPLY_OPENING;
@@ -99,87 +174,212 @@ static bool step_padding(struct reply *reply, enum reply_place next)
     return true;
 }
 
-static bool step_reasoning(struct reply *reply, bool last)
+/* Where a line of the held reasoning starts with a call, or may; else its length. */
+static size_t find_call_in_reasoning(const struct reply *reply)
 {
     struct text held = buffer_text(&reply->held);
-    size_t closer = find_start(held, text_of(REASONING_CLOSER));
+    if (reply->toolbox.form == CALL_FORM_NONE)
+        return held.length;
+    if (reply->reasoning.length == 0 && find_start(held, 0, text_of(CALL_OPENER)) == 0)
+        return 0;
+    return find_start(held, 0, text_of("\n" CALL_OPENER));
+}
+
+/* Models draft calls while they reason, but they also forget to close the block before a real one.
+ * Only what follows tells which it was: the closer, or the reply's end. */
+static bool step_reasoning(struct reply *reply, enum supply supply)
+{
+    struct text held = buffer_text(&reply->held);
+    size_t closer = find_start(held, reply->searched_bytes, text_of(REASONING_CLOSER));
     bool closed = held.length - closer >= strlen(REASONING_CLOSER);
-    size_t end = closer;
+    size_t call = closed ? held.length : find_call_in_reasoning(reply);
+    bool calls = supply == SUPPLY_ENDED && held.length - call > strlen(CALL_OPENER);
+
+    size_t end = MIN(closer, call);
     while (end > 0 && held.bytes[end - 1] == '\n')
         end--;
-
-    release(reply, &reply->reasoning, last && !closed ? held.length : end);
-    if (closed) {
-        drop_front(&reply->held, closer - end + strlen(REASONING_CLOSER));
+    if (supply != SUPPLY_OPEN && !closed && !calls)
+        end = held.length;
+    extend_part(reply, PART_REASONING, front_of(&reply->held, end));
+    drop_front(&reply->held, closed ? closer + strlen(REASONING_CLOSER) : end);
+    reply->searched_bytes = closer - MIN(closer, end);
+    if (closed || calls)
         reply->place = REPLY_CONTENT_START;
-    }
-    return closed;
+    return closed || calls;
 }
 
-static bool step_content(struct reply *reply, bool last)
+static bool step_content(struct reply *reply, enum supply supply)
 {
     struct text held = buffer_text(&reply->held);
-    size_t safe_length = held.length;
-    size_t stop_end = SIZE_MAX;
-    for (size_t i = 0; i < reply->stop_count; i++) {
-        const struct text *stop = &reply->stops[i];
-        size_t start = find_start(held, *stop);
-        size_t end = start + stop->length;
-        /* The one that ends first wins, as it would if the bytes came one by one. */
-        if (end <= held.length && end < stop_end) {
-            reply->stop = stop;
-            stop_end = end;
-        }
-        if (!last)
-            safe_length = MIN(safe_length, start);
+    if (reply->toolbox.form == CALL_FORM_NONE) {
+        add_content(reply, held, false);
+        buffer_truncate(&reply->held, 0);
+        return false;
     }
-    release(reply, &reply->content, reply->stop ? stop_end - reply->stop->length : safe_length);
-    return false;
+    size_t opener = find_start(held, 0, text_of(CALL_OPENER));
+    bool opened = held.length - opener >= strlen(CALL_OPENER);
+    if (!opened && supply != SUPPLY_OPEN)
+        opener = held.length;
+    size_t end = opener;
+    while (end > 0 && json_is_space(held.bytes[end - 1]))
+        end--;
+    if (end > 0) {
+        release_padding(reply);
+        add_content(reply, front_of(&reply->held, end), false);
+    }
+    buffer_append(&reply->padding, held.bytes + end, opener - end);
+    drop_front(&reply->held, opened ? opener + strlen(CALL_OPENER) : opener);
+    if (opened) {
+        call_parser_start(&reply->call, &reply->toolbox);
+        reply->call_shown = false;
+        reply->place = REPLY_CALL;
+    }
+    return opened;
 }
 
-static bool step(struct reply *reply, bool last)
+static void show_call(struct reply *reply)
+{
+    add_content(reply, text_of(""), true);
+    buffer_truncate(&reply->padding, 0);
+    struct reply_part *part = begin_part(reply, PART_CALL);
+    if (!part)
+        return;
+    memcpy(part->name, reply->call.name, sizeof part->name);
+    part->tool = reply->call.tool;
+    part->call_index = reply->call_count++;
+    reply->call_shown = true;
+}
+
+static bool should_show_call(const struct reply *reply)
+{
+    const struct call_parser *call = &reply->call;
+    bool is_long = call->source.length > CALL_HELD_BYTES && call->name[0] &&
+                   call->arguments.length > 0 && call->place != CALL_BROKEN;
+    return !reply->call_shown && (call->place == CALL_WHOLE || (reply->streamed && is_long));
+}
+
+/* What the call's part does not stand for is content. What the parser only looked ahead at is read
+ * again, since another call may start there. */
+static void recover_text(struct reply *reply)
+{
+    const struct call_parser *call = &reply->call;
+    const char *source = buffer_text(&call->source).bytes;
+    size_t start = reply->call_shown ? call->converted_bytes : 0;
+    if (reply->call_shown) {
+        last_part(reply)->broken = true;
+        end_part(reply);
+    } else {
+        release_padding(reply);
+        add_content(reply, text_of(CALL_OPENER), false);
+    }
+    add_content(reply, (struct text){source + start, call->read_bytes - start}, false);
+
+    struct buffer unread = {.failed = reply->held.failed};
+    buffer_append(&unread, source + call->read_bytes, call->source.length - call->read_bytes);
+    buffer_append(&unread, reply->held.bytes, reply->held.length);
+    buffer_free(&reply->held);
+    reply->held = unread;
+}
+
+static bool step_call(struct reply *reply, enum supply supply)
+{
+    struct call_parser *call = &reply->call;
+    size_t fed = 0;
+    while (!call_parser_has_ended(call) && (fed < reply->held.length || supply != SUPPLY_OPEN)) {
+        if (fed < reply->held.length)
+            call_parser_feed(call, reply->held.bytes[fed++]);
+        else
+            call_parser_finish(call, supply == SUPPLY_CUT_OFF);
+        if (should_show_call(reply))
+            show_call(reply);
+    }
+    drop_front(&reply->held, fed);
+    if (reply->call_shown) {
+        size_t shown = last_part(reply)->length;
+        extend_part(reply, PART_CALL,
+                    (struct text){buffer_text(&call->arguments).bytes + shown,
+                                  call->arguments.length - shown});
+    }
+    if (!call_parser_has_ended(call))
+        return false;
+
+    if (call->place == CALL_BROKEN) {
+        recover_text(reply);
+    } else {
+        end_part(reply);
+        reply->over = reply->single_call;
+    }
+    reply->place = REPLY_CONTENT;
+    return true;
+}
+
+static bool step(struct reply *reply, enum supply supply)
 {
     switch (reply->place) {
     case REPLY_OPENING:
-        return step_opening(reply, last);
+        return step_opening(reply, supply);
     case REPLY_REASONING_START:
         return step_padding(reply, REPLY_REASONING);
     case REPLY_REASONING:
-        return step_reasoning(reply, last);
+        return step_reasoning(reply, supply);
     case REPLY_CONTENT_START:
         return step_padding(reply, REPLY_CONTENT);
     case REPLY_CONTENT:
-        return step_content(reply, last);
+        return step_content(reply, supply);
+    case REPLY_CALL:
+        return step_call(reply, supply);
     }
     return false;
 }
 
-static bool advance(struct reply *reply, bool last)
+static bool has_failed(const struct reply *reply)
 {
-    if (!reply->stop) {
-        drop_front(&reply->undecoded, decode(&reply->held, buffer_text(&reply->undecoded), !last));
-        while (step(reply, last))
-            continue;
-    }
-    return !(reply->undecoded.failed || reply->held.failed || reply->reasoning.failed ||
-             reply->content.failed);
+    return reply->failed || reply->reasoning.failed || reply->content.failed ||
+           reply->arguments.failed || reply->undecoded.failed || reply->held.failed ||
+           reply->padding.failed || reply->unstopped.failed || call_parser_failed(&reply->call);
+}
+
+static void advance(struct reply *reply, enum supply supply)
+{
+    drop_front(&reply->undecoded,
+               decode(&reply->held, buffer_text(&reply->undecoded), supply == SUPPLY_OPEN));
+    while (!reply->over && step(reply, supply))
+        continue;
 }
 
 bool reply_feed(struct reply *reply, struct text bytes)
 {
     buffer_append(&reply->undecoded, bytes.bytes, bytes.length);
-    return advance(reply, false);
+    advance(reply, SUPPLY_OPEN);
+    return !has_failed(reply);
 }
 
-bool reply_finish(struct reply *reply)
+bool reply_finish(struct reply *reply, bool cut_off)
 {
-    return advance(reply, true);
+    advance(reply, cut_off ? SUPPLY_CUT_OFF : SUPPLY_ENDED);
+    bool follows_call = reply->part_count > 0 && last_part(reply)->kind == PART_CALL &&
+                        reply->unstopped.length == 0;
+    if (!follows_call)
+        add_content(reply, buffer_text(&reply->padding), true);
+    end_part(reply);
+    return !has_failed(reply);
 }
 
 void reply_free(struct reply *reply)
 {
+    free(reply->parts);
     buffer_free(&reply->reasoning);
     buffer_free(&reply->content);
+    buffer_free(&reply->arguments);
     buffer_free(&reply->undecoded);
     buffer_free(&reply->held);
+    buffer_free(&reply->padding);
+    buffer_free(&reply->unstopped);
+    call_parser_free(&reply->call);
+}
+
+struct text reply_part_text(const struct reply *reply, const struct reply_part *part)
+{
+    const struct buffer *text = text_of_kind((struct reply *)reply, part->kind);
+    return (struct text){buffer_text(text).bytes + part->start, part->length};
 }

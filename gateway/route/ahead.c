@@ -2,8 +2,6 @@
 
 enum habit { HABIT_UNKNOWN, HABIT_RETURNS_REASONING, HABIT_DROPS_REASONING };
 
-static const char TOOL_CALL_OPENER[] = "<tool_call>";
-
 static enum habit find_habit(const struct chat *chat)
 {
     enum habit habit = HABIT_UNKNOWN;
@@ -27,14 +25,16 @@ struct text ahead_join(struct text first, const struct buffer *second, struct ar
     return (struct text){bytes, length};
 }
 
-static bool add_reply(struct chat *next, const struct chat *chat, const struct reply *reply,
-                      bool with_reasoning, struct arena *arena)
+/* Returns the message that now ends with the reply's text, or NULL when memory ran out. */
+static struct chat_message *add_reply(struct chat *next, const struct chat *chat,
+                                      const struct reply *reply, bool with_reasoning,
+                                      struct arena *arena)
 {
     *next = *chat;
     next->message_count += chat->ending != ENDING_CONTINUE;
     struct chat_message *messages = arena_alloc(arena, next->message_count, sizeof *messages);
     if (!messages)
-        return false;
+        return NULL;
     memcpy(messages, chat->messages, chat->message_count * sizeof *messages);
     next->messages = messages;
 
@@ -45,9 +45,9 @@ static bool add_reply(struct chat *next, const struct chat *chat, const struct r
     if (with_reasoning && reply->reasoning.length > 0) {
         last->reasoning = ahead_join(last->reasoning, &reply->reasoning, arena);
         if (!last->reasoning.bytes)
-            return false;
+            return NULL;
     }
-    return last->content.bytes != NULL;
+    return last->content.bytes ? last : NULL;
 }
 
 bool ahead_continuation(struct chat *next, const struct chat *chat, const struct reply *reply,
@@ -62,18 +62,17 @@ bool ahead_continuation(struct chat *next, const struct chat *chat, const struct
 }
 
 bool ahead_next_turn(struct chat *next, const struct chat *chat, const struct reply *reply,
-                     struct arena *arena)
+                     const struct tool_call *calls, struct arena *arena)
 {
     /* Before a client has shown its habit: agents return reasoning, and chat pages do not. */
     enum habit habit = find_habit(chat);
     bool with_reasoning =
-        habit == HABIT_RETURNS_REASONING || (habit == HABIT_UNKNOWN && chat->tools);
-    if (!add_reply(next, chat, reply, with_reasoning, arena))
+        habit == HABIT_RETURNS_REASONING || (habit == HABIT_UNKNOWN && chat->tool_count > 0);
+    struct chat_message *last = add_reply(next, chat, reply, with_reasoning, arena);
+    if (!last)
         return false;
-
-    struct text content = buffer_text(&reply->content);
-    bool calls_tool = chat->tools && memmem(content.bytes, content.length, TOOL_CALL_OPENER,
-                                            strlen(TOOL_CALL_OPENER));
-    next->ending = calls_tool ? ENDING_AWAIT_TOOL : ENDING_AWAIT_USER;
+    last->tool_calls = calls;
+    last->tool_call_count = reply->call_count;
+    next->ending = reply->call_count > 0 ? ENDING_AWAIT_TOOL : ENDING_AWAIT_USER;
     return true;
 }

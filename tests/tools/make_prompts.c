@@ -97,10 +97,17 @@ static bool make_chat_prompt(struct prompt *prompt, const struct prompter *promp
         if (!messages || !read_message(&messages[i], json_array_get(list, i), arena))
             return error_no_memory(error);
     }
+    const json_t *definitions = json_object_get(request, "tools");
+    struct tool *tools = arena_alloc(arena, json_array_size(definitions), sizeof *tools);
+    if (!tools)
+        return error_no_memory(error);
+    for (size_t i = 0; i < json_array_size(definitions); i++)
+        tools[i].definition = json_array_get(definitions, i);
     const struct chat chat = {
         .messages = messages,
         .message_count = json_array_size(list),
-        .tools = json_object_get(request, "tools"),
+        .tools = tools,
+        .tool_count = json_array_size(definitions),
         .variables = json_object_get(request, "variables"),
         .ending = (enum chat_ending)choice_at(request, "ending", endings, COUNT_OF(endings)),
     };

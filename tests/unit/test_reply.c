@@ -58,7 +58,7 @@ static void run_in_pieces(const struct example *example, size_t first_length, si
         assert_prefix(&reply.reasoning, example->reasoning);
         assert_prefix(&reply.content, example->content);
     }
-    assert_true(reply_finish(&reply));
+    assert_true(reply_finish(&reply, false));
     assert_string_equal(buffer_text(&reply.reasoning).bytes, example->reasoning);
     assert_string_equal(buffer_text(&reply.content).bytes, example->content);
     assert_string_equal(reply.stop ? reply.stop->bytes : "", example->stop ? example->stop : "");

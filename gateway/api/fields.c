@@ -1,5 +1,4 @@
-/* The fields that both of OpenAI's dialects take, with the names that vLLM and llama-server add. */
-#include "gateway/api/openai.h"
+#include "gateway/api/fields.h"
 
 #include <ctype.h>
 #include <math.h>
@@ -7,16 +6,16 @@
 
 enum { MAX_SALT_BYTES = 1024 };
 
-bool openai_refuse_field(const struct param *body, const char *key)
+bool fields_refuse(const struct param *object, const char *key)
 {
-    struct param value = param_member(body, key);
+    struct param value = param_member(object, key);
     bool inert = !value.json || json_is_false(value.json) || param_is(value, "") ||
                  (json_is_array(value.json) && json_array_size(value.json) == 0);
     return inert || param_refuse(value, "is not supported");
 }
 
 /* Ignoring one of these would give a reply that means something else than was asked. */
-static bool refuse_constraints(const struct param *body)
+static bool refuse_unsupported(const struct param *body)
 {
     static const char *const keys[] = {
         "grammar",         "json_schema",     "structured_outputs", "guided_json",
@@ -25,12 +24,9 @@ static bool refuse_constraints(const struct param *body)
         "bad_words",
     };
     for (size_t i = 0; i < COUNT_OF(keys); i++) {
-        if (!openai_refuse_field(body, keys[i]))
+        if (!fields_refuse(body, keys[i]))
             return false;
     }
-    struct param format = param_member(body, "response_format");
-    if (format.json && !param_is(param_member(&format, "type"), "text"))
-        return param_refuse(format, "only {\"type\": \"text\"} is supported");
     return true;
 }
 
@@ -128,7 +124,7 @@ static bool parse_steering(struct request *request, struct param object)
     return true;
 }
 
-static bool parse_stops(struct completion *completion, struct param value)
+bool fields_parse_stops(struct completion *completion, struct param value)
 {
     bool single = json_is_string(value.json);
     if (!single && value.json && !json_is_array(value.json))
@@ -152,18 +148,24 @@ static bool parse_stops(struct completion *completion, struct param value)
     return true;
 }
 
-static bool parse_lengths(struct request *request, const struct param *body)
+static bool parse_min_tokens(struct request *request, struct param value)
 {
-    struct param min_tokens = param_member(body, "min_tokens");
-    if (!param_count(param_member(body, "max_tokens"), 0, UINT32_MAX, &request->max_tokens) ||
-        !param_count(param_member(body, "max_completion_tokens"), 0, UINT32_MAX,
-                     &request->max_tokens) ||
-        !param_count(min_tokens, 0, UINT32_MAX, &request->min_tokens))
+    if (!param_count(value, 0, UINT32_MAX, &request->min_tokens))
         return false;
-    if (request->min_tokens > request->max_tokens)
-        return param_refuse(min_tokens, "must not exceed max_tokens, which is %u",
-                            request->max_tokens);
-    return param_bool(param_member(body, "ignore_eos"), &request->ignore_eos);
+    return request->min_tokens <= request->max_tokens ||
+           param_refuse(value, "must not exceed max_tokens, which is %u", request->max_tokens);
+}
+
+static bool parse_bookmark(struct request *request, struct param value)
+{
+    if (!value.json)
+        return true;
+    if (!param_text(value, &request->bookmark))
+        return false;
+    if (request->bookmark.length == 0 || request->bookmark.length > MAX_BOOKMARK_BYTES)
+        return param_refuse(value, "must have 1 to %d bytes", MAX_BOOKMARK_BYTES);
+    return !request->skip_cache ||
+           param_refuse(value, "cannot be combined with cache_prompt: false, which keeps nothing");
 }
 
 static bool parse_caching(struct request *request, const struct param *body)
@@ -176,22 +178,114 @@ static bool parse_caching(struct request *request, const struct param *body)
     if (request->salt.length > MAX_SALT_BYTES)
         return param_refuse(salt, "must have at most %d bytes", MAX_SALT_BYTES);
     request->skip_cache = !cache_prompt;
-    return true;
+    return parse_bookmark(request, param_member(body, "cache_bookmark"));
 }
 
-bool openai_parse_options(struct completion *completion, const struct param *body)
+bool fields_parse_budget(struct demands *demands, struct param value)
+{
+    if (!value.json)
+        return true;
+    demands->limits_reasoning = json_number_value(value.json) >= 0;
+    return !demands->limits_reasoning ||
+           param_count(value, 0, UINT32_MAX, &demands->reasoning_budget_tokens);
+}
+
+static bool parse_budgets(struct demands *demands, const struct param *body)
+{
+    return fields_parse_budget(demands, param_member(body, "thinking_budget_tokens")) &&
+           fields_parse_budget(demands, param_member(body, "reasoning_budget_tokens")) &&
+           fields_parse_budget(demands, param_member(body, "thinking_token_budget"));
+}
+
+bool fields_parse_effort(struct chat *chat, struct param value)
+{
+    if (param_is(value, "none"))
+        chat->thinking = THINKING_OFF;
+    if (!value.json || param_is(value, "none"))
+        return true;
+    for (enum effort effort = EFFORT_MINIMAL; effort < EFFORT_COUNT; effort++) {
+        if (!param_is(value, EFFORT_NAMES[effort]))
+            continue;
+        chat->effort = effort;
+        if (chat->thinking == THINKING_DEFAULT)
+            chat->thinking = THINKING_ON;
+        return true;
+    }
+    return param_refuse(value, "must be none, minimal, low, medium, high, xhigh or max");
+}
+
+bool fields_parse_variables(struct chat *chat, const struct param *body)
+{
+    struct param variables = param_member(body, "chat_template_kwargs");
+    chat->variables = variables.json;
+    return param_object(variables) &&
+           param_bool(param_member(&variables, "enable_thinking"), &(bool){false});
+}
+
+bool fields_parse_common(struct completion *completion, const struct param *body)
 {
     struct request *request = &completion->request;
-    struct param stream_options = param_member(body, "stream_options");
-    return refuse_constraints(body) && param_text(param_member(body, "model"), &(struct text){0}) &&
+    return param_bool(param_member(body, "stream"), &completion->stream) &&
+           refuse_unsupported(body) && param_text(param_member(body, "model"), &(struct text){0}) &&
            parse_sampling(&request->sampling, body) &&
            parse_seed(&request->seed, param_member(body, "seed")) &&
            parse_biases(request, param_member(body, "logit_bias")) &&
            parse_steering(request, param_member(body, "steering")) &&
-           parse_stops(completion, param_member(body, "stop")) && parse_lengths(request, body) &&
-           parse_caching(request, body) &&
-           param_count(param_member(body, "n"), 1, MAX_CHOICES, &completion->choices_per_prompt) &&
-           param_bool(param_member(body, "stream"), &completion->stream) &&
-           param_object(stream_options) &&
-           param_bool(param_member(&stream_options, "include_usage"), &completion->stream_usage);
+           parse_min_tokens(request, param_member(body, "min_tokens")) &&
+           param_bool(param_member(body, "ignore_eos"), &request->ignore_eos) &&
+           param_bool(param_member(body, "return_progress"), &request->report_progress) &&
+           parse_caching(request, body) && parse_budgets(&completion->demands, body) &&
+           fields_parse_variables(&completion->chat, body);
+}
+
+bool fields_parse_schema(struct demands *demands, struct param schema)
+{
+    demands->format = OUTPUT_SCHEMA;
+    demands->schema = schema.json;
+    return param_require(schema) && param_object(schema);
+}
+
+bool fields_parse_tool(struct tool *tool, const struct param *object, const char *schema_key)
+{
+    struct param name = param_member(object, "name");
+    struct param schema = param_member(object, schema_key);
+    tool->parameters = schema.json;
+    if (!param_require(*object) || !param_object(*object) || !param_require(name) ||
+        !param_text(name, &tool->name))
+        return false;
+    if (tool->name.length == 0 || tool->name.length > MAX_CALL_NAME_BYTES)
+        return param_refuse(name, "must have 1 to %d bytes", MAX_CALL_NAME_BYTES);
+    return param_text(param_member(object, "description"), &tool->description) &&
+           param_object(schema) && param_bool(param_member(object, "strict"), &tool->strict);
+}
+
+bool fields_choose_tool(struct completion *completion, struct text name, struct param blamed)
+{
+    const struct chat *chat = &completion->chat;
+    completion->demands.tool_choice = TOOL_CHOICE_NAMED;
+    completion->demands.named_tool = tools_find(chat->tools, chat->tool_count, name);
+    return completion->demands.named_tool || param_refuse(blamed, "is not among the tools");
+}
+
+/* Templates want an object. A model may have written something else, which history must keep. */
+bool fields_parse_arguments(json_t **arguments, struct param value)
+{
+    struct text source = {0};
+    *arguments = value.json;
+    if (json_is_object(value.json))
+        return true;
+    if (!param_text(value, &source))
+        return false;
+
+    struct failure failure = {0};
+    json_t *parsed = source.length > 0
+                         ? document_parse(source, &value.reading->document_bytes, &failure)
+                         : json_object();
+    if (!parsed && source.length > 0 && failure.kind == FAILURE_INVALID)
+        return true;
+    if (failure.kind == FAILURE_TOO_LARGE)
+        return param_refuse(value, "%s", failure.message);
+    if (json_is_object(parsed))
+        *arguments = parsed;
+    return param_keep(value, parsed);
 }

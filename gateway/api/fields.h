@@ -1,0 +1,33 @@
+/* Readers of what requests have in common, whatever their dialect. As in param.h, an absent value
+ * changes nothing unless it is said to be required. */
+#pragma once
+
+#include "gateway/api/completion.h"
+#include "gateway/api/param.h"
+
+/* All that is spelt alike in every dialect: model, stream, temperature and the other sampling
+ * fields, seed, logit_bias, ignore_eos, min_tokens, steering, cache_salt, cache_prompt,
+ * cache_bookmark, return_progress, chat_template_kwargs, and the reasoning budgets of vLLM and
+ * llama-server. Read the dialect's limit on tokens first. */
+bool fields_parse_common(struct completion *completion, const struct param *body);
+/* Just chat_template_kwargs. */
+bool fields_parse_variables(struct chat *chat, const struct param *body);
+/* Fails if the field is there and is not false or empty. */
+bool fields_refuse(const struct param *object, const char *key);
+
+/* A string or an array of them. */
+bool fields_parse_stops(struct completion *completion, struct param value);
+/* "none", which turns thinking off, or an effort, which turns it on unless that is settled. */
+bool fields_parse_effort(struct chat *chat, struct param value);
+/* Tokens of reasoning. A negative number is no limit. */
+bool fields_parse_budget(struct demands *demands, struct param value);
+/* Demands content that fits the schema, which is required. */
+bool fields_parse_schema(struct demands *demands, struct param schema);
+
+/* From an object with name, description, strict, and the schema under `schema_key`. */
+bool fields_parse_tool(struct tool *tool, const struct param *object, const char *schema_key);
+/* Demands a call of the tool with this name, which must be among the chat's. `blamed` is where the
+ * client named it. */
+bool fields_choose_tool(struct completion *completion, struct text name, struct param blamed);
+/* The arguments of a call in the history: an object, any string, or nothing. */
+bool fields_parse_arguments(json_t **arguments, struct param value);

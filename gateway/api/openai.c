@@ -1,0 +1,178 @@
+#include "gateway/api/openai.h"
+
+#include <stdio.h>
+
+#include "gateway/api/fields.h"
+#include "gateway/api/writer.h"
+
+static bool parse_format(struct demands *demands, struct param format)
+{
+    struct param type = param_member(&format, "type");
+    struct param described = param_member(&format, "json_schema");
+    struct param bare_schema = param_member(&format, "schema"); /* llama-server's spelling */
+    if (!param_object(format) || !param_object(described))
+        return false;
+    if (!format.json || param_is(type, "text"))
+        return true;
+    if (!param_is(type, "json_object") && !param_is(type, "json_schema"))
+        return param_refuse(type, "must be \"text\", \"json_object\" or \"json_schema\"");
+    if (bare_schema.json)
+        return fields_parse_schema(demands, bare_schema);
+    if (param_is(type, "json_schema"))
+        return fields_parse_schema(demands, param_member(&described, "schema"));
+    demands->format = OUTPUT_JSON_OBJECT;
+    return true;
+}
+
+bool openai_parse_options(struct completion *completion, const struct param *body,
+                          const struct openai_form *form)
+{
+    struct openai_state *state = body->reading->dialect_state;
+    state->form = form;
+    uint32_t *max_tokens = &completion->request.max_tokens;
+    struct param stream_options = param_member(body, "stream_options");
+    return param_count(param_member(body, "max_tokens"), 0, UINT32_MAX, max_tokens) &&
+           param_count(param_member(body, "max_completion_tokens"), 0, UINT32_MAX, max_tokens) &&
+           fields_parse_common(completion, body) &&
+           fields_parse_stops(completion, param_member(body, "stop")) &&
+           parse_format(&completion->demands, param_member(body, "response_format")) &&
+           param_count(param_member(body, "n"), 1, MAX_CHOICES, &completion->choices_per_prompt) &&
+           param_object(stream_options) &&
+           param_bool(param_member(&stream_options, "include_usage"), &completion->stream_usage);
+}
+
+static const struct openai_form *form_of(const struct answer *answer)
+{
+    const struct openai_state *state = answer->dialect_state;
+    return state->form;
+}
+
+static void open_envelope(struct buffer *out, const char *type, const struct answer *answer)
+{
+    char id[64];
+    snprintf(id, sizeof id, "%s%s", form_of(answer)->id_prefix, answer->id);
+    write_object(out, NULL);
+    write_string(out, "id", id);
+    write_string(out, "object", type);
+    write_count(out, "created", (uint64_t)answer->created);
+    write_text(out, "model", answer->model->name);
+}
+
+static void write_usage(struct buffer *out, const struct answer *answer)
+{
+    struct usage usage = answer_usage(answer);
+    write_object(out, "usage");
+    write_count(out, "prompt_tokens", usage.prompt_tokens);
+    write_count(out, "completion_tokens", usage.completion_tokens);
+    write_count(out, "total_tokens", usage.prompt_tokens + usage.completion_tokens);
+    write_object(out, "prompt_tokens_details");
+    write_count(out, "cached_tokens", usage.cached_tokens);
+    write_object_end(out);
+    write_object(out, "completion_tokens_details");
+    write_count(out, "reasoning_tokens", usage.reasoning_tokens);
+    write_object_end(out);
+    write_object_end(out);
+}
+
+static void write_choice(struct buffer *out, const struct answer *answer,
+                         const struct choice *choice, const struct update *update)
+{
+    static const char *const reasons[] = {
+        [OUTCOME_OPEN] = NULL,
+        [OUTCOME_STOP_TOKEN] = "stop",
+        [OUTCOME_STOP_STRING] = "stop",
+        [OUTCOME_LENGTH] = "length",
+        [OUTCOME_TOOL_CALLS] = "tool_calls",
+    };
+    write_object(out, NULL);
+    write_count(out, "index", choice->index);
+    form_of(answer)->write_content(out, answer, choice, update);
+    bool scored = !update || update->kind != UPDATE_PART_BEGIN;
+    if (scored && answer->completion->request.logprobs)
+        form_of(answer)->write_logprobs(out, answer, choice);
+    else
+        write_null(out, "logprobs");
+    write_string(out, "finish_reason", reasons[choice->outcome]);
+    write_object_end(out);
+}
+
+void openai_write_answer(struct buffer *out, const struct answer *answer)
+{
+    open_envelope(out, form_of(answer)->answer_type, answer);
+    write_array(out, "choices");
+    for (uint32_t i = 0; i < answer->choice_count; i++)
+        write_choice(out, answer, &answer->choices[i], NULL);
+    write_array_end(out);
+    write_usage(out, answer);
+    answer_write_cache(out, answer);
+    write_object_end(out);
+}
+
+static void write_chunk(struct buffer *out, const struct answer *answer,
+                        const struct update *update)
+{
+    buffer_append_string(out, "data: ");
+    open_envelope(out, form_of(answer)->chunk_type, answer);
+    write_array(out, "choices");
+    if (update->choice && update->kind != UPDATE_PROGRESS)
+        write_choice(out, answer, update->choice, update);
+    write_array_end(out);
+    if (update->kind == UPDATE_PROGRESS)
+        answer_write_progress(out, answer, update->choice);
+    if (update->kind == UPDATE_END)
+        write_usage(out, answer);
+    if (answer->open_count == 0)
+        answer_write_cache(out, answer);
+    write_object_end(out);
+    buffer_append_string(out, "\n\n");
+}
+
+void openai_write_update(struct buffer *out, const struct answer *answer,
+                         const struct update *update)
+{
+    switch (update->kind) {
+    case UPDATE_BEGIN: /* benchmarks take the first chunk with a choice for the first token */
+    case UPDATE_PART_END:
+        break;
+    case UPDATE_PART_BEGIN:
+        if (update->part->kind == PART_CALL)
+            write_chunk(out, answer, update);
+        break;
+    case UPDATE_PROGRESS:
+    case UPDATE_PART_TEXT:
+    case UPDATE_CHOICE_END:
+        write_chunk(out, answer, update);
+        break;
+    case UPDATE_END:
+        if (answer->completion->stream_usage)
+            write_chunk(out, answer, update);
+        buffer_append_string(out, "data: [DONE]\n\n");
+        break;
+    case UPDATE_FAILURE:
+        buffer_append_string(out, "data: ");
+        openai_write_failure(out, update->failure);
+        buffer_append_string(out, "\n\n");
+        break;
+    }
+}
+
+static const char *failure_code(const struct failure *failure)
+{
+    if (failure->kind == FAILURE_OVERFLOW)
+        return "context_length_exceeded";
+    return failure->kind == FAILURE_BAD_KEY ? "invalid_api_key" : NULL;
+}
+
+int openai_write_failure(struct buffer *out, const struct failure *failure)
+{
+    int status = failure_status(failure);
+    write_object(out, NULL);
+    write_object(out, "error");
+    write_string(out, "message", failure->message);
+    write_string(out, "type", status < 500 ? "invalid_request_error" : "server_error");
+    write_string(out, "param", failure->field[0] ? failure->field : NULL);
+    write_string(out, "code", failure_code(failure));
+    write_object_end(out);
+    write_object_end(out);
+    return status;
+}

@@ -1,0 +1,108 @@
+#include "gateway/prompt/argument_types.h"
+
+#include <strings.h>
+
+/* References may form a cycle, and the walk runs on the event loop. */
+enum { MAX_VISITS = 256 };
+
+struct walk {
+    const json_t *root;
+    struct text key;
+    size_t visits;
+};
+
+/* Each gives the types that one schema allows by its own keywords. */
+typedef unsigned reader(struct walk *walk, const json_t *schema);
+
+static const json_t *resolve(const json_t *root, const char *pointer)
+{
+    if (!pointer || *pointer++ != '#')
+        return NULL;
+    while (*pointer == '/') {
+        size_t length = strcspn(++pointer, "/");
+        root = json_object_getn(root, pointer, length);
+        pointer += length;
+    }
+    return root;
+}
+
+static unsigned combine(struct walk *walk, const json_t *schema, reader *read)
+{
+    static const char *const unions[] = {"anyOf", "oneOf"};
+    if (!json_is_object(schema) || ++walk->visits > MAX_VISITS)
+        return ARGUMENT_ANY;
+    const char *reference = json_string_value(json_object_get(schema, "$ref"));
+    unsigned types = read(walk, schema) & combine(walk, resolve(walk->root, reference), read);
+
+    const json_t *all = json_object_get(schema, "allOf");
+    for (size_t i = 0; i < json_array_size(all); i++)
+        types &= combine(walk, json_array_get(all, i), read);
+    for (size_t i = 0; i < COUNT_OF(unions); i++) {
+        const json_t *branches = json_object_get(schema, unions[i]);
+        unsigned any = 0;
+        for (size_t j = 0; j < json_array_size(branches); j++)
+            any |= combine(walk, json_array_get(branches, j), read);
+        types &= any ? any : ARGUMENT_ANY;
+    }
+    return types;
+}
+
+static unsigned type_named(const json_t *name)
+{
+    static const struct {
+        const char *name;
+        unsigned type;
+    } types[] = {
+        {"string", ARGUMENT_STRING},   {"number", ARGUMENT_NUMBER}, {"integer", ARGUMENT_NUMBER},
+        {"boolean", ARGUMENT_BOOLEAN}, {"null", ARGUMENT_NULL},     {"array", ARGUMENT_ARRAY},
+        {"object", ARGUMENT_OBJECT},
+    };
+    for (size_t i = 0; json_is_string(name) && i < COUNT_OF(types); i++) {
+        if (strcasecmp(json_string_value(name), types[i].name) == 0)
+            return types[i].type;
+    }
+    return ARGUMENT_ANY;
+}
+
+static unsigned type_of(const json_t *value)
+{
+    static const unsigned types[] = {
+        [JSON_OBJECT] = ARGUMENT_OBJECT, [JSON_ARRAY] = ARGUMENT_ARRAY,
+        [JSON_STRING] = ARGUMENT_STRING, [JSON_INTEGER] = ARGUMENT_NUMBER,
+        [JSON_REAL] = ARGUMENT_NUMBER,   [JSON_TRUE] = ARGUMENT_BOOLEAN,
+        [JSON_FALSE] = ARGUMENT_BOOLEAN, [JSON_NULL] = ARGUMENT_NULL,
+    };
+    return value ? types[json_typeof(value)] : ARGUMENT_ANY;
+}
+
+static unsigned union_of(const json_t *array, unsigned (*type_of_item)(const json_t *))
+{
+    unsigned types = 0;
+    for (size_t i = 0; i < json_array_size(array); i++)
+        types |= type_of_item(json_array_get(array, i));
+    return types ? types : ARGUMENT_ANY;
+}
+
+static unsigned read_value(struct walk *walk UNUSED, const json_t *schema)
+{
+    const json_t *type = json_object_get(schema, "type");
+    return type_named(type) & union_of(type, type_named) &
+           type_of(json_object_get(schema, "const")) &
+           union_of(json_object_get(schema, "enum"), type_of);
+}
+
+static unsigned read_member(struct walk *walk, const json_t *schema)
+{
+    const json_t *properties = json_object_get(schema, "properties");
+    const json_t *member = json_object_getn(properties, walk->key.bytes, walk->key.length);
+    if (!member)
+        member = json_object_get(schema, "additionalProperties");
+    return json_is_false(member) ? 0 : combine(walk, member, read_value);
+}
+
+unsigned argument_types(const struct tool *tool, struct text key)
+{
+    struct walk walk = {.root = tool ? tool->parameters : NULL, .key = key};
+    unsigned types = combine(&walk, walk.root, read_member);
+    return types ? types : ARGUMENT_ANY;
+}

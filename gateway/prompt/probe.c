@@ -1,0 +1,196 @@
+#include "gateway/prompt/probe.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "gateway/prompt/call_parser.h"
+
+static const char SCHEMA[] = "{\"type\": \"object\", \"required\": [\"key\"], \"properties\": "
+                             "{\"key\": {\"type\": \"string\", \"description\": \"text\"}}}";
+static const char TOOL_NAME[] = "probed_tool";
+static const char ARGUMENTS[] = "{\"key\": \"probed_value\"}";
+
+static const struct chat_message QUESTION = {.role = ROLE_USER, .content = {"text", 4}};
+
+/* All renderings live until the probing ends. */
+struct prober {
+    struct chat_format unadapted; /* gives the template each chat as it is */
+    struct sandbox sandbox;
+    struct rendering rendering; /* the latest */
+    struct error *error;
+    bool failed; /* for a lack of memory, which is not the template's answer */
+};
+
+/* Absent if the template refuses the chat. */
+static struct text render(struct prober *prober, const struct chat *chat)
+{
+    struct error error;
+    if (rendering_make(&prober->rendering, &prober->unadapted, chat, &prober->sandbox, &error))
+        return prober->rendering.text.length > 0 ? string_text(prober->rendering.text)
+                                                 : text_of("");
+    if (error.kind != ERROR_INPUT) {
+        *prober->error = error;
+        prober->failed = true;
+    }
+    return (struct text){0};
+}
+
+static const char *find(struct text text, const char *wanted)
+{
+    return text.bytes ? memmem(text.bytes, text.length, wanted, strlen(wanted)) : NULL;
+}
+
+/* Takes the result of a call to jansson. */
+static json_t *check_json(struct prober *prober, json_t *json)
+{
+    if (!json)
+        prober->failed = !error_no_memory(prober->error);
+    return json;
+}
+
+/* Whether the template shows a chat of these roles, by initial, in order. */
+static bool shows_roles(struct prober *prober, const char *roles)
+{
+    struct chat_message messages[8];
+    struct chat chat = {.messages = messages, .message_count = strlen(roles)};
+    for (size_t i = 0; i < chat.message_count; i++) {
+        messages[i] = QUESTION;
+        if (roles[i] != 'u')
+            messages[i].role = roles[i] == 's' ? ROLE_SYSTEM : ROLE_ASSISTANT;
+    }
+    bool shown = render(prober, &chat).bytes != NULL;
+    for (size_t i = 0; shown && i < chat.message_count; i++)
+        shown = prober->rendering.messages[i].first < prober->rendering.messages[i + 1].first;
+    return shown;
+}
+
+static void probe_roles(struct prober *prober, struct chat_format *format)
+{
+    /* A template that needs tools or variables says nothing by failing without them. */
+    bool silent = !shows_roles(prober, "u");
+    format->shows_first_system = silent || shows_roles(prober, "su");
+    format->shows_later_system =
+        silent || (shows_roles(prober, "suasu") && shows_roles(prober, "uaus"));
+    format->shows_repeated_user = silent || shows_roles(prober, "uu");
+}
+
+static struct text render_call(struct prober *prober, const struct tool *tool, json_t *arguments)
+{
+    const struct tool_call call = {.name = tool->name, .arguments = arguments};
+    const struct chat_message messages[] = {
+        QUESTION,
+        {.role = ROLE_ASSISTANT, .tool_calls = &call, .tool_call_count = 1},
+    };
+    return render(prober, &(struct chat){.messages = messages,
+                                         .message_count = COUNT_OF(messages),
+                                         .tools = tool,
+                                         .tool_count = 1,
+                                         .ending = ENDING_CLOSED});
+}
+
+/* Whether the text starts, after CALL_OPENER, with the probe's call in the toolbox's form. */
+static bool reads_back(struct prober *prober, const struct toolbox *toolbox, struct text text)
+{
+    struct call_parser parser = {0};
+    call_parser_start(&parser, toolbox);
+    for (size_t i = 0; i < text.length && !call_parser_has_ended(&parser); i++)
+        call_parser_feed(&parser, text.bytes[i]);
+    if (call_parser_failed(&parser))
+        prober->failed = !error_no_memory(prober->error);
+    bool read = parser.place == CALL_WHOLE && parser.tool &&
+                find(buffer_text(&parser.arguments), "\"probed_value\"");
+    call_parser_free(&parser);
+    return read;
+}
+
+/* The form in which the reply's parser reads back what the template wrote. */
+static enum call_form find_form(struct prober *prober, const struct tool *tool, struct text text)
+{
+    for (const char *opener; (opener = find(text, CALL_OPENER));) {
+        const char *call = opener + strlen(CALL_OPENER);
+        text = (struct text){call, text.length - (size_t)(call - text.bytes)};
+        for (enum call_form form = CALL_FORM_NONE + 1; form < CALL_FORM_COUNT; form++) {
+            if (reads_back(prober, &(struct toolbox){form, tool, 1}, text))
+                return form;
+        }
+    }
+    return CALL_FORM_NONE;
+}
+
+static void probe_tools(struct prober *prober, struct chat_format *format)
+{
+    json_t *object = check_json(prober, json_loads(ARGUMENTS, 0, NULL));
+    json_t *string = check_json(prober, json_string("unparsed"));
+    const struct tool tool = {.name = text_of(TOOL_NAME),
+                              .description = text_of("text"),
+                              .parameters = check_json(prober, json_loads(SCHEMA, 0, NULL))};
+    const struct chat offer = {
+        .messages = &QUESTION, .message_count = 1, .tools = &tool, .tool_count = 1};
+
+    format->shows_tools = find(render(prober, &offer), TOOL_NAME);
+    format->shows_text_arguments = find(render_call(prober, &tool, string), "unparsed");
+    format->call_form = find_form(prober, &tool, render_call(prober, &tool, object));
+    json_decref(tool.parameters);
+    json_decref(string);
+    json_decref(object);
+}
+
+/* Returns absent text as `render` does. The variables must outlive the result. */
+static struct text render_effort(struct prober *prober, enum effort effort, json_t *variables)
+{
+    return render(prober, &(struct chat){.messages = &QUESTION,
+                                         .message_count = 1,
+                                         .thinking = THINKING_ON,
+                                         .effort = effort,
+                                         .variables = variables});
+}
+
+static bool quotes(struct text source, const char *word)
+{
+    char in_single[16];
+    char in_double[16];
+    snprintf(in_single, sizeof in_single, "'%s'", word);
+    snprintf(in_double, sizeof in_double, "\"%s\"", word);
+    return find(source, in_single) || find(source, in_double);
+}
+
+/* A template knows an effort that it treats otherwise than nonsense. It may treat nonsense as its
+ * default, which then shows only in its source. Of two that are as near, the higher is taken. */
+static void probe_efforts(struct prober *prober, struct chat_format *format, struct text source)
+{
+    json_t *variables = check_json(prober, json_pack("{ss}", "reasoning_effort", "nonsense"));
+    struct text nonsense = render_effort(prober, EFFORT_DEFAULT, variables);
+    int distances[EFFORT_COUNT];
+    for (int asked = EFFORT_MINIMAL; asked < EFFORT_COUNT; asked++)
+        distances[asked] = EFFORT_COUNT;
+
+    for (int effort = EFFORT_MINIMAL; effort < EFFORT_COUNT; effort++) {
+        struct text text = render_effort(prober, (enum effort)effort, NULL);
+        bool known =
+            text.bytes && (!text_equals(text, nonsense) || quotes(source, EFFORT_NAMES[effort]));
+        for (int asked = EFFORT_MINIMAL; known && asked < EFFORT_COUNT; asked++) {
+            if (abs(effort - asked) <= distances[asked]) {
+                distances[asked] = abs(effort - asked);
+                format->nearest_efforts[asked] = (enum effort)effort;
+            }
+        }
+    }
+    json_decref(variables);
+}
+
+bool probe_format(struct chat_format *format, struct text source, struct error *error)
+{
+    struct prober prober = {.unadapted = *format, .error = error};
+    prober.unadapted.shows_first_system = true;
+    prober.unadapted.shows_later_system = true;
+    prober.unadapted.shows_repeated_user = true;
+    prober.unadapted.shows_text_arguments = true;
+    for (enum effort effort = 0; effort < EFFORT_COUNT; effort++)
+        prober.unadapted.nearest_efforts[effort] = effort;
+
+    probe_roles(&prober, format);
+    probe_tools(&prober, format);
+    probe_efforts(&prober, format, source);
+    arena_free(&prober.sandbox.arena);
+    return !prober.failed;
+}
