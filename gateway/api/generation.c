@@ -14,6 +14,7 @@ struct runner {
     size_t told_parts; /* whose end was told */
     size_t told_bytes; /* of the next one */
     size_t character_count;
+    bool bookmarking; /* the reply is over, and the job only keeps the bookmark */
 };
 
 static void tell(struct generation *generation, struct update update)
@@ -29,10 +30,9 @@ static void fail(struct generation *generation, enum failure_kind kind, struct t
     tell(generation, (struct update){.kind = UPDATE_FAILURE, .failure = &failure});
 }
 
-static void on_stranded(void *context, const char *cause)
+static void run_out_of_memory(struct runner *runner)
 {
-    struct runner *runner = context;
-    fail(runner->generation, FAILURE_UNAVAILABLE, text_of(cause));
+    fail(runner->generation, FAILURE_UNAVAILABLE, text_of("out of memory"));
 }
 
 static void tell_part(struct runner *runner, enum update_kind kind, struct text text)
@@ -82,7 +82,7 @@ static void end_choice(struct runner *runner, enum outcome outcome)
     struct generation *generation = runner->generation;
     struct choice *choice = runner->choice;
     if (!reply_finish(&choice->reply, outcome == OUTCOME_LENGTH)) {
-        on_stranded(runner, "out of memory");
+        run_out_of_memory(runner);
         return;
     }
     tell_parts(runner, false);
@@ -113,10 +113,20 @@ static bool add_score(struct runner *runner, const struct request_event *event, 
     return true;
 }
 
+/* A cancelled request keeps no bookmark. So the prompt is sent again to get one, and the requests
+ * that follow the reply add its end. */
 static void end_early(struct runner *runner)
 {
-    router_cancel(runner->generation->router, &runner->job);
-    end_choice(runner, OUTCOME_STOP_TOKEN);
+    struct router *router = runner->generation->router;
+    struct request *request = &runner->job.request;
+    router_cancel(router, &runner->job);
+    if (!request->bookmark.bytes) {
+        end_choice(runner, OUTCOME_STOP_TOKEN);
+        return;
+    }
+    runner->bookmarking = true;
+    request->reply_count = request->min_tokens = request->max_tokens = 0;
+    router_submit(router, &runner->job);
 }
 
 static void on_token(struct runner *runner, const struct request_event *event)
@@ -129,7 +139,7 @@ static void on_token(struct runner *runner, const struct request_event *event)
     bool was_reasoning = reply_is_reasoning(&choice->reply);
     if ((job->request.logprobs && !add_score(runner, event, shown)) ||
         !reply_feed(&choice->reply, shown)) {
-        on_stranded(runner, "out of memory");
+        run_out_of_memory(runner);
         return;
     }
     choice->token_count++;
@@ -143,7 +153,6 @@ static void on_token(struct runner *runner, const struct request_event *event)
 
 static void on_progress(struct runner *runner, uint32_t position)
 {
-    /* A job that is sent again with part of its reply reads more than the prompt. */
     struct choice *choice = runner->choice;
     choice->position = position;
     if (runner->job.request.report_progress && choice->token_count == 0)
@@ -152,6 +161,7 @@ static void on_progress(struct runner *runner, uint32_t position)
 
 static void on_started(struct runner *runner, const struct cache_report *report)
 {
+    /* A job that is sent again with part of its reply reports on more than the prompt. */
     struct choice *choice = runner->choice;
     if (choice->token_count > 0) {
         choice->cache.exact &= report->exact;
@@ -162,13 +172,27 @@ static void on_started(struct runner *runner, const struct cache_report *report)
     on_progress(runner, report->reused_tokens);
 }
 
-static void on_finished(struct runner *runner, const struct request_event *event)
+/* `failure` is why the bookmark, if there is one, was not kept. */
+static void finish(struct runner *runner, enum outcome outcome, struct text failure)
 {
     struct answer *answer = &runner->generation->answer;
-    if (event->failure.length > 0)
+    if (failure.length > 0)
         snprintf(answer->bookmark_failure, sizeof answer->bookmark_failure, "%.*s",
-                 (int)event->failure.length, event->failure.bytes);
-    end_choice(runner, event->reason == FINISH_LENGTH ? OUTCOME_LENGTH : OUTCOME_STOP_TOKEN);
+                 (int)failure.length, failure.bytes);
+    end_choice(runner, runner->bookmarking ? OUTCOME_STOP_TOKEN : outcome);
+}
+
+static void lose_job(struct runner *runner, enum failure_kind kind, struct text cause)
+{
+    if (runner->bookmarking)
+        finish(runner, OUTCOME_STOP_TOKEN, cause);
+    else
+        fail(runner->generation, kind, cause);
+}
+
+static void on_stranded(void *context, const char *cause)
+{
+    lose_job(context, FAILURE_UNAVAILABLE, text_of(cause));
 }
 
 static void on_event(void *context, const struct request_event *event)
@@ -181,10 +205,11 @@ static void on_event(void *context, const struct request_event *event)
     else if (event->kind == EVENT_TOKEN)
         on_token(runner, event);
     else if (event->kind == EVENT_FINISHED)
-        on_finished(runner, event);
+        finish(runner, event->reason == FINISH_LENGTH ? OUTCOME_LENGTH : OUTCOME_STOP_TOKEN,
+               event->failure);
     else if (event->kind == EVENT_FAILED)
-        fail(runner->generation, event->request_at_fault ? FAILURE_INVALID : FAILURE_INTERNAL,
-             event->failure);
+        lose_job(runner, event->request_at_fault ? FAILURE_INVALID : FAILURE_INTERNAL,
+                 event->failure);
 }
 
 static void start_choice(struct generation *generation, uint32_t index, uint32_t context_tokens)

@@ -158,21 +158,34 @@ void openai_write_update(struct buffer *out, const struct answer *answer,
 
 static const char *failure_code(const struct failure *failure)
 {
-    if (failure->kind == FAILURE_OVERFLOW)
+    switch (failure->kind) {
+    case FAILURE_OVERFLOW:
         return "context_length_exceeded";
-    return failure->kind == FAILURE_BAD_KEY ? "invalid_api_key" : NULL;
+    case FAILURE_BAD_KEY:
+        return "invalid_api_key";
+    case FAILURE_TOO_MANY:
+        return "rate_limit_exceeded";
+    default:
+        return NULL;
+    }
+}
+
+static const char *failure_type(const struct failure *failure)
+{
+    if (failure->kind == FAILURE_TOO_MANY)
+        return "rate_limit_error";
+    return failure_status(failure) < 500 ? "invalid_request_error" : "server_error";
 }
 
 int openai_write_failure(struct buffer *out, const struct failure *failure)
 {
-    int status = failure_status(failure);
     write_object(out, NULL);
     write_object(out, "error");
     write_string(out, "message", failure->message);
-    write_string(out, "type", status < 500 ? "invalid_request_error" : "server_error");
+    write_string(out, "type", failure_type(failure));
     write_string(out, "param", failure->field[0] ? failure->field : NULL);
     write_string(out, "code", failure_code(failure));
     write_object_end(out);
     write_object_end(out);
-    return status;
+    return failure_status(failure);
 }

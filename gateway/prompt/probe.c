@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "gateway/prompt/call_parser.h"
+#include "gateway/prompt/reply.h"
 
 static const char SCHEMA[] = "{\"type\": \"object\", \"required\": [\"key\"], \"properties\": "
                              "{\"key\": {\"type\": \"string\", \"description\": \"text\"}}}";
@@ -188,6 +188,7 @@ bool probe_format(struct chat_format *format, struct text source, struct error *
     for (enum effort effort = 0; effort < EFFORT_COUNT; effort++)
         prober.unadapted.nearest_efforts[effort] = effort;
 
+    format->knows_reasoning = find(source, REASONING_CLOSER);
     probe_roles(&prober, format);
     probe_tools(&prober, format);
     probe_efforts(&prober, format, source);

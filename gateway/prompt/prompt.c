@@ -189,8 +189,8 @@ static bool starts_with_at(struct text text, size_t at, const char *tag)
     return text_is((struct text){text.bytes + at, MIN(text.length - at, strlen(tag))}, tag);
 }
 
-/* Only the turn in which the reply goes on can hold an open block. */
-static bool ends_in_reasoning(const struct job *job)
+/* Only the turn in which the reply goes on counts. */
+static void find_reasoning(struct prompt *prompt, const struct job *job)
 {
     size_t count = job->chat->message_count;
     struct text text = job->input.text;
@@ -202,13 +202,12 @@ static bool ends_in_reasoning(const struct job *job)
         job->chat->messages[count - 1].role == ROLE_ASSISTANT)
         from = job->starts[count - 1];
 
-    for (size_t at = text.length; at-- > from;) {
-        if (starts_with_at(text, at, REASONING_CLOSER))
-            return false;
-        if (starts_with_at(text, at, REASONING_OPENER))
-            return true;
+    bool closed = false;
+    for (size_t at = text.length; !closed && !prompt->in_reasoning && at-- > from;) {
+        closed = starts_with_at(text, at, REASONING_CLOSER);
+        prompt->in_reasoning = starts_with_at(text, at, REASONING_OPENER);
     }
-    return false;
+    prompt->may_reason = !closed && job->prompter->format.knows_reasoning;
 }
 
 /* `boundaries` has room for one a landmark. */
@@ -254,8 +253,8 @@ static bool assemble(struct prompt *prompt, const struct job *job, struct arena 
         .boundaries = boundaries,
         .message_count = chat->message_count,
         .message_starts = starts,
-        .in_reasoning = ends_in_reasoning(job),
     };
+    find_reasoning(prompt, job);
     prompt->boundary_count = collect_boundaries(job, prompt, boundaries);
     return prompt->token_count > 0 || chat_awaits(chat) ||
            error_input(error, "chat template: it writes nothing for this chat");

@@ -16,6 +16,7 @@ struct prompt {
     size_t message_count;
     const uint32_t *message_starts; /* [message_count]: each one's first token, never descending */
     bool in_reasoning;              /* the prompt ends inside an open reasoning block */
+    bool may_reason; /* the template knows such blocks, and has closed none in the last turn */
 };
 
 /* Borrows the card. `chat_template` overrides the card's unless it is absent. A card whose own

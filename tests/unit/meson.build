@@ -1,11 +1,12 @@
 # Each test_NAME.c is one cmocka program, listed with what it links.
 unit_tests = {
+  'calls': prompt,
   'machine': common,
   'message': proto,
   'paths': common,
   'placement': serving,
   'prompt': prompt,
-  'reply': serving,
+  'reply': prompt,
   'settings': common,
 }
 

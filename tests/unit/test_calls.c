@@ -1,0 +1,341 @@
+/* Tool calls in replies. An outline spells a reply's parts: R[reasoning] T[content]
+ * name[arguments], with ! after a broken call. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+
+#include <cmocka.h>
+#include <stdlib.h>
+
+#include "gateway/prompt/reply.h"
+
+#define XML(body) "<tool_call>\n<function=f>\n" body "</function>\n</tool_call>"
+#define ARG(key, value) "<parameter=" key ">\n" value "\n</parameter>\n"
+#define JSON(arguments) "<tool_call>\n{\"name\": \"f\", \"arguments\": " arguments "}\n</tool_call>"
+#define GLM(body) "<tool_call>f" body "</tool_call>"
+#define PAIR(key, value) "<arg_key>" key "</arg_key><arg_value>" value "</arg_value>"
+
+#define X4(text) text text text text
+#define LONG X4(X4(X4("12345")))
+
+static const char SCHEMA[] =
+    "{\"properties\": {\"s\": {\"type\": \"string\"}, \"n\": {\"type\": \"integer\"},"
+    " \"b\": {\"type\": \"boolean\"}, \"list\": {\"type\": \"array\"},"
+    " \"maybe\": {\"anyOf\": [{\"type\": \"string\"}, {\"type\": \"null\"}]},"
+    " \"either\": {\"type\": [\"string\", \"array\"]}, \"named\": {\"$ref\": \"#/$defs/digit\"},"
+    " \"loop\": {\"anyOf\": [{\"$ref\": \"#/properties/loop\"}, {\"$ref\": \"#\"}]}},"
+    " \"$defs\": {\"digit\": {\"allOf\": [{\"enum\": [\"1\", \"2\"]}]}}}";
+
+static struct tool tool = {.name = {"f", 1}};
+
+struct example {
+    const char *said;
+    const char *outline;  /* NULL if all is content */
+    const char *streamed; /* NULL if it is the same */
+    bool cut_off;
+    bool single_call;
+    const char *stop;
+};
+
+static const struct example XML_EXAMPLES[] = {
+    {XML(""), .outline = "f[{}]"},
+    {"<think>\nwhy\n</think>\n\nSo:\n\n" XML(ARG("n", "1")) "\n" XML(ARG("s", "1")) "\n",
+     .outline = "R[why]T[So:]f[{\"n\":1}]f[{\"s\":\"1\"}]"},
+    {XML("") "\nDone.\n", .outline = "f[{}]T[\nDone.\n]"},
+    {XML(ARG("s", "\n \"é\\\t\x01🙂\n")),
+     .outline = "f[{\"s\":\"\\n \\\"é\\\\\\t\\u0001🙂\\n\"}]"},
+    {XML(ARG("s", "") ARG("maybe", "")), .outline = "f[{\"s\":\"\",\"maybe\":\"\"}]"},
+    {XML(ARG("s", "a\n</parameter>\n</tool_call>")),
+     .outline = "f[{\"s\":\"a\\n</parameter>\\n</tool_call>\"}]"},
+    {XML(ARG("b", "True") ARG("s", "True") ARG("maybe", "None") ARG("list", "[1, {\"a\": false}]")),
+     .outline = "f[{\"b\":true,\"s\":\"True\",\"maybe\":null,\"list\":[1, {\"a\": false}]}]"},
+    {XML(ARG("maybe", "5") ARG("named", "1") ARG("either", "\"q\"") ARG("loop", "-1.5e3")),
+     .outline = "f[{\"maybe\":\"5\",\"named\":\"1\",\"either\":\"\\\"q\\\"\",\"loop\":-1.5e3}]"},
+    {XML(ARG("n", "five") ARG("list", "['a']") ARG("x", "007") ARG("y", "12345678901234567890")),
+     .outline = "f[{\"n\":\"five\",\"list\":\"['a']\",\"x\":\"007\",\"y\":12345678901234567890}]"},
+    {XML(ARG("maybe", "a" LONG) ARG("list", "[\"" LONG "\"]") ARG("either", "[" LONG "]x")),
+     .outline = "f[{\"maybe\":\"a" LONG "\",\"list\":[\"" LONG "\"],\"either\":\"[" LONG "]x\"}]"},
+    {"<tool_call><function=other.g> <parameter=s>1</parameter></function></tool_call>",
+     .outline = "other.g[{\"s\":1}]"},
+    {"<tool_call>\n<function=f>\n</function>\n", .outline = "f[{}]"},
+
+    {.said = "<tool_call>\n<function=f>\n</function>\n", .cut_off = true},
+    {.said = "Write <tool_call> first. <tool_ca"},
+    {.said = "a\n<tool_call>\n<function=two words>\n</function>\n</tool_call>\n"},
+    {.said = XML("stray") " "},
+    {.said = XML("<parameter=s>\nunclosed\n")},
+    {.said = JSON("{}")},
+    {"<tool_call>\n" XML(""), .outline = "T[<tool_call>]f[{}]"},
+    {XML("<parameter=s>a") "\n" XML(ARG("n", "1")),
+     .outline = "T[" XML("<parameter=s>a") "]f[{\"n\":1}]"},
+
+    {"<tool_call><function=f><parameter=s>" LONG "\n</par", .cut_off = true,
+     .streamed = "f[{\"s\":\"" LONG "]!T[\n</par]"},
+    {XML(ARG("s", LONG) "<parameter=>x"),
+     .streamed = "f[{\"s\":\"" LONG "\"]!T[>x</function>\n</tool_call>]"},
+    {"<tool_call><function=f>" ARG("s", LONG) "<parameter=n>12", .cut_off = true,
+     .streamed = "f[{\"s\":\"" LONG "\",\"n\":]!T[12]"},
+
+    {"<think>a\n" XML("") "\nb</think>c", .outline = "R[a\n" XML("") "\nb]T[c]"},
+    {"<think>a\n\n" XML(""), .outline = "R[a]f[{}]"},
+    {"<think>\n" XML(""), .outline = "f[{}]"},
+    {"<think>a\n" XML(""), .outline = "R[a\n" XML("") "]", .cut_off = true},
+    {"<think>a " XML(""), .outline = "R[a " XML("") "]"},
+
+    {XML("") "\n" XML("") "more", .outline = "f[{}]", .single_call = true},
+    {"S" XML(ARG("s", "STOP")) "aSTOPb" XML(""), .outline = "T[S]f[{\"s\":\"STOP\"}]T[a]",
+     .stop = "STOP"},
+    {"<tool_call>aSTOPb", .outline = "T[<tool_call>a]", .stop = "STOP"},
+};
+
+static const struct example JSON_EXAMPLES[] = {
+    {"So:\n" JSON("{\"s\": \"}</tool_call>\\\"\", \"o\": {\"a\": []}}") "\n" JSON("{ }"),
+     .outline = "T[So:]f[{\"s\": \"}</tool_call>\\\"\", \"o\": {\"a\": []}}]f[{ }]"},
+    {JSON("{\"s\": \"a\nb\"}"), .outline = "f[{\"s\": \"a\\nb\"}]"},
+    {JSON("\"{\\\"n\\\": 1} \""), .outline = "f[{\"n\": 1}]"},
+    {JSON("null"), .outline = "f[{}]"},
+    {"<tool_call>{\"name\":\"\\u0066\"}</tool_call>", .outline = "f[{}]"},
+    {"<tool_call>{\"parameters\":{\"s\":\"" LONG "\"},\"name\":\"g\"}",
+     .outline = "g[{\"s\":\"" LONG "\"}]"},
+
+    {.said = JSON("{\"n\": 1,}")},
+    {.said = JSON("{\"n\": 01}")},
+    {.said = JSON("{\"s\": \"\\x\"}")},
+    {.said = JSON("[]")},
+    {.said = JSON("\"[]\"")},
+    {.said = JSON("\"\"")},
+    {.said = JSON("{}, \"arguments\": {}")},
+    {.said = JSON("{}, \"name\": \"g\"")},
+    {.said = JSON("{}, \"lost\": 1")},
+    {.said = JSON("{\"a\":" X4(X4(X4("["))) X4(X4(X4("]"))) "}")},
+    {.said = "<tool_call>{\"arguments\": {}}</tool_call>"},
+    {.said = "<tool_call>{\"name\": 5}</tool_call>"},
+    {.said = "<tool_call></tool_call>"},
+    {JSON("{\"s\": \"" LONG "\" é}"), .streamed = "f[{\"s\": \"" LONG "\" ]!T[é}}\n</tool_call>]"},
+};
+
+static const struct example GLM_EXAMPLES[] = {
+    {"So:" GLM("") GLM(PAIR("s", "\n1\n") PAIR("n", "1")),
+     .outline = "T[So:]f[{}]f[{\"s\":\"\\n1\\n\",\"n\":1}]"},
+    {GLM("\n<arg_key>b</arg_key>\n<arg_value>false</arg_value>\n"), .outline = "f[{\"b\":false}]"},
+    {GLM(PAIR("s", "</arg_value>.</tool_call>")),
+     .outline = "f[{\"s\":\"</arg_value>.</tool_call>\"}]"},
+    {.said = GLM("<arg_key>s</arg_key>")},
+    {.said = "<tool_call>f" PAIR("s", "a")},
+    {.said = "<tool_call>not a name</tool_call>"},
+};
+
+static void write_outline(struct buffer *outline, const struct reply *reply)
+{
+    buffer_truncate(outline, 0);
+    for (size_t i = 0; i < reply->part_count; i++) {
+        const struct reply_part *part = &reply->parts[i];
+        struct text text = reply_part_text(reply, part);
+        const char *label = part->kind == PART_REASONING ? "R" : "T";
+        assert_true(text.length > 0);
+        assert_false(continues_character(text.bytes[0]));
+        buffer_format(outline, "%s[%.*s%s%s", part->kind == PART_CALL ? part->name : label,
+                      (int)text.length, text.bytes, part->ended ? "]" : "",
+                      part->broken ? "!" : "");
+    }
+}
+
+static struct reply start_reply(enum call_form form, bool streamed)
+{
+    return (struct reply){.toolbox = {form, &tool, 1}, .streamed = streamed};
+}
+
+/* Feeds `said` in pieces. All the while, the outline must be the start of `expected`. */
+static void expect(struct reply reply, const char *said, bool cut_off, size_t first_length,
+                   size_t piece_length, const char *expected)
+{
+    struct buffer outline = {0};
+    size_t total = strlen(said);
+    for (size_t at = 0, length = first_length; at < total; at += length, length = piece_length) {
+        assert_true(reply_feed(&reply, (struct text){said + at, MIN(length, total - at)}));
+        write_outline(&outline, &reply);
+        if (strncmp(buffer_text(&outline).bytes, expected, outline.length) != 0)
+            fail_msg("%s\ndoes not lead to\n%s", outline.bytes, expected);
+    }
+    assert_true(reply_finish(&reply, cut_off));
+    write_outline(&outline, &reply);
+    assert_string_equal(buffer_text(&outline).bytes, expected);
+    buffer_free(&outline);
+    reply_free(&reply);
+}
+
+static void check_example(enum call_form form, const struct example *example, bool streamed)
+{
+    struct buffer as_content = {0};
+    buffer_format(&as_content, "T[%s]", example->said);
+    const char *expected = example->outline ? example->outline : as_content.bytes;
+    if (streamed && example->streamed)
+        expected = example->streamed;
+
+    struct text stop = text_of(example->stop ? example->stop : "");
+    struct reply reply = start_reply(form, streamed);
+    reply.stops = &stop;
+    reply.stop_count = stop.length > 0;
+    reply.single_call = example->single_call;
+    size_t total = strlen(example->said);
+    for (size_t cut = 1; cut <= total; cut++) {
+        expect(reply, example->said, example->cut_off, cut, total, expected);
+        expect(reply, example->said, example->cut_off, cut, cut, expected);
+    }
+    buffer_free(&as_content);
+}
+
+static void check_examples(enum call_form form, const struct example *examples, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        check_example(form, &examples[i], false);
+        check_example(form, &examples[i], true);
+    }
+}
+
+static void the_xml_form_is_read_at_any_cut(void **state UNUSED)
+{
+    check_examples(CALL_FORM_XML, XML_EXAMPLES, COUNT_OF(XML_EXAMPLES));
+}
+
+static void the_json_form_is_read_at_any_cut(void **state UNUSED)
+{
+    check_examples(CALL_FORM_JSON, JSON_EXAMPLES, COUNT_OF(JSON_EXAMPLES));
+}
+
+static void the_glm_form_is_read_at_any_cut(void **state UNUSED)
+{
+    check_examples(CALL_FORM_GLM, GLM_EXAMPLES, COUNT_OF(GLM_EXAMPLES));
+}
+
+static void without_tools_a_call_is_content(void **state UNUSED)
+{
+    check_example(CALL_FORM_NONE, &(struct example){.said = "a\n" XML("") "\n"}, true);
+}
+
+static void long_arguments_stream_as_they_come(void **state UNUSED)
+{
+    static const struct {
+        enum call_form form;
+        const char *said;
+        const char *arguments;
+    } starts[] = {
+        {CALL_FORM_XML, "<tool_call><function=f><parameter=s>" LONG, "{\"s\":\"" LONG},
+        {CALL_FORM_XML, "<tool_call><function=f><parameter=maybe>" LONG, "{\"maybe\":\"" LONG},
+        {CALL_FORM_XML, "<tool_call><function=f><parameter=list>[" LONG, "{\"list\":[" LONG},
+        {CALL_FORM_XML, "<tool_call><function=g><parameter=x>#" LONG, "{\"x\":\"#" LONG},
+        {CALL_FORM_GLM, "<tool_call>f<arg_key>s</arg_key><arg_value>" LONG, "{\"s\":\"" LONG},
+        {CALL_FORM_JSON, "<tool_call>{\"name\":\"f\",\"arguments\":{\"" LONG, "{\"" LONG},
+    };
+    for (size_t i = 0; i < COUNT_OF(starts); i++) {
+        struct reply reply = start_reply(starts[i].form, true);
+        assert_true(reply_feed(&reply, text_of(starts[i].said)));
+        assert_string_equal(buffer_text(&reply.arguments).bytes, starts[i].arguments);
+        reply_free(&reply);
+    }
+}
+
+static size_t draw(unsigned *seed, size_t count)
+{
+    return (size_t)rand_r(seed) % count;
+}
+
+/* An example in which one stretch is replaced by a stretch of another. */
+static void mutate(struct buffer *said, const struct example *examples, size_t count,
+                   unsigned *seed)
+{
+    const char *host = examples[draw(seed, count)].said;
+    const char *donor = examples[draw(seed, count)].said;
+    size_t cut = draw(seed, strlen(host));
+    size_t gap = draw(seed, 8);
+    size_t taken = draw(seed, strlen(donor));
+    struct buffer spliced = {0};
+    buffer_format(&spliced, "%.*s%.*s%s", (int)cut, host, (int)draw(seed, 24), donor + taken,
+                  host + MIN(cut + gap, strlen(host)));
+    reply_decode(said, buffer_text(&spliced));
+    buffer_free(&spliced);
+}
+
+static void check_whole_reply(const struct reply *reply, const char *said)
+{
+    for (size_t i = 0; i < reply->part_count; i++) {
+        const struct reply_part *part = &reply->parts[i];
+        struct text text = reply_part_text(reply, part);
+        json_error_t problem;
+        json_t *json = json_loadb(text.bytes, text.length, JSON_DECODE_INT_AS_REAL, &problem);
+        bool too_large = !json && json_error_code(&problem) == json_error_numeric_overflow;
+        if (part->kind == PART_CALL && !too_large && json_is_object(json) == part->broken)
+            fail_msg("%.*s\nwas made of\n%s", (int)text.length, text.bytes, said);
+        assert_true(reply->streamed || !part->broken);
+        json_decref(json);
+    }
+    if (reply->call_count == 0 && !strstr(said, REASONING_OPENER))
+        assert_string_equal(buffer_text(&reply->content).bytes, said);
+}
+
+static void check_mutants(enum call_form form, const struct example *examples, size_t count)
+{
+    for (unsigned round = 0, seed = form; round < 3000; round++) {
+        struct buffer said = {0};
+        struct buffer outline = {0};
+        bool streamed = round & 1;
+        bool cut_off = round & 2;
+        mutate(&said, examples, count, &seed);
+        struct reply reply = start_reply(form, streamed);
+        assert_true(reply_feed(&reply, buffer_text(&said)) && reply_finish(&reply, cut_off));
+        check_whole_reply(&reply, buffer_text(&said).bytes);
+        write_outline(&outline, &reply);
+        expect(start_reply(form, streamed), buffer_text(&said).bytes, cut_off, 1,
+               1 + draw(&seed, 4), buffer_text(&outline).bytes);
+        reply_free(&reply);
+        buffer_free(&outline);
+        buffer_free(&said);
+    }
+}
+
+static void damaged_calls_give_valid_json_or_text(void **state UNUSED)
+{
+    check_mutants(CALL_FORM_XML, XML_EXAMPLES, COUNT_OF(XML_EXAMPLES));
+    check_mutants(CALL_FORM_JSON, JSON_EXAMPLES, COUNT_OF(JSON_EXAMPLES));
+    check_mutants(CALL_FORM_GLM, GLM_EXAMPLES, COUNT_OF(GLM_EXAMPLES));
+}
+
+static void the_scanner_agrees_with_jansson(void **state UNUSED)
+{
+    static const char *const pieces[] = {
+        "{", "}", "[", "]",    ",",   ":", "\"", "\"k\":", "0", "1",       "-",
+        "+", ".", "e", "true", "nul", "l", " ",  "\\",     "n", "\\u00e9", "\\u0g"};
+    size_t whole_count = 0;
+    for (unsigned round = 0, seed = 1; round < 200000; round++) {
+        struct buffer text = {0};
+        struct json_scanner scanner = {0};
+        for (size_t count = 1 + draw(&seed, 5); count > 0; count--)
+            buffer_append_string(&text, pieces[draw(&seed, COUNT_OF(pieces))]);
+        for (size_t i = 0; i < text.length; i++)
+            json_scanner_feed(&scanner, text.bytes[i]);
+        json_t *json = json_loads(text.bytes, JSON_DECODE_ANY, NULL);
+        if (json_scanner_is_whole(&scanner) != (json != NULL))
+            fail_msg("they differ on %s", text.bytes);
+        whole_count += json != NULL;
+        json_decref(json);
+        buffer_free(&text);
+    }
+    assert_true(whole_count > 1000);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_xml_form_is_read_at_any_cut),
+        cmocka_unit_test(the_json_form_is_read_at_any_cut),
+        cmocka_unit_test(the_glm_form_is_read_at_any_cut),
+        cmocka_unit_test(without_tools_a_call_is_content),
+        cmocka_unit_test(long_arguments_stream_as_they_come),
+        cmocka_unit_test(damaged_calls_give_valid_json_or_text),
+        cmocka_unit_test(the_scanner_agrees_with_jansson),
+    };
+    tool.parameters = json_loads(SCHEMA, 0, NULL);
+    int failed = !tool.parameters || cmocka_run_group_tests(tests, NULL, NULL);
+    json_decref(tool.parameters);
+    return failed;
+}
