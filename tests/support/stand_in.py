@@ -51,7 +51,8 @@ TEMPLATE = """\
   {%- endif %}
   {{- (message.content or '') | trim }}
   {%- for call in message.tool_calls or [] %}
-    {{- '[' + call.function.name + ' ' + call.function.arguments | tojson + ']' }}
+    {{- '<tool_call>\\n{"name": "' + call.function.name + '", "arguments": ' }}
+    {{- call.function.arguments | tojson + '}\\n</tool_call>' }}
   {%- endfor %}
   {{- '<|end|>' }}
 {%- endfor %}
