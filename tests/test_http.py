@@ -1,4 +1,4 @@
-"""Connections: hang-ups, slow readers, limits and access. Much of this leans on evhttp's internals.
+"""Connections: hang-ups, slow readers, and limits. Much of this leans on evhttp's internals.
 
 The gateway here is the hasty one: it drops an idle client after 1.5 s, and takes bodies of 1 MiB.
 """
@@ -6,20 +6,21 @@ The gateway here is the hasty one: it drops an idle client after 1.5 s, and take
 import json
 import queue
 import resource
+import select
 import socket
 import struct
-import subprocess
+import sys
 import time
-from contextlib import suppress
-from http.client import HTTPResponse
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
 
 from support import scripted
 from support.scripted import CHAT, HI, TEXT, connect, deltas, post_bytes, settle, start, user
-from support.servers import Cluster, program, wait_for
-from support.stand_in import LONG, SPELLINGS
+from support.servers import Cluster, wait_for
+from support.stand_in import LONG, SPELLINGS, decode
+from support.wire import failed_start, read_response, read_to_end
 
 cluster = scripted.cluster
 gateway = scripted.gateway
@@ -28,26 +29,13 @@ later = scripted.later
 
 IDLE_S = 1.5
 MIB = 2**20
+CONNECTIONS = 48
 
 
 @pytest.fixture(scope="module")
 def shared_pair():
     with Cluster() as cluster:
         yield start(cluster, hasty=True, max_context_tokens=MIB)
-
-
-def read_response(client):
-    response = HTTPResponse(client)
-    response.begin()
-    return response.status, response.read()
-
-
-def read_to_end(client):
-    received = b""
-    with suppress(ConnectionResetError):
-        while more := client.recv(MIB):
-            received += more
-    return received
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -208,49 +196,91 @@ def test_running_out_of_descriptors_pauses_accepting(cluster):
     assert gateway.log().count("cannot accept") < 100
 
 
-def test_with_no_key_foreign_pages_are_kept_out(gateway):
-    def status(**headers):
-        response = gateway.http.post("/tokenize", json={"prompt": "a"}, headers=headers)
-        assert "access-control-allow-origin" not in response.headers
-        return response.status_code
-
-    assert status() == status(origin=gateway.url) == 200
-    for host in ["localhost:1", "[::1]:8080", "LOCALHOST"]:
-        assert status(host=host, origin=f"http://{host}") == 200
-    for origin in ["http://page.example", "null", gateway.url + "0", "http://127.0.0.1"]:
-        assert status(origin=origin) == 403
-    for host in ["page.example:8080", "127.0.0.1.example", "localhost.example"]:
-        assert status(host=host) == status(host=host, origin=f"http://{host}") == 403
-    assert gateway.http.options(CHAT, headers={"origin": "http://page.example"}).status_code == 403
-
-
-def test_keys_guard_all_but_health(cluster):
-    path = cluster.directory / "keys"
-    path.write_bytes(b"\xef\xbb\xbffirst\r\n# comment\r\n\r\n  second \t")
-    gateway, _ = start(cluster, "--api-key-file", path)
-    for key in ["first", "second"]:
-        for headers in [{"authorization": f"bearer {key}"}, {"x-api-key": key}]:
-            assert gateway.http.get("/v1/models", headers=headers).status_code == 200
-    for key in ["", "firs", "firstx", "# comment"]:
-        assert gateway.http.get("/v1/models", headers={"x-api-key": key}).status_code == 401
-    for route in [CHAT, TEXT, "/tokenize", "/detokenize", "/metrics", "/unknown"]:
-        assert gateway.http.post(route).json()["error"]["code"] == "invalid_api_key"
-    assert gateway.http.get("/health").status_code == 200
-
-    page = {"origin": "http://page.example", "host": "proxy.example"}
-    preflight = gateway.http.options(CHAT, headers=page)
-    assert preflight.status_code == 204
-    assert "Authorization" in preflight.headers["access-control-allow-headers"]
-    allowed = gateway.http.get("/metrics", headers=page | {"x-api-key": "first"})
-    assert (allowed.status_code, allowed.headers["access-control-allow-origin"]) == (200, "*")
+def test_a_slow_sender_is_refused_and_a_steady_one_is_not(gateway, worker):
+    worker.says("a")
+    with connect(gateway) as slow, connect(gateway) as steady:
+        slow.sendall(f"POST {CHAT} HTTP/1.1\r\nX-Slow: ".encode())
+        request = post_bytes(padding="x" * (MIB // 2))
+        steady.sendall(request[:-1000])
+        for sent in range(-1000, -1):
+            if select.select([slow], [], [], 0.05)[0]:
+                break
+            slow.sendall(b"x")
+            steady.sendall(request[sent : sent + 1])
+        status, body = read_response(slow)
+        assert (status, json.loads(body)["error"]["type"]) == (408, "timeout_error")
+        steady.sendall(request[sent:])
+        assert read_response(steady)[0] == 200
 
 
-def failed_start(directory, *options):
-    command = [program("gateway/dogear"), "gateway", "--runtime-dir", directory, "--port", "0"]
-    result = subprocess.run([*command, *options], capture_output=True, text=True, timeout=60)
-    assert result.returncode == 78
-    (line,) = result.stderr.splitlines()
-    return line
+def test_unfinished_uploads_are_bounded_together(gateway):
+    head = f"POST {CHAT} HTTP/1.1\r\nContent-Length: {2 * MIB}\r\n\r\n".encode()
+    with connect(gateway) as largest, connect(gateway) as other:
+        largest.sendall(head + b" " * (2 * MIB - 1))
+        other.sendall(head + b" " * (MIB + 1000))
+        assert read_response(largest)[0] == 503
+        other.sendall(b" " * (MIB - 1000))
+        assert str(MIB) in read_response(other)[1].decode()
+
+
+def test_waiting_connections_make_way_for_new_ones(cluster):
+    gateway, worker = start(cluster, hasty=True)
+    with ExitStack() as stack:
+        running = stack.enter_context(connect(gateway))
+        running.sendall(post_bytes())
+        request = worker.take()
+        stalest = stack.enter_context(connect(gateway))
+        stalest.sendall(post_bytes(headers="Expect: 100-continue\r\n").split(b"{")[0])
+        assert stalest.recv(100).startswith(b"HTTP/1.1 100 ")
+        crowd = [stack.enter_context(connect(gateway)) for _ in range(CONNECTIONS + 1)]
+        assert read_response(stalest)[0] == 503
+        crowd[-1].sendall(b"GET /health HTTP/1.1\r\n\r\n")
+        assert read_response(crowd[-1])[0] == 200
+        assert read_to_end(crowd[0]) == b""
+        request.start().say("a").finish()
+        assert read_response(running)[0] == 200
+
+
+def test_open_requests_are_bounded(cluster):
+    gateway, worker = start(cluster, hasty=True, parallel=CONNECTIONS)
+    with ExitStack() as stack:
+        for _ in range(CONNECTIONS):
+            client = stack.enter_context(connect(gateway))
+            client.sendall(post_bytes())
+            request = worker.take()
+        refusal = gateway.http.post(CHAT, json={"messages": HI})
+        assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
+        assert refusal.json()["error"]["type"] == "overloaded_error"
+        request.start().say("a").finish()
+        assert read_response(client)[0] == 200
+        assert gateway.http.get("/health").status_code == 200
+
+
+@pytest.mark.parametrize(
+    "cut", [rb"\ud83d", rb"\ude00", b"\xf0", b"\xf0\x9f", b"\xf0\x9f\x98"], ids=repr
+)
+def test_a_cut_emoji_is_ordinary_input(gateway, cut):
+    body = b'{"content": "%s%s%s"}' % (cut, "😀".encode(), cut)
+    tokens = gateway.http.post("/tokenize", content=body).json()["tokens"]
+    assert decode(tokens) == "\ufffd😀\ufffd"
+
+
+@pytest.mark.parametrize(
+    ("number", "shown"),
+    [
+        (str(2**63 - 1), 2**63 - 1),
+        (str(-(2**63)), -(2**63)),
+        (str(2**64), float(2**64)),
+        (str(10**400), sys.float_info.max),
+        ("-1e999", -sys.float_info.max),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_huge_number_in_a_schema_is_ordinary_input(gateway, number, shown):
+    tool = {"type": "function", "function": {"name": "add", "parameters": {"maximum": "?"}}}
+    body = json.dumps({"messages": HI, "tools": [tool]}).replace('"?"', number)
+    tokens = gateway.http.post("/tokenize", content=body).json()["tokens"]
+    assert f'{{"maximum": {shown}}}' in decode(tokens)
 
 
 def test_a_busy_port_is_named(gateway, tmp_path):
@@ -261,9 +291,7 @@ def test_a_busy_port_is_named(gateway, tmp_path):
 @pytest.mark.parametrize(
     ("option", "content", "cause"),
     [
-        ("--api-key-file", None, "No such file"),
-        ("--api-key-file", b"# none\n\n", "holds no API key"),
-        ("--api-key-file", "key".encode("utf-16"), "not UTF-8"),
+        ("--chat-template", None, "No such file"),
         ("--chat-template", b"", "is empty"),
         ("--chat-template", b"\n{% if %}", "line 2"),
     ],

@@ -1,9 +1,10 @@
 /* jansson has no limit on memory, and refuses a whole document over one lone surrogate or huge
- * integer. So one pass first weighs the text and mends those two. It checks no syntax. */
+ * number. So one pass first weighs the text and mends those. It checks no syntax. */
 #include "gateway/api/document.h"
 
 #include <ctype.h>
 #include <errno.h>
+#include <math.h>
 #include <stdlib.h>
 
 #include "common/buffer.h"
@@ -12,12 +13,16 @@
 enum { OBJECT_BYTES = 256, ARRAY_BYTES = 128, MEMBER_BYTES = 96, ITEM_BYTES = 80 };
 
 enum { ESCAPE_LENGTH = 6 }; /* \uXXXX */
+enum { SAFE_DIGITS = 18 };  /* always fit 64 bits */
+
+#define LARGEST_REAL "1.7976931348623157e308"
 
 struct scan {
     struct text source;
     size_t at;
     struct buffer mended; /* the source up to `copied` */
     size_t copied;
+    struct buffer number; /* the latest, with a NUL after it */
     size_t weight_bytes;
     size_t depth;
 };
@@ -51,25 +56,52 @@ static void scan_escape(struct scan *scan)
         scan->at += 2;
 }
 
+/* An emoji has four bytes, of which a client that counts bytes may have kept the first few. */
+static void scan_emoji(struct scan *scan)
+{
+    size_t length = 1;
+    while (scan->at + length < scan->source.length &&
+           ((unsigned char)scan->source.bytes[scan->at + length] & 0xC0) == 0x80)
+        length++;
+    if (length < 4)
+        replace(scan, length, "\\uFFFD");
+    else
+        scan->at += length;
+}
+
 static void scan_string(struct scan *scan)
 {
     scan->at++;
     while (scan->at < scan->source.length && scan->source.bytes[scan->at] != '"') {
         if (scan->source.bytes[scan->at] == '\\')
             scan_escape(scan);
+        else if (scan->source.bytes[scan->at] == '\xF0')
+            scan_emoji(scan);
         else
             scan->at++;
     }
     scan->at++;
 }
 
-static bool overflows(struct text integer)
+/* Turns an integer beyond 64 bits into a real, and a number beyond the reals into the largest. */
+static void mend_number(struct scan *scan, size_t start, bool integer)
 {
-    char digits[24] = {0};
-    memcpy(digits, integer.bytes, MIN(integer.length, sizeof digits - 1));
+    size_t length = scan->at - start;
+    buffer_truncate(&scan->number, 0);
+    buffer_append(&scan->number, scan->source.bytes + start, length);
+    const char *number = buffer_text(&scan->number).bytes;
     errno = 0;
-    (void)strtoll(digits, NULL, 10);
-    return errno == ERANGE;
+    (void)strtoll(number, NULL, 10);
+    if (integer && errno != ERANGE)
+        return;
+
+    char *end;
+    if (isinf(strtod(number, &end)) && *end == '\0') {
+        scan->at = start;
+        replace(scan, length, number[0] == '-' ? "-" LARGEST_REAL : LARGEST_REAL);
+    } else if (integer) {
+        replace(scan, 0, ".0");
+    }
 }
 
 static void scan_number(struct scan *scan)
@@ -83,8 +115,8 @@ static void scan_number(struct scan *scan)
         else if (!isdigit((unsigned char)byte))
             break;
     }
-    if (integer && overflows((struct text){scan->source.bytes + start, scan->at - start}))
-        replace(scan, 0, ".0");
+    if (!integer || scan->at - start > SAFE_DIGITS)
+        mend_number(scan, start, integer);
 }
 
 static void scan_punctuation(struct scan *scan)
@@ -149,5 +181,6 @@ json_t *document_parse(struct text source, size_t *held_bytes, struct failure *f
     if (json)
         *held_bytes = scan.weight_bytes;
     buffer_free(&scan.mended);
+    buffer_free(&scan.number);
     return json;
 }

@@ -9,6 +9,6 @@
 enum { DOCUMENT_MAX_DEPTH = 128, DOCUMENTS_MAX_BYTES = 192 * MIB };
 
 /* Adds the memory that the result takes to `*held_bytes`, and fails if that would pass
- * DOCUMENTS_MAX_BYTES. Half of a surrogate pair reads as U+FFFD, and an integer beyond 64 bits as a
- * real: clients send both in good faith. The caller owns the result. */
+ * DOCUMENTS_MAX_BYTES. What is left of a cut emoji reads as U+FFFD, and a huge number as the
+ * nearest real: clients send both in good faith. The caller owns the result. */
 json_t *document_parse(struct text source, size_t *held_bytes, struct failure *failure);

@@ -11,6 +11,7 @@
 #include "common/file.h"
 
 #define BLANKS " \t"
+#define SETTING "@(name|share|limit)?([=:]*)" /* for fnmatch */
 
 enum { LARGEST_LIMIT = 1000000, UNNAMED_DIGEST_BYTES = 8 };
 
@@ -115,8 +116,10 @@ static bool parse_key(struct api_key *key, char *rest, struct error *error)
             return error_input(error, "a key must be visible ASCII: look for a curly quote or a "
                                       "no-break space");
     }
-    if (fnmatch("@(admin|@(name|share|limit)[=:]*)", secret, FNM_EXTMATCH | FNM_CASEFOLD) == 0)
+    if (fnmatch("@(admin|" SETTING ")", secret, FNM_EXTMATCH | FNM_CASEFOLD) == 0)
         return error_input(error, "the line opens with a setting, where its key should be");
+    if (fnmatch("*[,;]?(admin|" SETTING ")", secret, FNM_EXTMATCH | FNM_CASEFOLD) == 0)
+        return error_input(error, "put a space after the key, not a comma or a semicolon");
     key->digest = digest_of(text_of(secret));
     for (const char *word; (word = next_setting(&rest));) {
         if (!parse_setting(&key->caller, word, &rest, error))
