@@ -7,7 +7,6 @@
 struct gateway_limits {
     struct http_limits http;
     struct call_limits calls;
-    uint32_t worker_wait_ms;
 };
 
 /* As gateway_run. */

@@ -33,7 +33,6 @@ static const struct gateway_limits LIMITS = {
              .idle_ms = 120000,
              .keep_alive_ms = 10000},
     .calls = {.body_bytes = 32 * MIB, .held_bytes = GIB},
-    .worker_wait_ms = 120000,
 };
 
 struct gateway {
@@ -171,7 +170,9 @@ static bool start_serving(struct gateway *gateway, const struct settings *settin
     struct router_options routing = {
         .runtime_dir = settings->runtime_dir,
         .chat_template = {gateway->chat_template.bytes, gateway->chat_template.length},
-        .worker_wait_ms = limits->worker_wait_ms,
+        .worker_wait_ms = settings->failover_wait_ms,
+        .hang_limit_ms = settings->hang_limit_ms,
+        .max_queue = settings->max_queue,
     };
     gateway->calls =
         (struct calls){.limits = limits->calls, .read_ahead = !settings->no_read_ahead};

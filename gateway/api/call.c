@@ -11,9 +11,14 @@
 
 enum { HEAVY_BODY_BYTES = 128 * KIB, HEAVY_ANSWER_TOKENS = 1024 };
 
-enum { TOO_MANY_REQUESTS = 429, OVERLOADED = 529 };
-
-enum call_stage { STAGE_PREPARING, STAGE_GENERATING, STAGE_WRITING, STAGE_WINDING_UP };
+enum call_stage {
+    STAGE_READING,
+    STAGE_IN_LOBBY,
+    STAGE_PREPARING,
+    STAGE_GENERATING,
+    STAGE_WRITING,
+    STAGE_WINDING_UP
+};
 
 struct call {
     struct calls *calls;
@@ -28,18 +33,19 @@ struct call {
     struct caller caller;
     const struct dialect *dialect;
     call_function *function;
-    struct served_model *model;
+    struct guest guest;
+    struct served_model *model; /* NULL until the lobby has answered */
     uint32_t context_tokens;
-    struct evbuffer *body;
+    struct evbuffer *source;
+    struct param body;
     bool heavy;
 
     struct arena arena;
     struct reading reading;
-    bool prepared;
-    struct failure failure; /* if not prepared, or not kept */
+    bool succeeded;         /* the latest task */
+    struct failure failure; /* if not */
     struct completion completion;
     struct generation generation;
-    bool kept;
     struct buffer out;
 
     struct request follow_ups[2];
@@ -51,7 +57,7 @@ void call_reply(struct exchange *exchange, int status, const char *content_type,
 {
     if (body->failed)
         status = HTTP_SERVUNAVAIL;
-    if (status == HTTP_SERVUNAVAIL || status == TOO_MANY_REQUESTS || status == OVERLOADED)
+    if (status == HTTP_SERVUNAVAIL || status == STATUS_TOO_MANY || status == STATUS_OVERLOADED)
         exchange_add_header(exchange, "Retry-After", "1");
     exchange_reply(exchange, status, body->failed ? NULL : content_type, buffer_text(body));
     buffer_free(body);
@@ -98,7 +104,8 @@ static void on_freed(void *context)
     struct call *call = context;
     hold_bytes(call, 0);
     LIST_REMOVE(call, siblings);
-    served_model_release(call->model);
+    if (call->model)
+        served_model_release(call->model);
     free(call);
 }
 
@@ -196,8 +203,9 @@ static void write_on_helper(void *context)
 {
     struct call *call = context;
     const struct answer *answer = &call->generation.answer;
-    call->kept = !call->reading.keeps_answer || call->dialect->keep_answer(answer, &call->reading);
-    if (call->kept && !call->completion.stream && !call->abandoned)
+    call->succeeded =
+        !call->reading.keeps_answer || call->dialect->keep_answer(answer, &call->reading);
+    if (call->succeeded && !call->completion.stream && !call->abandoned)
         call->dialect->write_answer(&call->out, answer);
 }
 
@@ -206,7 +214,7 @@ static void on_written(void *context)
     struct call *call = context;
     if (!call->exchange)
         wind_up(call, call->completion.stream);
-    else if (!call->kept)
+    else if (!call->succeeded)
         break_off(call, &call->failure);
     else if (call->completion.stream)
         end_stream(call);
@@ -262,6 +270,9 @@ static void on_closed(void *context)
         generation_cancel(&call->generation);
         log_generation(call, "the client hung up", "");
         wind_up(call, call->completion.stream);
+    } else if (call->stage == STAGE_IN_LOBBY) {
+        lobby_leave(router_lobby(call->calls->router), &call->guest);
+        wind_up(call, false);
     }
 }
 
@@ -274,6 +285,9 @@ static void on_drained(void *context)
 
 static bool generate(struct call *call)
 {
+    if (!router_has_room(call->calls->router, call->model))
+        return failure_set(&call->failure, FAILURE_UNAVAILABLE, NULL,
+                           "the queue is full (--max-queue)");
     call->generation =
         (struct generation){.router = call->calls->router, .on_update = on_update, .context = call};
     if (!generation_start(&call->generation, &call->completion, call->model, call->context_tokens,
@@ -306,10 +320,25 @@ static bool salt_with_tenant(struct call *call)
 
 static bool prepare(struct call *call)
 {
-    size_t length = evbuffer_get_length(call->body);
-    struct text source = {(const char *)evbuffer_pullup(call->body, -1), length};
+    if (call->function)
+        return call->function(&call->out, &call->body);
+    return call->dialect->parse(&call->completion, &call->body) && salt_with_tenant(call) &&
+           completion_prepare(&call->completion, call->model, call->context_tokens, &call->arena,
+                              &call->failure);
+}
+
+static void prepare_on_helper(void *context)
+{
+    struct call *call = context;
+    call->completion = completion_defaults(call->model);
+    call->succeeded = !call->abandoned && prepare(call);
+}
+
+static bool read_body(struct call *call)
+{
+    size_t length = evbuffer_get_length(call->source);
+    struct text source = {(const char *)evbuffer_pullup(call->source, -1), length};
     call->reading = (struct reading){
-        .model = call->model,
         .arena = &call->arena,
         .documents = json_array(),
         .failure = &call->failure,
@@ -320,25 +349,21 @@ static bool prepare(struct call *call)
     if ((length > 0 && !source.bytes) || !call->reading.documents || !call->reading.dialect_state)
         return failure_no_memory(&call->failure);
 
-    struct param body = {.reading = &call->reading};
-    body.json = document_parse(source, &call->reading.document_bytes, &call->failure);
-    if (!body.json || !param_keep(body, body.json))
+    struct param *body = &call->body;
+    body->reading = &call->reading;
+    body->json = document_parse(source, &call->reading.document_bytes, &call->failure);
+    if (!body->json || !param_keep(*body, body->json))
         return false;
-    if (!json_is_object(body.json))
-        return param_refuse(body, "the body must be a JSON object");
-    if (call->function)
-        return call->function(&call->out, &body);
-    return call->dialect->parse(&call->completion, &body) && salt_with_tenant(call) &&
-           completion_prepare(&call->completion, call->model, call->context_tokens, &call->arena,
-                              &call->failure);
+    if (!json_is_object(body->json))
+        return param_refuse(*body, "the body must be a JSON object");
+    return param_text(param_member(body, "model"), &call->guest.model_name);
 }
 
-static void prepare_on_helper(void *context)
+static void read_on_helper(void *context)
 {
     struct call *call = context;
-    call->completion = completion_defaults(call->model);
-    call->prepared = !call->abandoned && prepare(call);
-    evbuffer_free(call->body);
+    call->succeeded = !call->abandoned && read_body(call);
+    evbuffer_free(call->source);
 }
 
 static bool refuse_while_stopping(struct failure *failure)
@@ -350,7 +375,7 @@ bool calls_can_generate(const struct calls *calls, struct failure *failure)
 {
     if (calls->stopping)
         return refuse_while_stopping(failure);
-    return fleet_context_tokens(router_fleet(calls->router)) > 0 ||
+    return fleet_ready_count(router_fleet(calls->router)) > 0 ||
            failure_set(failure, FAILURE_UNAVAILABLE, NULL,
                        "no worker is ready: the model is loading, or its worker is restarting");
 }
@@ -381,31 +406,69 @@ static void refuse(struct call *call)
     wind_up(call, false);
 }
 
-static void on_prepared(void *context)
+/* After a task that has taken memory. If not, the call has ended. */
+static bool goes_on(struct call *call)
 {
-    struct call *call = context;
     hold_bytes(call, sizeof *call + call->reading.document_bytes + call->arena.used_bytes);
     if (!call->exchange) {
         wind_up(call, false);
-    } else if (call->prepared && call->function) {
-        reply_with_out(call);
-    } else if (!call->prepared || !check_room(call->calls, call->held_bytes, &call->failure) ||
-               !generate(call)) {
-        refuse(call);
+        return false;
     }
+    if (call->succeeded && check_room(call->calls, call->held_bytes, &call->failure))
+        return true;
+    refuse(call);
+    return false;
 }
 
-static bool admit(const struct calls *calls, size_t body_bytes, bool needs_worker,
-                  struct failure *failure)
+static void on_prepared(void *context)
 {
-    const struct fleet *fleet = router_fleet(calls->router);
-    if (body_bytes > calls->limits.body_bytes)
-        return failure_set(failure, FAILURE_TOO_LARGE, NULL,
-                           "the body has %zu bytes, and the limit is %zu", body_bytes,
-                           calls->limits.body_bytes);
-    if ((needs_worker || !fleet->model) && !calls_can_generate(calls, failure))
-        return false;
-    return check_room(calls, 0, failure);
+    struct call *call = context;
+    if (!goes_on(call))
+        return;
+    if (call->function)
+        reply_with_out(call);
+    else if (!generate(call))
+        refuse(call);
+}
+
+bool call_check_admission(const struct admission *admission, struct failure *failure)
+{
+    if (admission->verdict == ADMISSION_UNKNOWN_MODEL)
+        return failure_set(failure, FAILURE_UNKNOWN_MODEL, "model", "%s", admission->cause);
+    return admission->verdict == ADMISSION_GRANTED ||
+           failure_set(failure, FAILURE_UNAVAILABLE, NULL, "%s", admission->cause);
+}
+
+static void on_admission(void *context, const struct admission *admission)
+{
+    struct call *call = context;
+    if (!call_check_admission(admission, &call->failure)) {
+        refuse(call);
+        return;
+    }
+    call->reading.model = call->model = served_model_hold(admission->model);
+    call->context_tokens = admission->context_tokens;
+    run_task(call, STAGE_PREPARING, prepare_on_helper, on_prepared);
+}
+
+static void on_read(void *context)
+{
+    struct call *call = context;
+    if (!goes_on(call))
+        return;
+    call->stage = STAGE_IN_LOBBY;
+    call->guest.need = call->function ? NEED_MODEL : NEED_WORKER;
+    call->guest.on_answer = on_admission;
+    call->guest.context = call;
+    lobby_enter(router_lobby(call->calls->router), &call->guest);
+}
+
+static bool check_size(const struct calls *calls, size_t body_bytes, struct failure *failure)
+{
+    return body_bytes <= calls->limits.body_bytes ||
+           failure_set(failure, FAILURE_TOO_LARGE, NULL,
+                       "the body has %zu bytes, and the limit is %zu", body_bytes,
+                       calls->limits.body_bytes);
 }
 
 static bool check_key_limit(const struct calls *calls, const struct caller *caller,
@@ -428,7 +491,7 @@ static struct call *create_call(struct evbuffer *body, struct failure *failure)
     struct call *call = calloc(1, sizeof *call);
     struct evbuffer *taken = evbuffer_new();
     if (call && taken && evbuffer_add_buffer(taken, body) == 0) {
-        call->body = taken;
+        call->source = taken;
         return call;
     }
     if (taken)
@@ -443,28 +506,25 @@ void calls_begin(struct calls *calls, struct exchange *exchange, const struct ca
 {
     struct failure failure;
     size_t body_bytes = evbuffer_get_length(exchange_body(exchange));
-    bool admitted = (function || check_key_limit(calls, caller, &failure)) &&
-                    admit(calls, body_bytes, !function, &failure);
+    bool admitted = check_size(calls, body_bytes, &failure) && check_room(calls, 0, &failure) &&
+                    (function || check_key_limit(calls, caller, &failure));
     struct call *call = admitted ? create_call(exchange_body(exchange), &failure) : NULL;
     if (!call) {
         call_refuse(exchange, dialect, &failure);
         return;
     }
 
-    const struct fleet *fleet = router_fleet(calls->router);
     call->calls = calls;
     call->exchange = exchange;
     call->began_ms = clock_now_ms();
     call->caller = *caller;
     call->dialect = dialect;
     call->function = function;
-    call->model = served_model_hold(fleet->model);
-    call->context_tokens = fleet_context_tokens(fleet);
     call->heavy = body_bytes > HEAVY_BODY_BYTES;
     hold_bytes(call, sizeof *call + body_bytes);
     LIST_INSERT_HEAD(&calls->open, call, siblings);
     exchange_watch(exchange, (struct exchange_watcher){on_closed, on_drained, on_silent, call});
-    run_task(call, STAGE_PREPARING, prepare_on_helper, on_prepared);
+    run_task(call, STAGE_READING, read_on_helper, on_read);
 }
 
 void calls_stop(struct calls *calls)
@@ -477,6 +537,10 @@ void calls_stop(struct calls *calls)
         if (call->stage == STAGE_GENERATING) {
             generation_cancel(&call->generation);
             on_update(call, &(struct update){.kind = UPDATE_FAILURE, .failure = &failure});
+        } else if (call->stage == STAGE_IN_LOBBY) {
+            lobby_leave(router_lobby(calls->router), &call->guest);
+            call->failure = failure;
+            refuse(call);
         }
     }
 }

@@ -1,5 +1,5 @@
-/* The life of each request that has a body: prepared on a helper thread, generated on workers,
- * answered, and followed up. Event loop only. */
+/* The life of each request that has a body: read on a helper thread, matched with a model,
+ * prepared, generated on workers, answered, and followed up. Event loop only. */
 #pragma once
 
 #include "gateway/api/dialect.h"
@@ -37,6 +37,9 @@ void calls_begin(struct calls *calls, struct exchange *exchange, const struct ca
                  const struct dialect *dialect, call_function *function);
 /* Tells every client to try again, now and from now on. The calls end as the helpers finish. */
 void calls_stop(struct calls *calls);
+
+/* False, with the failure, unless it was granted. */
+bool call_check_admission(const struct admission *admission, struct failure *failure);
 
 /* These two end any exchange. The second takes the body. */
 void call_refuse(struct exchange *exchange, const struct dialect *dialect,

@@ -10,12 +10,16 @@ enum failure_kind {
     FAILURE_FORBIDDEN,
     FAILURE_NO_ROUTE,
     FAILURE_NOT_FOUND, /* the route is known, but not what it names */
+    FAILURE_UNKNOWN_MODEL,
     FAILURE_WRONG_METHOD,
     FAILURE_TOO_LARGE,
     FAILURE_TOO_MANY, /* requests at once, for the caller's key */
     FAILURE_INTERNAL,
     FAILURE_UNAVAILABLE, /* for now: the client should try again */
 };
+
+/* Statuses that libevent does not name. The second is Anthropic's 503. */
+enum { STATUS_TOO_MANY = 429, STATUS_OVERLOADED = 529 };
 
 struct failure {
     enum failure_kind kind;

@@ -14,7 +14,6 @@ static const struct gateway_limits LIMITS = {
              .idle_ms = 1500,
              .keep_alive_ms = 100},
     .calls = {.body_bytes = MIB, .held_bytes = 2 * MIB},
-    .worker_wait_ms = 500,
 };
 
 int main(int count, char **arguments)
