@@ -1,5 +1,6 @@
 #include "gateway/api/routes.h"
 
+#include "gateway/api/responses/responses.h"
 #include "gateway/api/status.h"
 #include "gateway/api/tokens.h"
 
@@ -12,6 +13,12 @@ const struct route ROUTES[] = {
     {POST, "/v1/completions", &OPENAI_TEXT},
     {POST, "/tokenize", &OPENAI_CHAT, .function = tokens_from_text},
     {POST, "/detokenize", &OPENAI_CHAT, .function = tokens_to_text},
+
+    {POST, "/v1/responses", &OPENAI_RESPONSES},
+    {POST, "/v1/responses/input_tokens", &OPENAI_RESPONSES, .function = responses_count_tokens},
+    {GET, "/v1/responses/?*/input_items", &OPENAI_RESPONSES, .errand = responses_list_input},
+    {GET, "/v1/responses/?*", &OPENAI_RESPONSES, .errand = responses_get},
+    {DELETE, "/v1/responses/?*", &OPENAI_RESPONSES, .errand = responses_delete},
 
     {GET, "/v1/models", &OPENAI_CHAT, .handler = status_models},
     {GET, "/v1/models/?*", &OPENAI_CHAT, .handler = status_model},

@@ -1,0 +1,152 @@
+#include "gateway/api/responses/events.h"
+
+#include <sodium.h>
+
+#include "gateway/api/responses/output.h"
+#include "gateway/api/writer.h"
+
+static void open_event(struct buffer *out, const char *type, const struct answer *answer)
+{
+    struct response_state *state = answer->dialect_state;
+    buffer_format(out, "event: %s\ndata: ", type);
+    write_object(out, NULL);
+    write_string(out, "type", type);
+    write_count(out, "sequence_number", state->event_count++);
+}
+
+static void close_event(struct buffer *out)
+{
+    write_object_end(out);
+    buffer_append_string(out, "\n\n");
+}
+
+static void tell_response(struct buffer *out, const char *type, const struct answer *answer,
+                          const struct failure *failure)
+{
+    open_event(out, type, answer);
+    responses_write_response(out, "response", answer, failure);
+    close_event(out);
+}
+
+static void tell_progress(struct buffer *out, const struct answer *answer)
+{
+    open_event(out, "response.in_progress", answer);
+    responses_write_response(out, "response", answer, NULL);
+    answer_write_progress(out, answer, &answer->choices[0]);
+    close_event(out);
+}
+
+static void tell_item(struct buffer *out, const char *type, const struct item *item, bool blank)
+{
+    open_event(out, type, item->answer);
+    write_count(out, "output_index", item->index);
+    responses_write_item(out, "item", item, blank);
+    close_event(out);
+}
+
+static void open_event_within(struct buffer *out, const char *type, const struct item *item)
+{
+    open_event(out, type, item->answer);
+    write_string(out, "item_id", item->id);
+    write_count(out, "output_index", item->index);
+    if (item->form->part_type)
+        write_count(out, "content_index", 0);
+}
+
+static void tell_part(struct buffer *out, const char *type, const struct item *item, bool blank)
+{
+    if (!item->form->part_type)
+        return;
+    open_event_within(out, type, item);
+    responses_write_part(out, "part", item, blank);
+    close_event(out);
+}
+
+/* `text` is absent for all of the item's. */
+static void tell_text(struct buffer *out, const char *type, const struct item *item,
+                      const char *key, struct text text)
+{
+    open_event_within(out, type, item);
+    if (text.bytes)
+        write_text(out, key, text);
+    else
+        responses_write_text(out, key, item);
+    if (item->kind == ITEM_MESSAGE) {
+        write_array(out, "logprobs");
+        write_array_end(out);
+    }
+    close_event(out);
+}
+
+/* A custom tool's input is a string inside the arguments, so it is told once they are whole. */
+static void tell_of_item(struct buffer *out, const struct answer *answer,
+                         const struct update *update)
+{
+    struct item item = responses_item(answer, update->part_index);
+    const struct item_form *form = item.form;
+    if (update->kind == UPDATE_PART_BEGIN) {
+        tell_item(out, "response.output_item.added", &item, true);
+        tell_part(out, "response.content_part.added", &item, true);
+    } else if (update->kind == UPDATE_PART_END) {
+        if (item.kind == ITEM_CUSTOM_CALL)
+            tell_text(out, form->delta_event, &item, "delta", (struct text){0});
+        tell_text(out, form->done_event, &item, form->text_key, (struct text){0});
+        tell_part(out, "response.content_part.done", &item, false);
+        tell_item(out, "response.output_item.done", &item, false);
+    } else if (item.kind != ITEM_CUSTOM_CALL) {
+        tell_text(out, form->delta_event, &item, "delta", update->text);
+    }
+}
+
+/* Codex's wait for the next event is not renewed by a comment. */
+void responses_write_keep_alive(struct buffer *out, const struct answer *answer)
+{
+    tell_response(out, "response.in_progress", answer, NULL);
+}
+
+void responses_write_update(struct buffer *out, const struct answer *answer,
+                            const struct update *update)
+{
+    bool cut_off = answer->choices[0].outcome == OUTCOME_LENGTH;
+    switch (update->kind) {
+    case UPDATE_BEGIN:
+        tell_response(out, "response.created", answer, NULL);
+        tell_response(out, "response.in_progress", answer, NULL);
+        break;
+    case UPDATE_PROGRESS:
+        tell_progress(out, answer);
+        break;
+    case UPDATE_PART_BEGIN:
+    case UPDATE_PART_TEXT:
+    case UPDATE_PART_END:
+        tell_of_item(out, answer, update);
+        break;
+    case UPDATE_CHOICE_END:
+        break;
+    case UPDATE_END:
+        tell_response(out, cut_off ? "response.incomplete" : "response.completed", answer, NULL);
+        break;
+    case UPDATE_FAILURE:
+        tell_response(out, "response.failed", answer, update->failure);
+        break;
+    }
+}
+
+/* Codex knows an overflow only as a response that has failed. */
+void responses_write_refusal(struct buffer *out, const struct reading *reading)
+{
+    if (reading->failure->kind != FAILURE_OVERFLOW)
+        return;
+    struct choice choice = {0};
+    struct answer answer = {
+        .created = time(NULL),
+        .model = reading->model,
+        .choices = &choice,
+        .dialect_state = reading->dialect_state,
+    };
+    unsigned char id[sizeof answer.id / 2];
+    randombytes_buf(id, sizeof id);
+    sodium_bin2hex(answer.id, sizeof answer.id, id, sizeof id);
+    tell_response(out, "response.created", &answer, NULL);
+    tell_response(out, "response.failed", &answer, reading->failure);
+}

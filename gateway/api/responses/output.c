@@ -1,0 +1,230 @@
+#include "gateway/api/responses/output.h"
+
+#include <stdio.h>
+
+#include "gateway/api/writer.h"
+
+static const struct item_form FORMS[] = {
+    [ITEM_REASONING] = {"reasoning", "rs_", "reasoning_text", "text",
+                        "response.reasoning_text.delta", "response.reasoning_text.done"},
+    [ITEM_MESSAGE] = {"message", "msg_", "output_text", "text", "response.output_text.delta",
+                      "response.output_text.done"},
+    [ITEM_FUNCTION_CALL] = {"function_call", "fc_", NULL, "arguments",
+                            "response.function_call_arguments.delta",
+                            "response.function_call_arguments.done"},
+    [ITEM_CUSTOM_CALL] = {"custom_tool_call", "ctc_", NULL, "input",
+                          "response.custom_tool_call_input.delta",
+                          "response.custom_tool_call_input.done"},
+};
+
+static const struct reply_part *part_of(const struct item *item)
+{
+    return &item->answer->choices[0].reply.parts[item->index];
+}
+
+static struct tool_origin origin_of(const struct item *item)
+{
+    const struct response_state *state = item->answer->dialect_state;
+    const struct reply_part *part = part_of(item);
+    if (!part->tool)
+        return (struct tool_origin){.name = text_of(part->name)};
+    return state->origins[part->tool - item->answer->completion->chat.tools];
+}
+
+struct item responses_item(const struct answer *answer, size_t index)
+{
+    struct item item = {.answer = answer, .index = index};
+    enum part_kind kind = part_of(&item)->kind;
+    if (kind == PART_CALL)
+        item.kind = origin_of(&item).custom ? ITEM_CUSTOM_CALL : ITEM_FUNCTION_CALL;
+    else
+        item.kind = kind == PART_REASONING ? ITEM_REASONING : ITEM_MESSAGE;
+    item.form = &FORMS[item.kind];
+    snprintf(item.id, sizeof item.id, "%s%s%04zx", item.form->id_prefix, answer->id, index);
+    return item;
+}
+
+bool responses_find_owner(char id[RESPONSE_ID_BYTES], struct text item_id)
+{
+    const char *mark = memchr(item_id.bytes, '_', item_id.length);
+    int digit_count = sizeof((struct answer *)NULL)->id - 1;
+    if (!mark || item_id.bytes + item_id.length - mark <= digit_count)
+        return false;
+    snprintf(id, RESPONSE_ID_BYTES, RESPONSE_ID_PREFIX "%.*s", digit_count, mark + 1);
+    return true;
+}
+
+/* A model may give the one argument another name. Anything else goes to the tool as it is. */
+static void write_custom_input(struct buffer *out, const char *key, struct text arguments)
+{
+    struct failure failure;
+    json_t *object = document_parse(arguments, &(size_t){0}, &failure);
+    json_t *input = json_object_size(object) == 1 ? json_object_iter_value(json_object_iter(object))
+                                                  : json_object_get(object, CUSTOM_TOOL_ARGUMENT);
+    if (json_is_string(input))
+        arguments = (struct text){json_string_value(input), json_string_length(input)};
+    write_text(out, key, arguments);
+    out->failed |= !object && failure.kind == FAILURE_UNAVAILABLE;
+    json_decref(object);
+}
+
+void responses_write_text(struct buffer *out, const char *key, const struct item *item)
+{
+    struct text text = reply_part_text(&item->answer->choices[0].reply, part_of(item));
+    if (item->kind != ITEM_CUSTOM_CALL)
+        write_text(out, key, text);
+    else if (part_of(item)->ended)
+        write_custom_input(out, key, text);
+    else
+        write_string(out, key, "");
+}
+
+static void write_own_text(struct buffer *out, const struct item *item, bool blank)
+{
+    if (blank)
+        write_string(out, item->form->text_key, "");
+    else
+        responses_write_text(out, item->form->text_key, item);
+}
+
+void responses_write_part(struct buffer *out, const char *key, const struct item *item, bool blank)
+{
+    write_object(out, key);
+    write_string(out, "type", item->form->part_type);
+    write_own_text(out, item, blank);
+    if (item->kind == ITEM_MESSAGE) {
+        write_array(out, "annotations");
+        write_array_end(out);
+    }
+    write_object_end(out);
+}
+
+static void write_call(struct buffer *out, const struct item *item, bool blank)
+{
+    char call_id[PART_ID_BYTES];
+    struct tool_origin origin = origin_of(item);
+    answer_part_id(call_id, "call_", item->answer, &item->answer->choices[0], item->index);
+    write_string(out, "call_id", call_id);
+    if (origin.space.bytes)
+        write_text(out, "namespace", origin.space);
+    write_text(out, "name", origin.name);
+    write_own_text(out, item, blank);
+}
+
+static void write_content(struct buffer *out, const struct item *item, bool blank)
+{
+    if (item->kind == ITEM_MESSAGE) {
+        write_string(out, "role", "assistant");
+    } else {
+        write_array(out, "summary");
+        write_array_end(out);
+    }
+    write_array(out, "content");
+    if (!blank)
+        responses_write_part(out, NULL, item, false);
+    write_array_end(out);
+}
+
+static const char *item_status(const struct item *item)
+{
+    const struct choice *choice = &item->answer->choices[0];
+    const struct reply_part *part = part_of(item);
+    bool cut_off = choice->outcome == OUTCOME_LENGTH && part->kind != PART_CALL &&
+                   item->index + 1 == choice->reply.part_count;
+    if (!part->ended)
+        return "in_progress";
+    return cut_off || part->broken ? "incomplete" : "completed";
+}
+
+void responses_write_item(struct buffer *out, const char *key, const struct item *item, bool blank)
+{
+    write_object(out, key);
+    write_string(out, "id", item->id);
+    write_string(out, "type", item->form->type);
+    write_string(out, "status", blank ? "in_progress" : item_status(item));
+    if (item->form->part_type)
+        write_content(out, item, blank);
+    else
+        write_call(out, item, blank);
+    write_object_end(out);
+}
+
+static void write_usage(struct buffer *out, const struct answer *answer)
+{
+    struct usage usage = answer_usage(answer);
+    write_object(out, "usage");
+    write_count(out, "input_tokens", usage.prompt_tokens);
+    write_object(out, "input_tokens_details");
+    write_count(out, "cached_tokens", usage.cached_tokens);
+    write_count(out, "cache_write_tokens", 0);
+    write_object_end(out);
+    write_count(out, "output_tokens", usage.completion_tokens);
+    write_object(out, "output_tokens_details");
+    write_count(out, "reasoning_tokens", usage.reasoning_tokens);
+    write_object_end(out);
+    write_count(out, "total_tokens", usage.prompt_tokens + usage.completion_tokens);
+    write_object_end(out);
+}
+
+/* Codex compacts its history on the first code, gives up on the second, and retries on others. */
+static void write_error(struct buffer *out, const struct failure *failure)
+{
+    const char *code = failure->kind == FAILURE_INVALID ? "invalid_prompt" : "server_error";
+    write_object(out, "error");
+    write_string(out, "code", failure->kind == FAILURE_OVERFLOW ? "context_length_exceeded" : code);
+    write_string(out, "message", failure->message);
+    write_object_end(out);
+}
+
+static void write_status(struct buffer *out, enum outcome outcome, const struct failure *failure)
+{
+    bool cut_off = !failure && outcome == OUTCOME_LENGTH;
+    if (failure) {
+        write_string(out, "status", "failed");
+        write_error(out, failure);
+    } else {
+        const char *ended = cut_off ? "incomplete" : "completed";
+        write_string(out, "status", outcome == OUTCOME_OPEN ? "in_progress" : ended);
+        write_null(out, "error");
+    }
+    if (cut_off) {
+        write_object(out, "incomplete_details");
+        write_string(out, "reason", "max_output_tokens");
+        write_object_end(out);
+    } else {
+        write_null(out, "incomplete_details");
+    }
+}
+
+void responses_write_response(struct buffer *out, const char *key, const struct answer *answer,
+                              const struct failure *failure)
+{
+    const struct response_state *state = answer->dialect_state;
+    const struct choice *choice = &answer->choices[0];
+    char id[RESPONSE_ID_BYTES];
+    snprintf(id, sizeof id, RESPONSE_ID_PREFIX "%s", answer->id);
+
+    write_object(out, key);
+    write_string(out, "id", id);
+    write_string(out, "object", "response");
+    write_count(out, "created_at", (uint64_t)answer->created);
+    write_text(out, "model", answer->model->name);
+    write_status(out, choice->outcome, failure);
+    write_array(out, "output");
+    for (size_t i = 0; i < choice->reply.part_count; i++) {
+        struct item item = responses_item(answer, i);
+        responses_write_item(out, NULL, &item, false);
+    }
+    write_array_end(out);
+    if (choice->outcome == OUTCOME_OPEN) {
+        write_null(out, "usage");
+    } else {
+        write_usage(out, answer);
+        answer_write_cache(out, answer);
+    }
+    write_bool(out, "store", state->stored && !failure);
+    write_string(out, "truncation", "disabled");
+    buffer_append_string(out, ",");
+    buffer_append(out, state->echo.bytes, state->echo.length);
+    write_object_end(out);
+}

@@ -1,0 +1,91 @@
+/* The fields of a request other than its input and tools, and those that its response repeats. */
+#include "gateway/api/responses/request.h"
+
+#include <float.h>
+#include <stdlib.h>
+
+#include "gateway/api/fields.h"
+
+static bool refuse_unsupported(const struct param *body)
+{
+    static const char no_logprobs[] = "only chat completions and completions give logprobs";
+    struct param top = param_member(body, "top_logprobs");
+    struct param include = param_member(body, "include");
+    if (json_number_value(top.json) != 0)
+        return param_refuse(top, no_logprobs);
+    if (!param_array(include, SIZE_MAX))
+        return false;
+    for (size_t i = 0; i < json_array_size(include.json); i++) {
+        if (param_is(param_item(&include, i), "message.output_text.logprobs"))
+            return param_refuse(param_item(&include, i), no_logprobs);
+    }
+    return fields_refuse(body, "background") && fields_refuse(body, "conversation") &&
+           fields_refuse(body, "prompt");
+}
+
+static bool parse_format(struct demands *demands, struct param text)
+{
+    struct param format = param_member(&text, "format");
+    struct param type = param_member(&format, "type");
+    if (!param_object(text) || !param_object(format))
+        return false;
+    if (param_is(type, "json_schema"))
+        return fields_parse_schema(demands, param_member(&format, "schema"));
+    if (param_is(type, "json_object"))
+        demands->format = OUTPUT_JSON_OBJECT;
+    else if (format.json && !param_is(type, "text"))
+        return param_refuse(type, "must be text, json_object or json_schema");
+    return true;
+}
+
+static bool parse_reasoning(struct chat *chat, struct param reasoning)
+{
+    return param_object(reasoning) && fields_parse_effort(chat, param_member(&reasoning, "effort"));
+}
+
+/* Each member that a response repeats, as it is when the request does not have it. */
+static json_t *default_echo(const struct sampling *sampling)
+{
+    return json_pack("{sn sn s{} sb sn s{snsn} sf s{s{ss}} ss s[] sf}", "instructions",
+                     "max_output_tokens", "metadata", "parallel_tool_calls", true,
+                     "previous_response_id", "reasoning", "effort", "summary", "temperature",
+                     (double)sampling->temperature, "text", "format", "type", "text", "tool_choice",
+                     "auto", "tools", "top_p", (double)sampling->top_p);
+}
+
+static bool make_echo(struct text *text, const struct param *body)
+{
+    struct sampling defaults = body->reading->model->card.defaults;
+    json_t *echo = default_echo(&defaults);
+    if (!param_keep(*body, echo))
+        return false;
+    for (void *member = json_object_iter(echo); member;
+         member = json_object_iter_next(echo, member)) {
+        json_t *given = param_member(body, json_object_iter_key(member)).json;
+        if (given)
+            json_object_iter_set(echo, member, given);
+    }
+
+    char *dumped = json_dumps(echo, JSON_COMPACT | JSON_EMBED | JSON_REAL_PRECISION(DBL_DIG));
+    if (!dumped)
+        return failure_no_memory(body->reading->failure);
+    *text = text_of(dumped);
+    bool copied = param_copy(*body, text);
+    free(dumped);
+    return copied;
+}
+
+bool responses_parse_request(struct completion *completion, const struct param *body)
+{
+    struct response_state *state = body->reading->dialect_state;
+    completion->prompt_field = "input";
+    return refuse_unsupported(body) && responses_parse_input(&completion->chat, body) &&
+           responses_parse_tools(completion, body) &&
+           param_count(param_member(body, "max_output_tokens"), 0, UINT32_MAX,
+                       &completion->request.max_tokens) &&
+           fields_parse_common(completion, body) &&
+           fields_parse_stops(completion, param_member(body, "stop")) &&
+           parse_reasoning(&completion->chat, param_member(body, "reasoning")) &&
+           parse_format(&completion->demands, param_member(body, "text")) &&
+           param_object(param_member(body, "metadata")) && make_echo(&state->echo, body);
+}

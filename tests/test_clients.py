@@ -1,0 +1,47 @@
+"""The real Codex, set up as docs/clients.md says, before a scripted worker."""
+
+import itertools
+import re
+from pathlib import Path
+
+from codex_cli_bin import bundled_codex_path
+
+from support import items, scripted
+from support.isolated import isolated, run_client
+from support.items import call, thought, turn
+from support.scripted import start
+
+cluster = scripted.cluster
+
+
+def set_up_codex(gateway, tmp_path):
+    """Returns a function that runs one turn in an empty home folder."""
+    manual = (Path(__file__).parent.parent / "docs/clients.md").read_text()
+    settings = re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1]
+    (tmp_path / ".codex").mkdir()
+    (tmp_path / ".codex/config.toml").write_text(settings.replace(":8080", f":{gateway.port}"))
+    command = [bundled_codex_path(), "exec", "--skip-git-repo-check"]
+    return lambda *words: run_client([*command, *words], tmp_path, DOGEAR_API_KEY="dummy")
+
+
+@isolated
+def test_codex_finishes_a_task_and_each_prompt_extends_the_last(cluster, tmp_path):
+    gateway, worker = start(cluster, template=items.TEMPLATE, max_context_tokens=1 << 20)
+    codex = set_up_codex(gateway, tmp_path)
+    replies = [
+        thought("Ask the shell.") + "Just a moment…" + call("exec_command", cmd="echo $((6 * 7))"),
+        thought("It told me.") + "It is 42 ✓",
+        call("multi_agent_v1__close_agent", target="nobody"),
+        "Quite sure.",
+    ]
+    script = iter(replies)
+    worker.script = lambda request: request.start().spell(next(script)).finish()
+
+    assert codex("What is six times seven?") == "It is 42 ✓\n"
+    assert codex("resume", "--last", "Are you sure?") == "Quite sure.\n"
+    prompts = [worker.take().text for _ in replies]
+    for (prompt, later), reply in zip(itertools.pairwise(prompts), replies, strict=False):
+        assert later.startswith(prompt + reply)
+    assert "\n42\n" in prompts[1].removeprefix(prompts[0])
+    assert turn("user", "Are you sure?") in prompts[2]
+    assert "invalid agent id nobody" in prompts[3]
