@@ -1,0 +1,57 @@
+/* Makes a grammar's nodes, from the end of a text to its start: each function takes the node that
+ * follows, and returns the node at which its own part begins.
+ *
+ * Once nodes, work or memory have run out, every function returns NODE_FAIL, so a caller checks
+ * once at its end. */
+#pragma once
+
+#include "proto/grammar.h"
+
+enum { NODE_FAIL, NODE_RETURN, NODE_ACCEPT };
+
+struct builder {
+    struct grammar_node *nodes;
+    uint32_t count;
+    size_t capacity;
+    int64_t work_left; /* a node costs 1 */
+    bool exhausted;    /* of nodes or work */
+    bool failed;       /* memory ran out */
+};
+
+void builder_start(struct builder *builder);
+void builder_free(struct builder *builder);
+/* Takes back the nodes from `count` on. A small grammar then fits, even if the work had run out. */
+void builder_rewind(struct builder *builder, uint32_t count);
+/* For work that makes no node. False once anything has run out. */
+bool builder_spend(struct builder *builder, size_t work);
+
+uint32_t build_range(struct builder *builder, uint8_t low, uint8_t high, uint32_t next);
+uint32_t build_text(struct builder *builder, struct text text, uint32_t next);
+uint32_t build_string(struct builder *builder, const char *string, uint32_t next);
+/* A byte for each one of `pattern`, where a bracket such as [0-9a] stands for any that it lists. */
+uint32_t build_pattern(struct builder *builder, const char *pattern, uint32_t next);
+/* Any character of more than one byte. */
+uint32_t build_wide_character(struct builder *builder, uint32_t next);
+
+uint32_t build_either(struct builder *builder, uint32_t first, uint32_t second);
+/* A rule is a node from which every path ends at NODE_RETURN. */
+uint32_t build_repeat(struct builder *builder, uint32_t rule, uint32_t least, uint32_t most,
+                      uint32_t next);
+uint32_t build_call(struct builder *builder, uint32_t rule, uint32_t next);
+/* Where the marker is complete, all other paths end. */
+uint32_t build_marker(struct builder *builder, struct text marker, uint32_t next);
+/* Keeps other paths from completing the text, unless one of them does so as a marker. */
+uint32_t build_ban(struct builder *builder, struct text text);
+
+/* A node to lead to now, and to fill later. */
+uint32_t build_hole(struct builder *builder);
+void builder_fill(struct builder *builder, uint32_t hole, uint32_t node);
+
+/* Ends each path that could never be completed at its first node, so that a reply cannot enter it.
+ * Takes the nodes from `first` on, whose holes are filled; those before it lead to none of them. */
+void builder_trim(struct builder *builder, uint32_t first);
+
+static inline bool builder_is_dead(const struct builder *builder, uint32_t node)
+{
+    return node == NODE_FAIL || builder->nodes[node].kind == GRAMMAR_FAIL;
+}
