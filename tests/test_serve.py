@@ -12,6 +12,7 @@ import pytest
 from support.hub import REPOSITORY, Hub
 from support.servers import program, wait_for
 from support.service import Services, options_of
+from support.systemd import install
 
 ROOT = Path(__file__).parent.parent
 REQUEST = {"prompt": list(range(20, 120)), "max_tokens": 4, "temperature": 0, "ignore_eos": True}
@@ -80,15 +81,16 @@ def test_a_broken_model_stops_the_service(services, tmp_path):
 
 
 def test_installed_programs_run_from_anywhere(serve, zoo, tmp_path, monkeypatch):
-    install = ["meson", "install", "--no-rebuild", "-C", program(""), "--destdir", tmp_path / "to"]
-    subprocess.run(install, check=True, capture_output=True)
-    installed = sorted(path for path in tmp_path.rglob("*") if path.is_file())
-    assert [path.parts[-2:] for path in installed] == [("bin", "dogear"), ("bin", "dogear-worker")]
+    install(tmp_path / "to")
+    installed = sorted(tmp_path.rglob("bin/*"))
+    assert [path.name for path in installed] == ["dogear", "dogear-worker"]
 
     (tmp_path / "dogear").symlink_to(installed[0])
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.chdir("/")
-    service = serve(zoo.folder("tiny"), dogear="dogear")
+    (sample,) = tmp_path.rglob("share/dogear/dogear.conf")
+    service = serve(zoo.folder("tiny"), "--config", sample, dogear="dogear")
+    service.pid_of("worker main")
     assert service.complete(**REQUEST)["usage"]["completion_tokens"] == 4
 
 
