@@ -181,6 +181,8 @@ static bool read_argument(struct option_reader *reader, int count, char **argume
 {
     const struct options *options = &reader->options;
     const char *argument = arguments[*index];
+    if (strncmp(argument, "--", 2) != 0 && reader->operands)
+        return string_list_append(reader->operands, argument, reader->arena, error);
     if (strncmp(argument, "--", 2) != 0)
         return error_input(error, "unexpected argument '%s'; see %s --help", argument,
                            options->command);
@@ -238,11 +240,23 @@ bool options_read_section(struct option_reader *reader, const struct config_sect
     return true;
 }
 
+static bool read_operands(struct option_reader *reader, int count, char **operands,
+                          struct error *error)
+{
+    for (int i = 0; i < count; i++) {
+        if (!string_list_append(reader->operands, operands[i], reader->arena, error))
+            return false;
+    }
+    return true;
+}
+
 bool options_read(struct option_reader *reader, int count, char **arguments, struct error *error)
 {
     if (!set_presets(reader, error))
         return false;
     for (int i = 0; i < count; i++) {
+        if (reader->operands && strcmp(arguments[i], "--") == 0)
+            return read_operands(reader, count - i - 1, arguments + i + 1, error);
         reader->wants_help = strcmp(arguments[i], "--help") == 0 || strcmp(arguments[i], "-h") == 0;
         reader->wants_version = strcmp(arguments[i], "--version") == 0;
         if (reader->wants_help || reader->wants_version)

@@ -43,7 +43,8 @@ struct option_reader {
     const char *home;
     void *values;
     struct arena *arena;
-    const char *config; /* the file that --config named, or NULL */
+    struct string_list *operands; /* takes the arguments that are no options; NULL refuses them */
+    const char *config;           /* the file that --config named, or NULL */
     bool wants_help;
     bool wants_version;
     bool given[OPTIONS_MAX]; /* by an argument, or by a section that has been read */
