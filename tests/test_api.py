@@ -275,14 +275,62 @@ def test_tools_and_their_history_are_rendered(gateway, worker):
         {"role": "tool", "tool_call_id": "1", "content": "3"},
     ]
     sent = sent_for(gateway, worker, messages=messages, tools=TOOLS, tool_choice="auto")
+    calls = [
+        {"name": "add", "arguments": given} for given in ({"b": 1, "a": 2}, {"c": 3}, {}, "{x")
+    ]
+    spelt = "".join(f"<tool_call>\n{json.dumps(call)}\n</tool_call>" for call in calls)
     assert sent.text == (
         f"<|turn|>tools\n{json.dumps(TOOLS)}<|end|><|turn|>system\nBe brief<|end|>"
         "<|turn|>user\n<|end|><|end|><|turn|>assistant\n"
-        '[add {"b": 1, "a": 2}][add {"c": 3}][add {}][add "{x"]<|end|>'
-        "<|turn|>tool\n3<|end|><|turn|>assistant\n"
+        f"{spelt}<|end|><|turn|>tool\n3<|end|><|turn|>assistant\n"
     )
     assert sent.prompt.count(END) == 5
-    assert sent_for(gateway, worker, tools=TOOLS, tool_choice="none").text == HI_PROMPT
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"), [(CHAT, {"messages": HI}), (TEXT, {"prompt": "a" * 9})]
+)
+def test_progress_comes_in_chunks_without_a_choice(gateway, worker, path, fields):
+    worker.script = lambda request: request.start(2).progress(4, 8).say("a").finish()
+    with gateway.stream(path, return_progress=True, **fields) as events:
+        *reports, text, _, _ = events
+    sent = worker.take()
+    assert sent.fields["report_progress"] and text["choices"]
+    for report, processed in zip(reports, [2, 4, 8], strict=True):
+        progress = report["prompt_progress"]
+        assert report["choices"] == [] and progress.pop("time_ms") >= 0
+        assert progress == {"total": len(sent.prompt), "cache": 2, "processed": processed}
+    with gateway.stream(path, **fields) as events:
+        assert len(list(events)) == 3
+    assert "report_progress" not in worker.take().fields
+
+
+@pytest.mark.parametrize("failure", [None, "the disk is full"])
+@pytest.mark.parametrize("stop", [None, "!"])
+def test_a_reply_tells_whether_its_bookmark_was_kept(gateway, worker, failure, stop):
+    def script(request):
+        request.start()
+        if "max_tokens" not in request.fields:  # the stop string cancelled the first request
+            request.finish(LENGTH, failure)
+        elif stop:
+            request.say("ok!")
+        else:
+            request.say("ok").finish(bookmark_failure=failure)
+
+    worker.script = script
+    reply = gateway.chat(HI, cache_bookmark="日記", stop=stop)
+    outcome = {"kept": False, "reason": failure} if failure else {"kept": True}
+    assert reply["cache"]["bookmark"] == {"name": "日記"} | outcome
+    (choice,) = reply["choices"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("ok", "stop")
+    sent = [worker.take() for _ in range(2 if stop else 1)] + scripted.settle(gateway, worker)
+    assert [r.fields["bookmark"].decode() for r in sent] == ["日記"] * (4 if stop else 2)
+
+
+def test_a_bookmark_that_cannot_fit_refuses_the_request(gateway, worker):
+    worker.script = lambda request: request.fail("no room for it", request_at_fault=True)
+    response = gateway.http.post(CHAT, json={"messages": HI, "cache_bookmark": "a"})
+    assert (response.status_code, response.json()["error"]["message"]) == (400, "no room for it")
 
 
 @pytest.mark.parametrize(
@@ -382,7 +430,9 @@ BAD_OPTIONS = {
     "cache_salt": [5, "x" * 1025],
     "cache_prompt": ["no"],
     "steering": [["calm"]],
-    "response_format": [{"type": "json_object"}, "json"],
+    "cache_bookmark": [5, "", "x" * 129],
+    "return_progress": [1],
+    "response_format": ["json"],
     "grammar": ["root ::= 'a'"],
     "guided_json": [{}],
     "stop_token_ids": [[1]],
@@ -395,6 +445,10 @@ BAD_NESTED_OPTIONS = [
     ("stream_options.include_usage", {"stream_options": {"include_usage": 1}}),
     *((f"logit_bias.{key}", {"logit_bias": {key: 1}}) for key in ["x", "-1", "", str(LONG + 1)]),
     ("logit_bias.1", {"logit_bias": {"1": 101}}),
+    ("cache_bookmark", {"cache_bookmark": "a", "cache_prompt": False}),
+    ("cache_bookmark", {"cache_bookmark": "a", "n": 2}),
+    ("response_format.type", {"response_format": {"type": "xml"}}),
+    ("response_format.json_schema.schema", {"response_format": {"type": "json_schema"}}),
     ("steering.wild", {"steering": {"wild": 1}}),
     ("steering.calm", {"steering": {"calm": "very"}}),
 ]
@@ -421,14 +475,19 @@ BAD_CHATS = [
     ("tools", {"tools": {}}),
     ("tools[0].type", {"tools": [{"type": "web_search"}]}),
     ("tools[0].function.name", {"tools": [{"function": {"name": 1}}]}),
-    ("tool_choice", {"tools": TOOLS, "tool_choice": "required"}),
-    ("tool_choice", {"tools": TOOLS, "tool_choice": TOOLS[0]}),
+    ("tools[0].function.name", {"tools": [{"function": {"name": ""}}]}),
+    ("tools[0].function.strict", {"tools": [{"function": {"name": "f", "strict": 1}}]}),
+    ("tools", {"tools": TOOLS * 2}),
+    ("tool_choice", {"tool_choice": "required"}),
+    ("tool_choice", {"tools": TOOLS, "tool_choice": "any"}),
+    ("tool_choice.function.name", {"tools": TOOLS, "tool_choice": {"function": {"name": "f"}}}),
+    ("parallel_tool_calls", {"parallel_tool_calls": "no"}),
     ("functions", {"functions": [{"name": "f"}]}),
     ("modalities", {"modalities": ["text", "audio"]}),
     ("top_logprobs", {"top_logprobs": 2}),
     ("top_logprobs", {"logprobs": True, "top_logprobs": 21}),
     ("reasoning_effort", {"reasoning_effort": "huge"}),
-    ("thinking_token_budget", {"thinking_token_budget": 10}),
+    ("thinking_token_budget", {"thinking_token_budget": "few"}),
     ("chat_template", {"chat_template": "{{ 1 }}"}),
     ("chat_template_kwargs", {"chat_template_kwargs": []}),
     ("chat_template_kwargs.enable_thinking", {"chat_template_kwargs": {"enable_thinking": "no"}}),
@@ -449,6 +508,7 @@ BAD_TEXTS = [
     ("prompt", {"prompt": [[]]}),
     *(("prompt[1]", {"prompt": [1, bad]}) for bad in [LONG + 1, -1, "a", None]),
     ("prompt[1]", {"prompt": ["a", 1]}),
+    ("cache_bookmark", {"cache_bookmark": "a", "prompt": ["a", "b"]}),
     ("suffix", {"suffix": "z"}),
     ("best_of", {"best_of": 2}),
 ]

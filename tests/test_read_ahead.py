@@ -53,11 +53,11 @@ def test_it_predicts_whether_reasoning_comes_back(gateway, worker, history, tool
     assert text.endswith(HI_PROMPT + REASONED * returned + "Hello" + NEXT_USER)
 
 
-def test_a_tool_result_follows_a_tool_call(gateway, worker):
-    worker.says(REASONED + "<tool_call>add</tool_call>")
+def test_a_user_message_follows_a_malformed_call(gateway, worker):
+    worker.says("<tool_call>add</tool_call>")
     gateway.chat(HI, tools=TOOLS)
     ((_, text),) = follow_ups(gateway, worker)
-    assert text.endswith(REASONED + "<tool_call>add</tool_call><|end|><|turn|>tool")
+    assert text.endswith("<tool_call>add</tool_call>" + NEXT_USER)
 
 
 def test_a_stop_string_sends_what_was_delivered_first(gateway, worker):

@@ -1,0 +1,58 @@
+"""A chat template for each form of tool call, and calls as a model of that form writes them.
+
+Like Qwen3.5's, the templates refuse a late system message and show reasoning only after the user's
+last message. They use the stand-in worker's tokens.
+"""
+
+import json
+
+FRAME = """\
+{%- set latest = namespace(user=-1) %}
+{%- for message in messages %}
+  {%- if message.role == 'user' %}{% set latest.user = loop.index0 %}{% endif %}
+  {%- if message.role == 'system' and not loop.first %}{{ raise_exception('Too late') }}{% endif %}
+{%- endfor %}
+{%- if tools %}{{ '<|turn|>tools\\n' + tools | tojson + '<|end|>' }}{% endif %}
+{%- for message in messages %}
+  {{- '<|turn|>' + message.role + '\\n' }}
+  {%- if message.reasoning_content and loop.index0 > latest.user %}
+    {{- '<think>\\n' + message.reasoning_content + '\\n</think>\\n\\n' }}
+  {%- endif %}
+  {{- (message.content or '') | trim }}
+  {%- for call in (message.tool_calls or []) | map(attribute='function') %}
+    {{- '\\n<tool_call>' }}CALL{{ '</tool_call>' }}
+  {%- endfor %}
+  {{- '<|end|>' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+  {{- '<|turn|>assistant\\n' + ('<think>\\n' if enable_thinking else '') }}
+{%- endif %}"""
+
+EACH_ARGUMENT = (
+    "{% for key, given in call.arguments | items %}"
+    "{% set value = given if given is string else given | tojson %}"
+)
+CALLS = {
+    "xml": "{{ '\\n<function=' + call.name + '>\\n' }}"
+    + EACH_ARGUMENT
+    + "{{ '<parameter=' + key + '>\\n' + value + '\\n</parameter>\\n' }}{% endfor %}"
+    + "{{ '</function>\\n' }}",
+    "json": "{{ '\\n' + {'name': call.name, 'arguments': call.arguments} | tojson + '\\n' }}",
+    "glm": "{{ call.name }}"
+    + EACH_ARGUMENT
+    + "<arg_key>{{ key }}</arg_key><arg_value>{{ value }}</arg_value>{% endfor %}",
+}
+TEMPLATES = {form: FRAME.replace("CALL", call) for form, call in CALLS.items()}
+
+
+def spell(form, name, arguments):
+    bare = {key: v if isinstance(v, str) else json.dumps(v) for key, v in arguments.items()}
+    if form == "xml":
+        pairs = "".join(f"<parameter={key}>\n{v}\n</parameter>\n" for key, v in bare.items())
+        call = f"\n<function={name}>\n{pairs}</function>\n"
+    elif form == "glm":
+        pairs = (f"<arg_key>{key}</arg_key><arg_value>{v}</arg_value>" for key, v in bare.items())
+        call = name + "".join(pairs)
+    else:
+        call = f"\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n"
+    return f"\n<tool_call>{call}</tool_call>"
