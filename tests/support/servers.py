@@ -23,6 +23,8 @@ PATIENCE_S = 120
 SANITIZER_REPORT = re.compile(r"Sanitizer|runtime error:")
 # They go before a test's own options, since an option's last value counts.
 NO_TIERS = ("--pool-size", "0", "--disk-size", "0")
+# When every core runs a test of its own, a worker's threads would mostly wait for each other.
+THREADS = ("--threads", "1") if "PYTEST_XDIST_WORKER" in os.environ else ()
 
 
 def program(name):
@@ -200,7 +202,7 @@ class Cluster(Directories):
         size, or `tiers` is empty, which leaves both sizes to the worker."""
         device = [] if "--device" in options else ["--device", "cpu"]
         command = [program(worker), "--model", model, "--name", name, *self.worker_places()]
-        process = self.start(Process, name, [*command, *device, *tiers, *options])
+        process = self.start(Process, name, [*command, *device, *THREADS, *tiers, *options])
         self.workers.append(process)
         if wait:
             process.wait_for_log("listening on")
