@@ -249,3 +249,34 @@ def test_an_effort_maps_to_the_nearest_that_the_template_knows(cluster, template
     assert [worker.take().text for _ in range(7)] == given.split()
     gateway.chat(HI, reasoning_effort="max", chat_template_kwargs={"reasoning_effort": "low"})
     assert worker.take().text == "low"
+
+
+def test_demands_reach_the_worker_as_a_grammar(gateway, worker):
+    strict = [TOOLS[0] | {"function": TOOLS[0]["function"] | {"strict": True}}]
+    schema = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "integer"}}}
+    worker.says("")
+    for fields, constrained in [
+        ({"tools": TOOLS, "response_format": {"type": "text"}}, False),
+        ({"tools": strict, "tool_choice": "none"}, False),
+        ({"tools": strict}, True),
+        ({"tools": TOOLS, "tool_choice": "required"}, True),
+        ({"tools": TOOLS, "tool_choice": TOOLS[1]}, True),
+        ({"response_format": {"type": "json_object"}}, True),
+        ({"response_format": schema}, True),
+    ]:
+        gateway.chat(HI, **fields)
+        assert ("nodes" in worker.take().fields.get("grammar", {})) == constrained, fields
+
+
+def test_a_budget_reaches_the_worker_if_the_model_can_reason(gateway, worker):
+    def budget_for(messages=HI, **fields):
+        gateway.chat(messages, **fields)
+        return worker.take().fields.get("reasoning", {})
+
+    worker.says("")
+    for key in "thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens":
+        opened = budget_for(reasoning_effort="low", **{key: 7})
+        assert opened["tokens"] == 7 and not opened.get("opener")
+        assert "closing" not in budget_for(**{key: -1})
+    assert budget_for(thinking_token_budget=0)["opener"] == b"<think>"
+    assert "closing" not in budget_for([*HI, assistant("So")], thinking_token_budget=7)

@@ -4,9 +4,11 @@
 #include <xxhash.h>
 
 #include "gateway/api/document.h"
+#include "gateway/prompt/constraint/constraint.h"
 #include "gateway/route/ahead.h"
 
-static const float FORBIDDING_BIAS = -1e4F;
+/* Outweighs any logit at any temperature. */
+static const float FORBIDDING_BIAS = -1e9F;
 
 static bool is_chat(const struct completion *completion)
 {
@@ -128,14 +130,47 @@ static bool forbid_calls(struct request *request, uint32_t opener, struct arena 
     return true;
 }
 
+static enum reply_place first_place(const struct chat *chat, const struct prompt *prompt)
+{
+    if (chat->message_count == 0)
+        return REPLY_CONTENT;
+    const struct chat_message *last = &chat->messages[chat->message_count - 1];
+    bool begun =
+        chat->ending == ENDING_CONTINUE && last->content.length + last->reasoning.length > 0;
+    if (prompt->in_reasoning)
+        return begun ? REPLY_REASONING : REPLY_REASONING_START;
+    return begun ? REPLY_CONTENT : REPLY_OPENING;
+}
+
+static enum reasoning_stage reasoning_stage(const struct chat *chat, const struct prompt *prompt)
+{
+    if (prompt->in_reasoning)
+        return REASONING_OPEN;
+    bool may_open = prompt->may_reason && first_place(chat, prompt) == REPLY_OPENING;
+    return may_open ? REASONING_MAY_OPEN : REASONING_PAST;
+}
+
 static bool constrain(struct completion *completion, const struct served_model *model,
                       struct arena *arena, struct failure *failure)
 {
+    const struct chat *chat = &completion->chat;
     uint32_t opener = prompter_call_opener(model->prompter);
-    if (completion->chat.tool_count > 0 && completion->demands.tool_choice == TOOL_CHOICE_NONE &&
+    if (chat->tool_count > 0 && completion->demands.tool_choice == TOOL_CHOICE_NONE &&
         opener != TOKEN_NONE && !forbid_calls(&completion->request, opener, arena))
         return failure_no_memory(failure);
-    return true;
+
+    struct constraint constraint = {
+        .demands = &completion->demands,
+        .tools = chat->tools,
+        .tool_count = chat->tool_count,
+        .call_form = prompter_call_form(model->prompter),
+        .reasoning = reasoning_stage(chat, &completion->prompts[0]),
+    };
+    if (chat->ending == ENDING_CONTINUE)
+        constraint.begun = chat->messages[chat->message_count - 1].content;
+    struct error error;
+    return constraint_build(&completion->request, &constraint, model->prompter, arena, &error) ||
+           failure_from_error(failure, NULL, &error);
 }
 
 static struct toolbox open_toolbox(const struct completion *completion,
@@ -203,21 +238,11 @@ struct request completion_request(const struct completion *completion, uint32_t 
     return request;
 }
 
-static enum reply_place first_place(const struct chat *chat, const struct prompt *prompt)
-{
-    const struct chat_message *last = &chat->messages[chat->message_count - 1];
-    bool begun =
-        chat->ending == ENDING_CONTINUE && last->content.length + last->reasoning.length > 0;
-    if (prompt->in_reasoning)
-        return begun ? REPLY_REASONING : REPLY_REASONING_START;
-    return begun ? REPLY_CONTENT : REPLY_OPENING;
-}
-
 struct reply completion_reply(const struct completion *completion, uint32_t choice)
 {
     const struct prompt *prompt = completion_prompt(completion, choice);
     return (struct reply){
-        .place = is_chat(completion) ? first_place(&completion->chat, prompt) : REPLY_CONTENT,
+        .place = first_place(&completion->chat, prompt),
         .stops = completion->stops,
         .stop_count = completion->stop_count,
         .toolbox = completion->toolbox,

@@ -165,6 +165,8 @@ static const char *failure_code(const struct failure *failure)
         return "invalid_api_key";
     case FAILURE_TOO_MANY:
         return "rate_limit_exceeded";
+    case FAILURE_UNKNOWN_MODEL:
+        return "model_not_found";
     default:
         return NULL;
     }
