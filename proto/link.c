@@ -1,15 +1,19 @@
-/* nng's callbacks run on its own threads. They only note what happened, under the mutex, and wake
- * the receiving thread; link_next turns those notes into news in the right order. */
+/* This speaks nng's pair1 protocol, but over nng's byte streams and not through its sockets. Those
+ * move a message in several steps, and a connection that closes between two of them, as when the
+ * peer is killed, blocks nng's one reaper thread for good. No socket in the process reports a loss
+ * or dials again after that.
+ *
+ * A link's reader thread connects, and fills the inbox; that is emptied when the peer changes.
+ * Each connection has a writer thread. A transfer is ended by stopping its aio, never by closing
+ * its stream: one that starts on a closed stream never completes. */
 #include "proto/link.h"
 
+#include <endian.h>
 #include <errno.h>
 #include <nng/nng.h>
-#include <nng/protocol/pair1/pair.h>
 #include <pthread.h>
-#include <sanitizer/lsan_interface.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/queue.h>
 #include <unistd.h>
@@ -17,158 +21,308 @@
 #include "common/log.h"
 
 enum {
-    RECEIVE_QUEUE_MESSAGES = 256, /* with none, nng misses the death of a peer that we lag behind */
-    CLOSE_PATIENCE_S = 1,
-    REDIAL_MIN_MS = 20,
-    REDIAL_MAX_MS = 100,
+    INBOX_MAX_LETTERS = 256,
     OUTBOX_MAX_BYTES = 2 * MESSAGE_MAX_BYTES,
+    REDIAL_MS = 40,
+    FRAME_KIND_MESSAGE = 1,
+};
+
+/* Each end opens with this. 0x11 is pair1. */
+static const uint8_t GREETING[8] = {0, 'S', 'P', 0, 0, 0x11, 0, 0};
+
+/* Before each message. Big-endian. */
+struct __attribute__((packed)) frame_header {
+    uint8_t kind;
+    uint64_t length; /* of all that follows it */
+    uint32_t hops;
 };
 
 struct letter {
     STAILQ_ENTRY(letter) next;
-    nng_msg *frame;
+    char *bytes; /* in the outbox with their header, and in the inbox without */
+    size_t length;
+};
+
+struct mailbox {
+    STAILQ_HEAD(, letter) letters;
+    size_t count;
+    size_t bytes;
+};
+
+struct peer {
+    nng_stream *stream;
+    nng_aio *reading;
+    nng_aio *writing;
 };
 
 struct link {
-    nng_socket socket;
-    nng_aio *sender;
+    nng_stream_dialer *dialer; /* or else the listener */
+    nng_stream_listener *listener;
+    nng_aio *connecting;
+    pthread_t reader;
+    bool has_reader;
     int wake_fd;
-    int poll_fd;             /* readable when wake_fd or the socket is */
-    uint32_t announced_pipe; /* the peer that link_next last reported, or 0 */
+    uint64_t announced; /* the connection that link_next last reported, or 0 */
 
     pthread_mutex_t mutex; /* guards the rest */
-    nng_pipe pipe;         /* its id is 0 while there is no peer */
-    STAILQ_HEAD(, letter) outbox;
-    size_t outbox_bytes;
-    bool sending;
+    pthread_cond_t room;   /* for the reader: in the inbox, or the link is closing */
+    pthread_cond_t work;   /* for the writer: in the outbox, or the peer is gone */
+    struct peer peer;      /* only the reader changes it; zero while there is none */
+    uint64_t connection;   /* numbers the peer once it has greeted us; 0 while there is none */
+    uint64_t connection_count;
+    struct mailbox inbox;
+    struct mailbox outbox;
+    bool closing;
 };
 
-static nng_msg *take_from_outbox(struct link *link)
+static void free_letter(struct letter *letter)
 {
-    struct letter *letter = STAILQ_FIRST(&link->outbox);
+    free(letter->bytes);
+    free(letter);
+}
+
+static void post(struct mailbox *box, struct letter *letter)
+{
+    STAILQ_INSERT_TAIL(&box->letters, letter, next);
+    box->count++;
+    box->bytes += letter->length;
+}
+
+static struct letter *take(struct mailbox *box)
+{
+    struct letter *letter = STAILQ_FIRST(&box->letters);
+    if (letter) {
+        STAILQ_REMOVE_HEAD(&box->letters, next);
+        box->count--;
+        box->bytes -= letter->length;
+    }
+    return letter;
+}
+
+static void empty(struct mailbox *box)
+{
+    for (struct letter *letter; (letter = take(box));)
+        free_letter(letter);
+}
+
+/* One connection */
+
+static bool transfer(void (*start)(nng_stream *, nng_aio *), nng_stream *stream, nng_aio *aio,
+                     const void *bytes, size_t length)
+{
+    for (size_t done = 0; done < length; done += nng_aio_count(aio)) {
+        nng_aio_set_iov(aio, 1, &(nng_iov){(char *)bytes + done, length - done});
+        start(stream, aio);
+        nng_aio_wait(aio);
+        if (nng_aio_result(aio) != 0)
+            return false;
+    }
+    return true;
+}
+
+static bool read_bytes(const struct peer *peer, void *bytes, size_t length)
+{
+    return transfer(nng_stream_recv, peer->stream, peer->reading, bytes, length);
+}
+
+static bool write_bytes(const struct peer *peer, const void *bytes, size_t length)
+{
+    return transfer(nng_stream_send, peer->stream, peer->writing, bytes, length);
+}
+
+/* NULL if the connection has to end. */
+static struct letter *read_letter(const struct peer *peer)
+{
+    struct frame_header header;
+    if (!read_bytes(peer, &header, sizeof header) || header.kind != FRAME_KIND_MESSAGE)
+        return NULL;
+    uint64_t length = be64toh(header.length) - sizeof header.hops;
+    struct letter *letter = length <= MESSAGE_MAX_BYTES ? malloc(sizeof *letter) : NULL;
     if (!letter)
         return NULL;
-    nng_msg *frame = letter->frame;
-    STAILQ_REMOVE_HEAD(&link->outbox, next);
-    link->outbox_bytes -= nng_msg_len(frame);
-    free(letter);
-    return frame;
+    *letter = (struct letter){.bytes = malloc(length), .length = length};
+    if (letter->bytes && read_bytes(peer, letter->bytes, length))
+        return letter;
+    free_letter(letter);
+    return NULL;
 }
 
-static void empty_outbox(struct link *link)
+static void read_letters(struct link *link)
 {
-    for (nng_msg *frame; (frame = take_from_outbox(link));)
-        nng_msg_free(frame);
-}
-
-/* Only whoever set `sending` calls this, and not under the mutex. */
-static void send_next(struct link *link)
-{
-    pthread_mutex_lock(&link->mutex);
-    nng_msg *frame = take_from_outbox(link);
-    link->sending = frame != NULL;
-    pthread_mutex_unlock(&link->mutex);
-    if (frame) {
-#ifdef __SANITIZE_ADDRESS__
-        __lsan_ignore_object(frame); /* nng 1.5 leaks one that it is given as the peer dies */
-#endif
-        nng_aio_set_msg(link->sender, frame);
-        nng_send_aio(link->socket, link->sender);
-    }
-}
-
-static void on_sent(void *context)
-{
-    struct link *link = context;
-    if (nng_aio_result(link->sender) != 0)
-        nng_msg_free(nng_aio_get_msg(link->sender));
-    send_next(link);
-}
-
-static void on_pipe(nng_pipe pipe, nng_pipe_ev event, void *context)
-{
-    struct link *link = context;
-    pthread_mutex_lock(&link->mutex);
-    /* A second peer is refused, and is then removed without ever having been added. */
-    if (event == NNG_PIPE_EV_ADD_POST || pipe.id == link->pipe.id) {
-        link->pipe.id = event == NNG_PIPE_EV_ADD_POST ? pipe.id : 0;
-        empty_outbox(link);
+    for (struct letter *letter; (letter = read_letter(&link->peer));) {
+        pthread_mutex_lock(&link->mutex);
+        post(&link->inbox, letter);
         eventfd_write(link->wake_fd, 1);
+        while (link->inbox.count >= INBOX_MAX_LETTERS && !link->closing)
+            pthread_cond_wait(&link->room, &link->mutex);
+        pthread_mutex_unlock(&link->mutex);
     }
+}
+
+/* NULL once the peer is gone. */
+static struct letter *await_letter(struct link *link)
+{
+    pthread_mutex_lock(&link->mutex);
+    while (link->connection && link->outbox.count == 0)
+        pthread_cond_wait(&link->work, &link->mutex);
+    struct letter *letter = take(&link->outbox);
+    pthread_mutex_unlock(&link->mutex);
+    return letter;
+}
+
+static void *write_letters(void *context)
+{
+    struct link *link = context;
+    bool written = true;
+    for (struct letter *letter; written && (letter = await_letter(link));) {
+        written = write_bytes(&link->peer, letter->bytes, letter->length);
+        free_letter(letter);
+    }
+    nng_aio_stop(link->peer.reading);
+    return NULL;
+}
+
+static void set_connected(struct link *link, bool connected)
+{
+    pthread_mutex_lock(&link->mutex);
+    link->connection = connected ? ++link->connection_count : 0;
+    empty(&link->inbox);
+    empty(&link->outbox);
+    eventfd_write(link->wake_fd, 1);
+    pthread_cond_signal(&link->work);
     pthread_mutex_unlock(&link->mutex);
 }
 
-static int open_socket(struct link *link)
+static void converse(struct link *link)
 {
-    int status = nng_pair1_open(&link->socket);
-    if (status == 0)
-        status = nng_aio_alloc(&link->sender, on_sent, link);
-    if (status == 0)
-        status = nng_socket_set_size(link->socket, NNG_OPT_RECVMAXSZ, MESSAGE_MAX_BYTES + KIB);
-    if (status == 0)
-        status = nng_socket_set_int(link->socket, NNG_OPT_RECVBUF, RECEIVE_QUEUE_MESSAGES);
-    if (status == 0)
-        status = nng_socket_set_ms(link->socket, NNG_OPT_RECONNMINT, REDIAL_MIN_MS);
-    if (status == 0)
-        status = nng_socket_set_ms(link->socket, NNG_OPT_RECONNMAXT, REDIAL_MAX_MS);
-    if (status == 0)
-        status = nng_pipe_notify(link->socket, NNG_PIPE_EV_ADD_POST, on_pipe, link);
-    if (status == 0)
-        status = nng_pipe_notify(link->socket, NNG_PIPE_EV_REM_POST, on_pipe, link);
-    return status;
+    uint8_t greeting[sizeof GREETING];
+    if (!write_bytes(&link->peer, GREETING, sizeof GREETING) ||
+        !read_bytes(&link->peer, greeting, sizeof greeting) ||
+        memcmp(greeting, GREETING, sizeof GREETING) != 0)
+        return;
+
+    set_connected(link, true);
+    pthread_t writer;
+    bool has_writer = pthread_create(&writer, NULL, write_letters, link) == 0;
+    if (has_writer)
+        read_letters(link);
+    set_connected(link, false);
+    nng_aio_stop(link->peer.writing);
+    if (has_writer)
+        pthread_join(writer, NULL);
 }
 
-static int open_descriptors(struct link *link)
+/* False if the link is closing. */
+static bool set_peer(struct link *link, struct peer peer)
 {
-    int socket_fd;
-    int status = nng_socket_get_int(link->socket, NNG_OPT_RECVFD, &socket_fd);
-    if (status != 0)
-        return status;
+    pthread_mutex_lock(&link->mutex);
+    link->peer = peer;
+    bool open = !link->closing;
+    pthread_mutex_unlock(&link->mutex);
+    return open;
+}
 
-    struct epoll_event readable = {.events = EPOLLIN};
-    link->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    link->poll_fd = epoll_create1(EPOLL_CLOEXEC);
-    if (link->wake_fd < 0 || link->poll_fd < 0 ||
-        epoll_ctl(link->poll_fd, EPOLL_CTL_ADD, link->wake_fd, &readable) != 0 ||
-        epoll_ctl(link->poll_fd, EPOLL_CTL_ADD, socket_fd, &readable) != 0)
-        return NNG_ESYSERR + errno;
-    return 0;
+static void serve_peer(struct link *link, nng_stream *stream)
+{
+    struct peer peer = {.stream = stream};
+    if (nng_aio_alloc(&peer.reading, NULL, NULL) == 0 &&
+        nng_aio_alloc(&peer.writing, NULL, NULL) == 0 && set_peer(link, peer))
+        converse(link);
+    set_peer(link, (struct peer){0});
+    nng_aio_free(peer.reading);
+    nng_aio_free(peer.writing);
+    nng_stream_free(stream);
+}
+
+/* Under the mutex. */
+static void drop_peer(struct link *link)
+{
+    nng_aio_stop(link->peer.reading);
+    nng_aio_stop(link->peer.writing);
+}
+
+/* One link */
+
+/* False if the link is closing. */
+static bool rest(struct link *link, long ms)
+{
+    struct timespec end;
+    clock_gettime(CLOCK_MONOTONIC, &end);
+    long long nanoseconds = end.tv_nsec + ms * 1000000LL;
+    end = (struct timespec){end.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
+
+    pthread_mutex_lock(&link->mutex);
+    if (!link->closing)
+        pthread_cond_clockwait(&link->room, &link->mutex, CLOCK_MONOTONIC, &end);
+    bool open = !link->closing;
+    pthread_mutex_unlock(&link->mutex);
+    return open;
+}
+
+/* A listener takes one peer at a time. Another waits unanswered until that one is gone. */
+static void *keep_connecting(void *context)
+{
+    struct link *link = context;
+    for (bool open = true; open;) {
+        if (link->dialer)
+            nng_stream_dialer_dial(link->dialer, link->connecting);
+        else
+            nng_stream_listener_accept(link->listener, link->connecting);
+        nng_aio_wait(link->connecting);
+        bool connected = nng_aio_result(link->connecting) == 0;
+        if (connected)
+            serve_peer(link, nng_aio_get_output(link->connecting, 0));
+        open = rest(link, connected && link->listener ? 0 : REDIAL_MS);
+    }
+    return NULL;
 }
 
 static int start_listening(struct link *link, const char *url)
 {
-    nng_listener listener;
-    int status = nng_listener_create(&listener, link->socket, url);
+    int status = nng_stream_listener_alloc(&link->listener, url);
     if (status == 0)
-        status = nng_listener_set_int(listener, NNG_OPT_IPC_PERMISSIONS, 0660);
-    return status == 0 ? nng_listener_start(listener, 0) : status;
+        status = nng_stream_listener_set_int(link->listener, NNG_OPT_IPC_PERMISSIONS, 0660);
+    return status == 0 ? nng_stream_listener_listen(link->listener) : status;
 }
 
 static int start_dialling(struct link *link, const char *url)
 {
-    return nng_dial(link->socket, url, NULL, NNG_FLAG_NONBLOCK);
+    return nng_stream_dialer_alloc(&link->dialer, url);
+}
+
+static int start_reader(struct link *link)
+{
+    link->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    int cause =
+        link->wake_fd < 0 ? errno : pthread_create(&link->reader, NULL, keep_connecting, link);
+    link->has_reader = cause == 0;
+    return cause == 0 ? 0 : NNG_ESYSERR + cause;
 }
 
 static struct link *open_link(const char *path, int (*start)(struct link *, const char *),
                               struct error *error)
 {
-    struct link *link = calloc(1, sizeof *link);
+    struct link *link = malloc(sizeof *link);
     if (!link) {
         error_no_memory(error);
         return NULL;
     }
-    link->wake_fd = -1;
-    link->poll_fd = -1;
-    pthread_mutex_init(&link->mutex, NULL);
-    STAILQ_INIT(&link->outbox);
+    *link = (struct link){
+        .wake_fd = -1,
+        .mutex = PTHREAD_MUTEX_INITIALIZER,
+        .room = PTHREAD_COND_INITIALIZER,
+        .work = PTHREAD_COND_INITIALIZER,
+    };
+    STAILQ_INIT(&link->inbox.letters);
+    STAILQ_INIT(&link->outbox.letters);
 
     char url[NNG_MAXADDRLEN];
     bool fits = snprintf(url, sizeof url, "ipc://%s", path) < (int)sizeof url;
-    int status = fits ? open_socket(link) : NNG_EADDRINVAL;
+    int status = fits ? start(link, url) : NNG_EADDRINVAL;
     if (status == 0)
-        status = open_descriptors(link);
+        status = nng_aio_alloc(&link->connecting, NULL, NULL);
     if (status == 0)
-        status = start(link, url);
+        status = start_reader(link);
     if (status == 0)
         return link;
 
@@ -189,103 +343,82 @@ struct link *link_dial(const char *path, struct error *error)
     return open_link(path, start_dialling, error);
 }
 
-static void *tear_down(void *context)
-{
-    struct link *link = context;
-    pthread_mutex_lock(&link->mutex);
-    empty_outbox(link);
-    pthread_mutex_unlock(&link->mutex);
-    nng_close(link->socket);
-    if (link->sender) {
-        nng_aio_stop(link->sender);
-        nng_aio_free(link->sender);
-    }
-    if (link->poll_fd >= 0)
-        close(link->poll_fd);
-    if (link->wake_fd >= 0)
-        close(link->wake_fd);
-    pthread_mutex_destroy(&link->mutex);
-    free(link);
-    return NULL;
-}
-
-/* nng 1.5 can wait for ever on a transfer that was under way as its socket closed. So another
- * thread closes it, and is left behind if it does not return. */
 void link_close(struct link *link)
 {
     if (!link)
         return;
-    pthread_t closer;
-    if (pthread_create(&closer, NULL, tear_down, link) != 0) {
-        tear_down(link);
-        return;
-    }
-    struct timespec deadline;
-    clock_gettime(CLOCK_REALTIME, &deadline);
-    deadline.tv_sec += CLOSE_PATIENCE_S;
-    if (pthread_timedjoin_np(closer, NULL, &deadline) != 0) {
-        log_warning("gave up waiting for a socket to close");
-        pthread_detach(closer);
-    }
+    pthread_mutex_lock(&link->mutex);
+    link->closing = true;
+    nng_aio_stop(link->connecting);
+    drop_peer(link);
+    pthread_cond_signal(&link->room);
+    pthread_mutex_unlock(&link->mutex);
+    if (link->has_reader)
+        pthread_join(link->reader, NULL);
+
+    nng_aio_free(link->connecting);
+    nng_stream_dialer_free(link->dialer);
+    nng_stream_listener_free(link->listener);
+    if (link->wake_fd >= 0)
+        close(link->wake_fd);
+    free(link);
 }
 
 int link_descriptor(const struct link *link)
 {
-    return link->poll_fd;
+    return link->wake_fd;
 }
 
-static enum link_news peer_news(struct link *link)
+/* With LINK_MESSAGE the caller owns the letter. */
+static enum link_news take_news(struct link *link, struct letter **letter)
 {
+    enum link_news news = LINK_QUIET;
     eventfd_t ignored;
     pthread_mutex_lock(&link->mutex);
-    uint32_t pipe = link->pipe.id;
-    if (pipe == link->announced_pipe)
+    if (link->announced != link->connection) {
+        link->announced = link->announced ? 0 : link->connection;
+        news = link->announced ? LINK_CONNECTED : LINK_LOST;
+    } else if ((*letter = take(&link->inbox))) {
+        pthread_cond_signal(&link->room);
+        news = LINK_MESSAGE;
+    } else {
         eventfd_read(link->wake_fd, &ignored);
+    }
     pthread_mutex_unlock(&link->mutex);
-
-    if (pipe == link->announced_pipe)
-        return LINK_QUIET;
-    link->announced_pipe = link->announced_pipe ? 0 : pipe;
-    return link->announced_pipe ? LINK_CONNECTED : LINK_LOST;
+    return news;
 }
 
 enum link_news link_next(struct link *link, struct message *message, struct arena *arena)
 {
-    for (;;) {
-        enum link_news news = peer_news(link);
-        nng_msg *frame;
-        if (news != LINK_QUIET || nng_recvmsg(link->socket, &frame, NNG_FLAG_NONBLOCK) != 0)
-            return news;
-
-        /* The receive queue outlives a peer. */
+    struct letter *letter;
+    enum link_news news;
+    while ((news = take_news(link, &letter)) == LINK_MESSAGE) {
         struct error error;
-        struct text bytes = {nng_msg_body(frame), nng_msg_len(frame)};
-        bool current = nng_msg_get_pipe(frame).id == link->announced_pipe;
-        bool decoded = current && message_decode(message, bytes, arena, &error);
-        nng_msg_free(frame);
+        struct text frame = {letter->bytes, letter->length};
+        bool decoded = message_decode(message, frame, arena, &error);
+        free_letter(letter);
         if (decoded)
-            return LINK_MESSAGE;
-        if (current)
-            log_warning("skipped a message: %s", error.message);
+            break;
+        log_warning("skipped a message: %s", error.message);
     }
+    return news;
 }
 
 static struct letter *write_letter(const struct message *message, struct error *error)
 {
-    struct buffer bytes = {0};
-    struct letter *letter = NULL;
-    if (message_encode(message, &bytes, error)) {
-        letter = malloc(sizeof *letter);
-        if (letter && nng_msg_alloc(&letter->frame, bytes.length) == 0) {
-            memcpy(nng_msg_body(letter->frame), bytes.bytes, bytes.length);
-        } else {
-            error_no_memory(error);
-            free(letter);
-            letter = NULL;
-        }
+    struct frame_header header = {.kind = FRAME_KIND_MESSAGE, .hops = htobe32(1)};
+    struct buffer frame = {0};
+    buffer_append(&frame, &header, sizeof header);
+    struct letter *letter = malloc(sizeof *letter);
+    if (letter ? message_encode(message, &frame, error) : error_no_memory(error)) {
+        header.length = htobe64(frame.length - offsetof(struct frame_header, hops));
+        memcpy(frame.bytes, &header, sizeof header);
+        *letter = (struct letter){.bytes = frame.bytes, .length = frame.length};
+        return letter;
     }
-    buffer_free(&bytes);
-    return letter;
+    free(letter);
+    buffer_free(&frame);
+    return NULL;
 }
 
 bool link_send(struct link *link, const struct message *message, struct error *error)
@@ -295,19 +428,13 @@ bool link_send(struct link *link, const struct message *message, struct error *e
         return false;
 
     pthread_mutex_lock(&link->mutex);
-    STAILQ_INSERT_TAIL(&link->outbox, letter, next);
-    link->outbox_bytes += nng_msg_len(letter->frame);
-    nng_pipe pipe = link->pipe;
-    bool stalled = link->outbox_bytes > OUTBOX_MAX_BYTES;
-    if (pipe.id == 0 || stalled)
-        empty_outbox(link);
-    bool idle = !link->sending;
-    link->sending = true;
-    pthread_mutex_unlock(&link->mutex);
-
+    post(&link->outbox, letter);
+    bool stalled = link->outbox.bytes > OUTBOX_MAX_BYTES;
     if (stalled)
-        nng_pipe_close(pipe);
-    if (idle)
-        send_next(link);
+        drop_peer(link);
+    if (stalled || !link->connection)
+        empty(&link->outbox);
+    pthread_mutex_unlock(&link->mutex);
+    pthread_cond_signal(&link->work);
     return true;
 }

@@ -1,5 +1,5 @@
-/* One end of the connection between a gateway and a worker: an nng pair1 socket. Sends never block,
- * and keep their order. One thread may receive while others send. */
+/* One end of the connection between a gateway and a worker, in nng's pair1 protocol. Sends never
+ * block, and keep their order. One thread may receive while others send. */
 #pragma once
 
 #include "proto/message.h"
@@ -19,7 +19,7 @@ enum link_news {
 struct link *link_listen(const char *path, struct error *error);
 /* Succeeds whether or not anything listens yet, and dials again after every loss. */
 struct link *link_dial(const char *path, struct error *error);
-/* The one call that blocks, for a second at most. */
+/* Drops what has not been sent, and waits only for the link's own threads. */
 void link_close(struct link *link);
 
 /* Readable when link_next has news. Only poll it. */

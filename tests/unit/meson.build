@@ -1,6 +1,7 @@
 # Each test_NAME.c is one cmocka program, listed with what it links.
 unit_tests = {
   'calls': prompt,
+  'link': proto,
   'machine': common,
   'message': proto,
   'paths': common,
