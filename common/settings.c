@@ -41,11 +41,12 @@ static const struct option table[] = {
     OPTION("list-devices", FLAG, list_devices, PROGRAM_WORKER, NULL,
            "print the devices that --devices auto would use"),
 
-    OPTION("host", STRING, host, FOR_GATEWAY, "ADDRESS", "where to listen", .preset = "127.0.0.1"),
-    OPTION("port", COUNT, port, FOR_GATEWAY, "N", "0 picks a free one", .preset = "8080",
-           .most = UINT16_MAX),
-    OPTION("api-key-file", PATH, api_key_file, FOR_GATEWAY, "FILE",
-           "accept only requests with a key from FILE"),
+    OPTION("host", STRING, host, FOR_GATEWAY | PROGRAM_CACHE, "ADDRESS", "where the server listens",
+           .preset = "127.0.0.1"),
+    OPTION("port", COUNT, port, FOR_GATEWAY | PROGRAM_CACHE, "N",
+           "its port; 0 has it pick a free one", .preset = "8080", .most = UINT16_MAX),
+    OPTION("api-key-file", PATH, api_key_file, FOR_GATEWAY | PROGRAM_CACHE, "FILE",
+           "requests need a key from FILE"),
     OPTION("chat-template", PATH, chat_template, FOR_GATEWAY, "FILE",
            "a Jinja template to use instead of the model's"),
     OPTION("no-read-ahead", FLAG, no_read_ahead, FOR_GATEWAY, NULL,
@@ -62,6 +63,10 @@ static const struct option table[] = {
            "how long a request waits for a worker that is loading", .preset = "10m"),
     OPTION("drain-limit", TIME, drain_limit_ms, FOR_GATEWAY, "TIME",
            "how long running replies may go on after SIGTERM", .preset = "30s"),
+
+    OPTION("url", STRING, url, PROGRAM_CACHE, "URL",
+           "the server's (default: from --host and --port)"),
+    OPTION("json", FLAG, json, PROGRAM_CACHE, NULL, "print the server's answer as it is"),
 
     OPTION("threads", COUNT, threads, FOR_WORKER, "N",
            "compute threads of a CPU worker (default: one a core)", .least = 1, .most = 1024),
@@ -137,6 +142,15 @@ static const struct usage usages[] = {
                         "Runs a model on one device, for any gateway with the same runtime "
                         "directory.",
                         PROGRAM_GATEWAY},
+    [PROGRAM_CACHE] = {"dogear cache",
+                       "list|drop CONVERSATION|verify|purge [OPTION...]\n\n"
+                       "Manages the conversations that a running server holds.\n\n"
+                       "  list      shows each, with its size in every tier\n"
+                       "  drop      removes one, by its id or its bookmark\n"
+                       "  verify    checks the pool and the disk, and removes what is damaged\n"
+                       "  purge     removes all, and their bookmarks\n\n"
+                       "It sends the first admin key in --api-key-file, or else $DOGEAR_API_KEY.",
+                       FOR_ALL},
 };
 
 static struct options options_of(enum program program)
@@ -314,8 +328,21 @@ static bool complete_model(struct settings *settings, struct error *error)
            read_hub_variables(&settings->hub, &settings->arena, error);
 }
 
+static bool complete_client(struct settings *settings, struct error *error)
+{
+    settings->api_key = variable("DOGEAR_API_KEY", NULL);
+    bool bracketed = strchr(settings->host, ':') && *settings->host != '[';
+    if (!settings->url)
+        settings->url =
+            arena_format(&settings->arena, bracketed ? "http://[%s]:%u" : "http://%s:%u",
+                         settings->host, settings->port);
+    return settings->url || error_no_memory(error);
+}
+
 static bool complete(struct settings *settings, enum program program, struct error *error)
 {
+    if (program == PROGRAM_CACHE)
+        return complete_client(settings, error);
     settings->runtime_dir_given = settings->runtime_dir != NULL;
     if (!settings->runtime_dir)
         settings->runtime_dir = default_runtime_dir(&settings->arena);
@@ -392,6 +419,7 @@ bool settings_parse(struct settings *settings, enum program program, int count, 
     struct option_reader reader = {
         .options = options_of(program),
         .home = home_directory(),
+        .operands = program == PROGRAM_CACHE ? &settings->operands : NULL,
         .values = settings,
         .arena = &settings->arena,
     };

@@ -8,6 +8,7 @@ enum program {
     PROGRAM_SERVE = 1 << 0,
     PROGRAM_GATEWAY = 1 << 1,
     PROGRAM_WORKER = 1 << 2,
+    PROGRAM_CACHE = 1 << 3,
 };
 
 /* A size that was not given, and that the worker derives from the machine. */
@@ -52,6 +53,11 @@ struct settings {
     uint32_t max_queue;
     uint64_t failover_wait_ms;
     uint64_t drain_limit_ms;
+
+    struct string_list operands; /* of a command that manages a running server */
+    const char *url;             /* of that server; always set for such a command */
+    const char *api_key;         /* from the environment; `api_key_file` comes first */
+    bool json;
 
     const char *model;
     const char *model_name; /* what clients see; derived from `model` by default */

@@ -4,6 +4,8 @@ subdir('prompt')
 serving_deps = [prompt, proto, libevent, systemd, sqlite]
 serving = declare_dependency(
   link_with: static_library('serving',
+    'api/admin.c',
+    'api/admin_listing.c',
     'api/answer.c',
     'api/api.c',
     'api/call.c',
@@ -53,6 +55,8 @@ serving = declare_dependency(
 
 dogear = executable('dogear',
   'cli/crew.c',
+  'cli/cache.c',
+  'cli/client.c',
   'cli/main.c',
   'cli/notices.c',
   'cli/port.c',

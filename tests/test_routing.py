@@ -1,13 +1,26 @@
 """Finding workers, choosing among them, and losing them."""
 
 import json
+import signal
+import time
+from contextlib import ExitStack
 
 import pytest
 
 from support import scripted
-from support.scripted import CHAT, HI, add_worker, assistant, deltas, settle, start, user
+from support.scripted import (
+    CHAT,
+    HI,
+    TEXT,
+    add_worker,
+    assert_unavailable,
+    deltas,
+    start,
+    user,
+    wait_for_state,
+)
 from support.servers import wait_for
-from support.stand_in import END, EVENTS, LENGTH, TOKEN, StandIn, card, encode
+from support.stand_in import DISK, END, EVENTS, LENGTH, POOL, TOKEN, StandIn, card, encode
 
 cluster = scripted.cluster
 shared_pair = scripted.shared_pair
@@ -16,14 +29,44 @@ worker = scripted.worker
 later = scripted.later
 
 
-def assert_unavailable(response):
-    assert (response.status_code, response.headers["retry-after"]) == (503, "1")
-    assert response.json()["error"]["type"] == "server_error"
+BOOK = [index % 251 for index in range(3000)]
+
+
+def said(reply):
+    return reply["choices"][0]["message"]["content"]
+
+
+def wait_for_waiting(gateway, count):
+    wait_for(lambda: gateway.metric("gateway_waiting_requests") == count, f"{count} to wait")
+
+
+def start_named(cluster, *names):
+    """Each worker answers with its name."""
+    gateway = cluster.start_gateway()
+    workers = [add_worker(gateway, name) for name in names]
+    for name, worker in zip(names, workers, strict=True):
+        worker.says(name)
+    return gateway, *workers
+
+
+def route(gateway, prompt, **fields):
+    return gateway.complete(prompt=prompt, **fields)["choices"][0]["text"]
+
+
+def catch_up(gateway, worker, **statistics):
+    """Returns once the gateway has all that the worker has sent."""
+    total = gateway.metric("evictions_total") + 1
+    worker.statistics = statistics | {"evictions": worker.statistics.get("evictions", 0) + 1}
+    worker.send_events([])
+    wait_for(lambda: gateway.metric("evictions_total") == total, "the worker's news")
+
+
+# Waiting for a worker
 
 
 def test_it_is_healthy_only_while_a_worker_can_serve(cluster):
     cluster.runtime_dir.rmdir()
-    gateway = cluster.start_gateway()
+    gateway = cluster.start_gateway("--failover-wait", "0")
     for path in ["/health", "/v1/models"]:
         assert_unavailable(gateway.http.get(path))
     assert_unavailable(gateway.http.post(CHAT, json={"messages": HI}))
@@ -37,11 +80,75 @@ def test_it_is_healthy_only_while_a_worker_can_serve(cluster):
     gateway.wait_for_log("lost worker stand-in")
     assert_unavailable(gateway.http.get("/health"))
     assert_unavailable(gateway.http.post(CHAT, json={"messages": HI}))
-    assert gateway.post("/detokenize", tokens=[97])["prompt"] == "a"
 
     worker.path.unlink()
     add_worker(gateway, "another").says("back")
     assert gateway.chat(HI)["choices"][0]["message"]["content"] == "back"
+
+
+def test_requests_wait_through_a_start_and_a_restart(cluster, later):
+    gateway = cluster.start_gateway()
+    for leaves_socket in [True, False, True]:
+        future = later(gateway.chat, HI)
+        wait_for_waiting(gateway, 1)
+        worker = cluster.enter_context(StandIn(cluster.runtime_dir, loading=True))
+        wait_for_state(gateway, "stand-in", "loading")
+        assert_unavailable(gateway.http.get("/health"))
+        worker.says("a")
+        worker.loading = False
+        assert said(future.result()) == "a"
+
+        if not leaves_socket:
+            worker.path.unlink()
+        worker.die()
+        wait_for_state(gateway, "stand-in", "absent")
+        assert gateway.post("/detokenize", tokens=[97])["prompt"] == "a"
+        assert gateway.http.get("/v1/models").json()["data"][0]["id"] == "scripted"
+
+
+def test_a_client_that_gives_up_leaves_the_queue(cluster):
+    gateway = cluster.start_gateway()
+    with scripted.connect(gateway) as connection:
+        connection.sendall(scripted.post_bytes())
+        wait_for_waiting(gateway, 1)
+    wait_for_waiting(gateway, 0)
+
+
+def test_a_worker_that_stays_away_is_forgotten(cluster):
+    gateway, worker = start(cluster, "--failover-wait", "200ms")
+    worker.path.unlink()
+    worker.die()
+    wait_for(lambda: gateway.http.get("/admin/workers").json()["workers"] == [], "no workers")
+    assert_unavailable(gateway.http.get("/v1/models"))
+
+
+def test_the_queue_is_bounded_but_not_for_failover(cluster):
+    gateway, worker = start(cluster, "--max-queue", "1", parallel=2)
+    with ExitStack() as stack:
+        streams = [stack.enter_context(gateway.stream(CHAT, messages=HI)) for _ in range(3)]
+        for _ in streams:
+            worker.take()
+        for stream in [False, True]:
+            assert_unavailable(gateway.http.post(CHAT, json={"messages": HI, "stream": stream}))
+
+        worker.die()
+        worker = add_worker(gateway, parallel=1)
+        for _ in streams:
+            worker.take().start().say("a").finish()
+        assert [deltas(list(stream)) for stream in streams] == [["a"]] * 3
+    worker.says("b")
+    assert said(gateway.chat(HI)) == "b"
+
+
+def test_the_queue_is_bounded_with_no_worker(cluster):
+    gateway = cluster.start_gateway("--max-queue", "1")
+    with scripted.connect(gateway) as connection:
+        connection.sendall(scripted.post_bytes())
+        wait_for_waiting(gateway, 1)
+        assert_unavailable(gateway.http.post(CHAT, json={"messages": HI}))
+
+
+# Failover
 
 
 def test_a_reply_goes_on_after_its_worker_is_lost(cluster):
@@ -57,57 +164,179 @@ def test_a_reply_goes_on_after_its_worker_is_lost(cluster):
     assert second.fields | {"id": 0} == first.fields | {"id": 0, "reply": second.fields["reply"]}
     assert deltas(events) == ["a", "é", "b"]
     assert (events[-2]["usage"]["completion_tokens"], events[-2]["cache"]["reused"]) == (5, 3)
+    assert gateway.metric("failovers_total") == gateway.metric("lost_workers_total") == 1
 
 
-@pytest.mark.parametrize(("said", "reason"), [([97, END], "stop"), ([97, 98, 99], "length")])
-def test_a_reply_that_was_complete_is_not_sent_again(cluster, later, said, reason):
+@pytest.mark.parametrize(("tokens", "reason"), [([97, END], "stop"), ([97, 98, 99], "length")])
+def test_a_reply_that_was_complete_is_not_sent_again(cluster, later, tokens, reason):
     gateway, worker = start(cluster)
     future = later(gateway.chat, HI, max_tokens=3)
     request = worker.take().start()
-    worker.statistics = {"generated_tokens": len(said)}
-    request.say(said)
+    worker.statistics = {"generated_tokens": len(tokens)}
+    request.say(tokens)
     wait_for(lambda: gateway.metric("generated_tokens_total") > 0, "the tokens")
     worker.die()
     assert future.result()["choices"][0]["finish_reason"] == reason
 
 
 def test_the_wait_for_a_worker_is_bounded(cluster, later):
-    gateway, worker = start(cluster, hasty=True)
+    gateway, worker = start(cluster, "--failover-wait", "500ms")
     whole = later(gateway.http.post, CHAT, json={"messages": HI})
     worker.take()
     with gateway.stream(CHAT, messages=HI) as events:
         worker.take()
         worker.die()
+        cluster.enter_context(StandIn(cluster.runtime_dir, loading=True))
         (failure,) = events
     assert "became ready in time" in failure["error"]["message"]
     assert_unavailable(whole.result())
 
 
-def test_a_request_that_kills_workers_is_given_up(cluster, later):
-    gateway, worker = start(cluster)
-    future = later(gateway.http.post, CHAT, json={"messages": HI})
-    for _ in range(3):
-        worker.take()
+def test_a_hung_worker_loses_its_stream_and_serves_again_when_it_wakes(cluster):
+    gateway, first = start(cluster, "--hang-limit", "2s")
+    with gateway.stream(CHAT, messages=HI) as stream:
+        request = first.take().start().say("a")
+        second = add_worker(gateway, "second")
+        first.hung = True
+        moved = second.take().start().say("b")
+        wait_for_state(gateway, "stand-in", "hung")
+        request.say("b").finish()
+        wait_for_state(gateway, "stand-in", "connected")
+        first.hung = False
+        wait_for_state(gateway, "stand-in", "ready")
+        second.die()
+        back = first.take().start().say("c").finish()
+        assert deltas(list(stream)) == ["a", "b", "c"]
+    assert (moved.reply, back.reply) == (encode("a"), encode("ab"))
+
+
+def test_neither_a_long_read_nor_a_stopped_gateway_is_a_hang(cluster, later):
+    gateway, worker = start(cluster, "--hang-limit", "2s")
+    future = later(gateway.chat, HI)
+    request = worker.take().start()
+    worker.hung = True  # or its pulses would be there to read when the gateway goes on
+    gateway.process.send_signal(signal.SIGSTOP)
+    time.sleep(2.2)
+    gateway.process.send_signal(signal.SIGCONT)
+    time.sleep(0.2)
+    worker.hung = False
+    time.sleep(2.2)
+    request.say("a").finish()
+    assert gateway.metric("lost_workers_total") == 0
+    assert said(future.result()) == "a"
+
+
+def take_by_prompt(worker, count):
+    return {request.text[-1]: request for request in [worker.take() for _ in range(count)]}
+
+
+def test_a_request_that_kills_workers_is_found_out_alone(cluster, later):
+    gateway, worker = start(cluster, parallel=2)
+    futures = {}
+    for count, prompt in enumerate("axq", 1):
+        futures[prompt] = later(gateway.http.post, TEXT, json={"prompt": prompt})
+        wait_for(lambda count=count: worker.requests.qsize() == count, "the request")
+    for _ in range(2):
+        assert list(take_by_prompt(worker, 3)) == list("axq")
         worker.die()
-        worker = add_worker(gateway)
-    assert_unavailable(future.result())
-    assert worker.requests.empty()
+        worker = add_worker(gateway, parallel=2)
+
+    for prompt in "ax":
+        request = worker.take()
+        wait_for_waiting(gateway, 2 if prompt == "a" else 1)
+        assert request.text[-1] == prompt and worker.requests.empty()
+        if prompt == "a":
+            request.start().finish()
+    worker.die()
+    assert futures["x"].result().status_code == 500
+    assert "not tried again" in futures["x"].result().json()["error"]["message"]
+    add_worker(gateway).take().start().finish()
+    assert futures["a"].result().status_code == futures["q"].result().status_code == 200
 
 
-def test_load_spreads_but_a_conversation_stays(cluster):
-    gateway, first = start(cluster)
+def test_a_suspect_waits_for_an_empty_worker_while_others_serve(cluster, later):
+    gateway, worker = start(cluster)
+    suspect = later(route, gateway, "x")
+    worker.take()
+    worker.die()
+    worker = add_worker(gateway)
+    worker.take()
+    others = [add_worker(gateway, name) for name in "bc"]
+    busy = [later(route, gateway, "a") for _ in others]
+    requests = [other.take() for other in others]
+    worker.die()
+    wait_for_waiting(gateway, 1)
+
+    others[1].says("c")
+    assert route(gateway, "a") == "c" and others[0].requests.empty()
+    for request in requests:
+        request.start().finish()
+    trial = others[0].take()
+    assert route(gateway, "a") == "c"
+    trial.start().say("b").finish()
+    assert [future.result() for future in [suspect, *busy]] == ["b", "", ""]
+
+
+def test_a_reply_that_makes_progress_gathers_no_blame(cluster):
+    gateway, worker = start(cluster)
+    with gateway.stream(CHAT, messages=HI) as stream:
+        for _ in range(4):
+            worker.take().start().say("a" * 64)
+            catch_up(gateway, worker)
+            worker.die()
+            worker = add_worker(gateway)
+        worker.take().start().finish()
+        assert "".join(deltas(list(stream))) == "a" * 256
+
+
+# Placement
+
+
+def test_a_request_goes_to_the_deepest_and_nearest_checkpoint(cluster):
+    gateway, a, b, c = start_named(cluster, "a", "b", "c")
+
+    def after(worker, *holding, **options):
+        worker.hold(*holding, **options)
+        catch_up(gateway, worker)
+        return route(gateway, BOOK)
+
+    assert after(c, [*BOOK[:2900], 255]) == "a"
+    assert after(c, BOOK[:2900], salt=b"another tenant's") == "a"
+    assert after(b, BOOK[:200]) == "b"
+    assert after(c, BOOK[:2900], DISK) == "c"
+    assert after(a, BOOK[:2900], POOL) == "a"
+    assert after(b, BOOK[:2900]) == "b"
+    assert route(gateway, BOOK, cache_prompt=False) == "a"
+    assert after(b, BOOK[:2900], gone=True) == "a"
+
+
+def test_load_spreads_but_a_conversation_stays_until_it_would_wait(cluster):
+    gateway, first = start(cluster, parallel=2)
     second = add_worker(gateway, "second")
-    long_turn = [user("a" * 1000)]
-    second.says("Hello")
+    second.says("second")
+    first.hold(BOOK[:-1])
     with gateway.stream(CHAT, messages=HI):
         first.take()
-        gateway.chat(long_turn)
-    assert second.take_background().text.startswith(second.take().text)
+        assert route(gateway, "unrelated") == "second"
+        with gateway.stream(TEXT, prompt=BOOK):
+            assert first.take().prompt == BOOK
+            assert route(gateway, BOOK) == "second"
 
-    second.script = None
-    with gateway.stream(CHAT, messages=[*long_turn, assistant("Hello"), *HI], n=2):
-        assert second.take().prompt == second.take().prompt
-    assert first.requests.empty()
+
+def test_a_request_avoids_a_worker_with_much_to_read(cluster):
+    gateway, a, _ = start_named(cluster, "a", "b")
+    assert route(gateway, BOOK) == "a"
+    catch_up(gateway, a, unread_tokens=10000)
+    assert route(gateway, BOOK) == "b"
+
+
+def test_a_new_gateway_hears_every_worker_before_it_routes(cluster):
+    gateway, a, b = start_named(cluster, "a", "b")
+    b.hold(BOOK[:-1])
+    gateway.kill()
+    b.deaf_hellos = 3
+    assert route(cluster.start_gateway(), BOOK) == "b"
+    assert a.requests.empty()
 
 
 def test_a_prompt_goes_only_where_it_fits(cluster):
@@ -117,17 +346,79 @@ def test_a_prompt_goes_only_where_it_fits(cluster):
     assert gateway.complete(prompt=[1] * 64)["choices"][0]["text"] == "a"
 
 
-def test_a_worker_with_another_model_stands_by(cluster):
+# Models
+
+
+def test_the_name_picks_among_several_models(cluster):
     gateway, first = start(cluster)
-    other = cluster.enter_context(StandIn(cluster.runtime_dir, "other", model_name="newer"))
-    gateway.wait_for_log("worker other has another model")
-    other.says("new")
-    with gateway.stream(CHAT, messages=HI, n=16):
-        for _ in range(16):
-            first.take()
-    first.die()
-    gateway.wait_for_log("serving newer")
-    assert gateway.chat(HI)["model"] == "newer"
+    first.says("first")
+    assert gateway.chat(HI, model="anything")["model"] == "scripted"
+
+    other = add_worker(gateway, "other", model_name="org/other", max_context_tokens=512)
+    other.says("other")
+    assert said(gateway.chat(HI, model="scripted")) == "first"
+    assert said(gateway.chat(HI, model="org/other")) == "other"
+    models = gateway.http.get("/v1/models").json()["data"]
+    listed = [(model["id"], model["max_model_len"]) for model in models]
+    assert listed == [("scripted", 4096), ("org/other", 512)]
+    for spelling in ["org/other", "org%2Fother"]:
+        assert gateway.http.get(f"/v1/models/{spelling}").json() == models[1]
+
+    for refusal in [
+        gateway.http.post(CHAT, json={"messages": HI, "model": "anything"}),
+        gateway.http.post(CHAT, json={"messages": HI}),
+        gateway.http.get("/v1/models/anything"),
+    ]:
+        error = refusal.json()["error"]
+        assert (refusal.status_code, error["code"]) == (404, "model_not_found")
+        assert "'scripted', 'org/other'" in error["message"]
+
+
+def test_a_request_waits_for_its_own_model_and_for_no_other(cluster, later):
+    gateway, first = start(cluster)
+    first.says("first")
+    cluster.enter_context(StandIn(cluster.runtime_dir, "twin", loading=True))
+    wait_for_state(gateway, "twin", "loading")
+    assert said(gateway.chat(HI, model="anything")) == "first"
+
+    other = StandIn(cluster.runtime_dir, "other", model_name="other", loading=True)
+    with other:
+        wait_for_state(gateway, "other", "loading")
+        early = later(gateway.chat, HI, model="other")
+        wait_for_waiting(gateway, 1)
+    wait_for_state(gateway, "other", "absent")
+    late = later(gateway.chat, HI, model="other")
+    wait_for_waiting(gateway, 2)
+    assert said(gateway.chat(HI, model="scripted")) == "first"
+
+    other = add_worker(gateway, "other", model_name="other")
+    for _ in range(2):
+        other.take().start().say("other").finish()
+    assert said(early.result()) == said(late.result()) == "other"
+
+
+def test_two_versions_of_a_model_never_mix(cluster):
+    gateway, old = start(cluster)
+    with gateway.stream(CHAT, messages=HI) as stream:
+        old.take().start().say("a")
+        events = [next(stream)]
+        new = add_worker(gateway, "new", identity=b"improved weights")
+        new.says("new")
+        assert [said({"choices": [c]}) for c in gateway.chat(HI, n=8)["choices"]] == ["new"] * 8
+        assert len(gateway.http.get("/v1/models").json()["data"]) == 1
+
+        old.die()
+        old = add_worker(gateway)
+        old.take().start().say("b")
+        catch_up(gateway, old)
+        old.die()
+        upgraded = add_worker(gateway, identity=b"improved weights")
+        *events, failure = [*events, *stream]
+    assert deltas(events) == ["a", "b"] and "same version" in failure["error"]["message"]
+    assert new.requests.qsize() == 8 and upgraded.requests.empty()
+
+
+# Odd workers and templates
 
 
 def test_a_broken_welcome_is_reported(cluster):
@@ -150,23 +441,6 @@ def test_stale_and_unknown_messages_are_skipped(gateway, worker):
     worker.script = script
     reply = gateway.chat(HI)
     assert (reply["choices"][0]["message"]["content"], reply["cache"]["tier"]) == ("a", "unknown")
-
-
-def test_a_stopping_gateway_tells_its_clients_and_a_new_one_takes_over(cluster, later):
-    gateway, worker = start(cluster)
-    whole = later(gateway.http.post, CHAT, json={"messages": HI})
-    worker.take()
-    with gateway.stream(CHAT, messages=HI) as events:
-        worker.take()
-        gateway.process.terminate()
-        (failure,) = events
-    assert failure["error"]["message"] == "the server is stopping"
-    assert_unavailable(whole.result())
-    assert gateway.process.wait() == 0
-
-    gateway = cluster.start_gateway("--port", gateway.port)
-    gateway.wait_until_ready()
-    assert settle(gateway, worker) == []
 
 
 @pytest.mark.parametrize("padding", ["", "a"])

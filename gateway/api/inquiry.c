@@ -20,15 +20,11 @@ static void on_closed(void *context)
 static void on_answer(void *context, const struct admission *admission)
 {
     struct inquiry *inquiry = context;
-    if (admission->verdict == ADMISSION_GRANTED) {
+    struct failure failure;
+    if (call_check_admission(admission, &failure))
         inquiry->answer(inquiry->exchange, inquiry->calls, admission);
-    } else {
-        struct failure failure;
-        bool unknown = admission->verdict == ADMISSION_UNKNOWN_MODEL;
-        failure_format(&failure, unknown ? FAILURE_NOT_FOUND : FAILURE_UNAVAILABLE, NULL, "%s",
-                       admission->cause);
+    else
         call_refuse(inquiry->exchange, &OPENAI_CHAT, &failure);
-    }
     free(inquiry);
 }
 

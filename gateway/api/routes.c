@@ -1,5 +1,6 @@
 #include "gateway/api/routes.h"
 
+#include "gateway/api/admin.h"
 #include "gateway/api/responses/responses.h"
 #include "gateway/api/status.h"
 #include "gateway/api/tokens.h"
@@ -24,5 +25,11 @@ const struct route ROUTES[] = {
     {GET, "/v1/models/?*", &OPENAI_CHAT, .handler = status_model},
     {GET, "/metrics", &OPENAI_CHAT, .handler = status_metrics},
     {GET, "/health", &OPENAI_CHAT, FOR_ANYONE, .handler = status_health},
+
+    {GET, "/admin/workers", &OPENAI_CHAT, FOR_ADMINS, .handler = admin_workers},
+    {GET, "/admin/cache", &OPENAI_CHAT, FOR_ADMINS, .handler = admin_list},
+    {POST, "/admin/cache/drop", &OPENAI_CHAT, FOR_ADMINS, .handler = admin_drop},
+    {POST, "/admin/cache/verify", &OPENAI_CHAT, FOR_ADMINS, .handler = admin_verify},
+    {POST, "/admin/cache/purge", &OPENAI_CHAT, FOR_ADMINS, .handler = admin_purge},
     {0},
 };

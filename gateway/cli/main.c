@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "common/log.h"
+#include "gateway/cli/cache.h"
 #include "gateway/cli/serve.h"
 #include "gateway/gateway.h"
 
@@ -23,6 +24,7 @@ static const struct command commands[] = {
     {"serve", "serve a model: a gateway, and one worker a device", PROGRAM_SERVE, serve_run},
     {"gateway", "run only the gateway, for workers that are started apart", PROGRAM_GATEWAY,
      run_gateway},
+    {"cache", "list, drop, verify or purge what a running server holds", PROGRAM_CACHE, cache_run},
 };
 
 static void print_usage(FILE *file)

@@ -164,8 +164,6 @@ static void on_welcome(struct worker *worker, const struct welcome *welcome, str
             log_warning("workers %s and %s have different versions of %s, so one stands by",
                         other->name, worker->name, profile->model_name.bytes);
     }
-    served_model_release(worker->fleet->model);              /* TEMPORARY */
-    worker->fleet->model = served_model_hold(worker->model); /* TEMPORARY */
     set_state(worker, WORKER_READY);
 }
 
@@ -223,6 +221,7 @@ static void on_lost(struct worker *worker)
     if (worker->state == WORKER_READY || worker->state == WORKER_LOADING)
         log_warning("lost worker %s", worker->name);
     worker->epoch = 0;
+    worker->profile.process_id = 0; /* it may soon be another's */
     worker->newcomer = false;
     set_state(worker, WORKER_ABSENT);
 }
@@ -390,7 +389,6 @@ void fleet_close(struct fleet *fleet)
     }
     if (fleet->patrol)
         event_free(fleet->patrol);
-    served_model_release(fleet->model); /* TEMPORARY */
 }
 
 size_t fleet_ready_count(const struct fleet *fleet)
@@ -399,12 +397,4 @@ size_t fleet_ready_count(const struct fleet *fleet)
     FOR_WORKERS (worker, fleet)
         count += worker->state == WORKER_READY;
     return count;
-}
-
-uint32_t fleet_context_tokens(const struct fleet *fleet) /* TEMPORARY */
-{
-    FOR_WORKERS (worker, fleet)
-        if (worker->state == WORKER_READY)
-            return worker->profile.max_context_tokens;
-    return 0;
 }

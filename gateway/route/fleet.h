@@ -80,7 +80,6 @@ struct fleet {
     struct event *patrol;
     double opened_ms;
     double patrolled_ms;
-    struct served_model *model; /* TEMPORARY */
 };
 
 #define FOR_WORKERS(each, fleet)                                                                   \
@@ -92,7 +91,6 @@ bool fleet_open(struct fleet *fleet, struct error *error);
 void fleet_close(struct fleet *fleet);
 
 size_t fleet_ready_count(const struct fleet *fleet);
-uint32_t fleet_context_tokens(const struct fleet *fleet); /* TEMPORARY */
 
 /* Whether it is ready, or may soon be. */
 bool worker_is_expected(const struct worker *worker);

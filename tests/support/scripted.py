@@ -1,13 +1,15 @@
 """Fixtures and shorthands for the tests that put a real gateway before a stand-in worker."""
 
 import json
+import os
 import queue
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.servers import PATIENCE_S, Cluster, wait_for
+from support.servers import PATIENCE_S, SANITIZER_REPORT, Cluster, program, wait_for
 from support.stand_in import StandIn
 
 CHAT = "/v1/chat/completions"
@@ -49,6 +51,33 @@ def add_worker(gateway, name="stand-in", **options):
     worker = cluster.enter_context(StandIn(cluster.runtime_dir, name, **options))
     wait_for(lambda: gateway.log().count(f"worker {name} is ready") > known, f"worker {name}")
     return worker
+
+
+def wait_for_state(gateway, name, state):
+    def reached():
+        workers = gateway.http.get("/admin/workers").json()["workers"]
+        return any((worker["name"], worker["state"]) == (name, state) for worker in workers)
+
+    wait_for(reached, f"worker {name} to be {state}")
+
+
+def assert_unavailable(response):
+    assert (response.status_code, response.headers["retry-after"]) == (503, "1")
+    assert response.json()["error"]["type"] == "server_error"
+
+
+def cache_command(gateway, *words, fails=False, **variables):
+    """What `dogear cache` prints, or if it is to fail, its complaint."""
+    url = ["--url", gateway.url] if gateway else []
+    done = subprocess.run(
+        [program("gateway/dogear"), "cache", *url, *words],
+        env=os.environ | {"DOGEAR_API_KEY": ""} | variables,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE_S,
+    )
+    assert bool(done.returncode) == fails and not SANITIZER_REPORT.search(done.stderr), done.stderr
+    return done.stderr if fails else done.stdout
 
 
 def start(cluster, *options, hasty=False, **worker_options):

@@ -1,0 +1,245 @@
+#include "gateway/api/admin.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "common/log.h"
+#include "gateway/api/admin_listing.h"
+#include "gateway/api/inquiry.h"
+#include "gateway/api/writer.h"
+
+enum {
+    SHARED_TIERS = 1 << TIER_POOL | 1 << TIER_DISK,
+    ALL_TIERS = 1 << TIER_DEVICE | SHARED_TIERS,
+    MAX_BODY_BYTES = 4 * KIB, /* it is parsed on the loop */
+};
+
+/* Workers */
+
+static void write_tier(struct buffer *out, enum tier tier, struct text path, uint64_t used_bytes,
+                       uint64_t budget_bytes)
+{
+    if (tier != TIER_DEVICE && !path.bytes)
+        return;
+    write_object(out, tier_name(tier));
+    if (path.bytes)
+        write_text(out, "path", path);
+    write_count(out, "used_bytes", used_bytes);
+    write_count(out, "budget_bytes", budget_bytes);
+    write_object_end(out);
+}
+
+static void write_capacity(struct buffer *out, const struct worker *worker)
+{
+    const struct profile *profile = &worker->profile;
+    const struct statistics *now = &worker->statistics;
+    write_count(out, "max_context", profile->max_context_tokens);
+    write_count(out, "parallel", profile->parallel);
+    write_count(out, "open_requests", worker->open_requests);
+    write_object(out, "tiers");
+    write_tier(out, TIER_DEVICE, (struct text){0}, now->cache_used_bytes, now->cache_budget_bytes);
+    write_tier(out, TIER_POOL, profile->pool_path, now->pool_used_bytes, now->pool_budget_bytes);
+    write_tier(out, TIER_DISK, profile->disk_path, now->disk_used_bytes, now->disk_budget_bytes);
+    write_object_end(out);
+}
+
+static void write_worker(struct buffer *out, const struct worker *worker)
+{
+    static const char *const states[] = {
+        [WORKER_ABSENT] = "absent", [WORKER_GREETED] = "connected", [WORKER_LOADING] = "loading",
+        [WORKER_READY] = "ready",   [WORKER_HUNG] = "hung",         [WORKER_UNUSABLE] = "unusable",
+    };
+    const struct profile *profile = &worker->profile;
+    write_object(out, NULL);
+    write_string(out, "name", worker->name);
+    write_string(out, "state", states[worker->state]);
+    write_text(out, "model", profile->model_name);
+    write_text(out, "version", profile->version);
+    write_text(out, "device", profile->device);
+    if (profile->process_id)
+        write_count(out, "process_id", profile->process_id);
+    else
+        write_null(out, "process_id");
+    if (worker->state == WORKER_READY)
+        write_capacity(out, worker);
+    write_object_end(out);
+}
+
+static void answer_workers(struct exchange *exchange, struct calls *calls,
+                           const struct admission *admission UNUSED)
+{
+    struct buffer out = {0};
+    write_object(&out, NULL);
+    write_array(&out, "workers");
+    FOR_WORKERS (worker, router_fleet(calls->router))
+        write_worker(&out, worker);
+    write_array_end(&out);
+    write_object_end(&out);
+    call_reply(exchange, HTTP_OK, JSON_TYPE, &out);
+}
+
+void admin_workers(struct exchange *exchange, struct calls *calls,
+                   const struct caller *caller UNUSED)
+{
+    inquiry_begin(exchange, calls, NEED_FLEET, (struct text){0}, answer_workers);
+}
+
+/* The cache */
+
+/* One request, and the sum of the reports so far. A drop first lists, to find its conversation. */
+struct command {
+    struct exchange *exchange;
+    struct router *router;
+    enum order_action action;
+    json_t *body;
+    struct text name; /* of what is to be dropped */
+
+    struct guest guest;
+    struct tour tour;
+    struct listing listing;
+    struct order_report totals;
+};
+
+static void free_command(void *context)
+{
+    struct command *command = context;
+    lobby_leave(router_lobby(command->router), &command->guest);
+    orders_cancel(router_orders(command->router), &command->tour);
+    listing_free(&command->listing);
+    json_decref(command->body);
+    free(command);
+}
+
+static void refuse_command(struct command *command, const struct failure *failure)
+{
+    call_refuse(command->exchange, &OPENAI_CHAT, failure);
+    free_command(command);
+}
+
+static void on_report(void *context, const struct worker *worker, const struct order_report *report)
+{
+    struct command *command = context;
+    listing_add(&command->listing, worker->name, report);
+    command->totals.removed_checkpoints += report->removed_checkpoints;
+    command->totals.checked_bytes += report->checked_bytes;
+    command->totals.damaged_entries += report->damaged_entries;
+}
+
+static bool send_order(struct command *command, enum order_action action, struct failure *failure)
+{
+    struct error error;
+    command->tour.order.action = action;
+    command->tour.order.tiers = action == ORDER_VERIFY ? SHARED_TIERS : ALL_TIERS;
+    return orders_send(router_orders(command->router), &command->tour, &error) ||
+           failure_from_error(failure, NULL, &error);
+}
+
+static void answer_command(struct command *command)
+{
+    const struct order_report *totals = &command->totals;
+    struct buffer out = {0};
+    write_object(&out, NULL);
+    if (command->action == ORDER_LIST) {
+        listing_write(&out, &command->listing);
+    } else if (command->action == ORDER_VERIFY) {
+        write_count(&out, "checked_bytes", totals->checked_bytes);
+        write_count(&out, "damaged_entries", totals->damaged_entries);
+    } else {
+        write_count(&out, "removed_checkpoints", totals->removed_checkpoints);
+        log_info("%s, with %" PRIu64 " checkpoints",
+                 command->action == ORDER_DROP ? "dropped a conversation" : "purged the cache",
+                 totals->removed_checkpoints);
+    }
+    write_object_end(&out);
+    call_reply(command->exchange, HTTP_OK, JSON_TYPE, &out);
+    free_command(command);
+}
+
+static bool go_on(struct command *command, struct failure *failure)
+{
+    struct order *order = &command->tour.order;
+    if (command->listing.failed)
+        return failure_no_memory(failure);
+    if (order->action != command->action)
+        return listing_find(&command->listing, command->name, &order->conversation, failure) &&
+               send_order(command, command->action, failure);
+    answer_command(command);
+    return true;
+}
+
+static void on_done(void *context, const struct error *error)
+{
+    struct command *command = context;
+    struct failure failure;
+    if (error)
+        failure_from_error(&failure, NULL, error);
+    if (error || !go_on(command, &failure))
+        refuse_command(command, &failure);
+}
+
+static void on_admitted(void *context, const struct admission *admission UNUSED)
+{
+    struct command *command = context;
+    struct failure failure;
+    if (!send_order(command, command->action == ORDER_DROP ? ORDER_LIST : command->action,
+                    &failure))
+        refuse_command(command, &failure);
+}
+
+static bool read_name(struct command *command, struct failure *failure)
+{
+    struct evbuffer *body = exchange_body(command->exchange);
+    size_t length = evbuffer_get_length(body);
+    if (length <= MAX_BODY_BYTES)
+        command->body =
+            json_loadb((const char *)evbuffer_pullup(body, -1), length, JSON_ALLOW_NUL, NULL);
+    const json_t *name = json_object_get(command->body, "conversation");
+    command->name = (struct text){json_string_value(name), json_string_length(name)};
+    return command->name.length > 0 ||
+           failure_set(failure, FAILURE_INVALID, "conversation",
+                       "the body must be a JSON object with an id or a bookmark's name here");
+}
+
+static void begin_command(struct exchange *exchange, struct calls *calls, enum order_action action)
+{
+    struct failure failure;
+    struct command *command = malloc(sizeof *command);
+    if (!command) {
+        failure_no_memory(&failure);
+        call_refuse(exchange, &OPENAI_CHAT, &failure);
+        return;
+    }
+    *command = (struct command){
+        .exchange = exchange,
+        .router = calls->router,
+        .action = action,
+        .guest = {.need = NEED_FLEET, .on_answer = on_admitted, .context = command},
+        .tour = {.on_report = on_report, .on_done = on_done, .context = command},
+    };
+    exchange_watch(exchange, (struct exchange_watcher){.closed = free_command, .context = command});
+    if (action == ORDER_DROP && !read_name(command, &failure))
+        refuse_command(command, &failure);
+    else
+        lobby_enter(router_lobby(calls->router), &command->guest);
+}
+
+void admin_list(struct exchange *exchange, struct calls *calls, const struct caller *caller UNUSED)
+{
+    begin_command(exchange, calls, ORDER_LIST);
+}
+
+void admin_drop(struct exchange *exchange, struct calls *calls, const struct caller *caller UNUSED)
+{
+    begin_command(exchange, calls, ORDER_DROP);
+}
+
+void admin_verify(struct exchange *exchange, struct calls *calls,
+                  const struct caller *caller UNUSED)
+{
+    begin_command(exchange, calls, ORDER_VERIFY);
+}
+
+void admin_purge(struct exchange *exchange, struct calls *calls, const struct caller *caller UNUSED)
+{
+    begin_command(exchange, calls, ORDER_PURGE);
+}

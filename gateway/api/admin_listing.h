@@ -1,0 +1,25 @@
+/* What the workers' reports say of each conversation, merged over tiers and workers. */
+#pragma once
+
+#include "gateway/api/failure.h"
+#include "proto/message.h"
+
+/* Starts zeroed. Its `failed` is set once memory has run out. */
+struct listing {
+    struct copy *copies;
+    size_t count;
+    size_t capacity;
+    struct arena arena;
+    bool failed;
+};
+
+/* Copies what it needs. */
+void listing_add(struct listing *listing, const char *worker_name,
+                 const struct order_report *report);
+void listing_free(struct listing *listing);
+
+/* The JSON member "conversations", with the one that was used last first. */
+void listing_write(struct buffer *out, struct listing *listing);
+/* The one conversation that has this id, or else this bookmark. */
+bool listing_find(const struct listing *listing, struct text name, uint64_t *id,
+                  struct failure *failure);

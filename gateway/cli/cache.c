@@ -1,0 +1,174 @@
+#include "gateway/cli/cache.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <time.h>
+
+#include "gateway/cli/client.h"
+#include "proto/message.h"
+
+enum { CELL_BYTES = 32 };
+
+struct cell {
+    char text[CELL_BYTES];
+};
+
+static long long count_of(const json_t *object, const char *key)
+{
+    return json_integer_value(json_object_get(object, key));
+}
+
+/* As options take sizes. */
+static struct cell spell_size(long long bytes)
+{
+    const char *unit = "BKMGT";
+    double size = (double)bytes;
+    for (; size >= KIB && unit[1]; unit++)
+        size /= KIB;
+    struct cell cell;
+    snprintf(cell.text, sizeof cell.text, "%.*f%c", size < 10 && *unit != 'B', size, *unit);
+    return cell;
+}
+
+static struct cell spell_tier(const json_t *conversation, enum tier tier)
+{
+    long long bytes = 0;
+    bool held = false;
+    size_t index;
+    const json_t *copy;
+    json_array_foreach (json_object_get(conversation, "copies"), index, copy) {
+        const char *name = json_string_value(json_object_get(copy, "tier"));
+        if (name && strcmp(name, tier_name(tier)) == 0) {
+            bytes += count_of(copy, "bytes");
+            held = true;
+        }
+    }
+    return held ? spell_size(bytes) : (struct cell){"-"};
+}
+
+static struct cell spell_time(time_t moment)
+{
+    struct cell cell = {"-"};
+    struct tm local;
+    if (localtime_r(&moment, &local))
+        strftime(cell.text, sizeof cell.text, "%F %R", &local);
+    return cell;
+}
+
+/* Clients choose bookmarks' names, so no control character reaches the terminal. Returns the number
+ * of bytes that stand for it. */
+static int print_name(const json_t *string)
+{
+    const unsigned char *bytes = (const unsigned char *)json_string_value(string);
+    size_t length = json_string_length(string);
+    for (size_t i = 0; i < length; i++) {
+        bool high_control = bytes[i] == 0xc2 && bytes[i + 1] < 0xa0;
+        i += high_control;
+        putchar(high_control || bytes[i] < ' ' || bytes[i] == 0x7f ? '?' : bytes[i]);
+    }
+    return (int)length;
+}
+
+static void print_conversation(const json_t *conversation, int model_width)
+{
+    print_name(json_object_get(conversation, "id"));
+    printf("  %8lld  %6s  %6s  %6s  %s  ", count_of(conversation, "tokens"),
+           spell_tier(conversation, TIER_DEVICE).text, spell_tier(conversation, TIER_POOL).text,
+           spell_tier(conversation, TIER_DISK).text,
+           spell_time(count_of(conversation, "used_at")).text);
+    int padding = model_width - print_name(json_object_get(conversation, "model"));
+    size_t index;
+    const json_t *bookmark;
+    json_array_foreach (json_object_get(conversation, "bookmarks"), index, bookmark) {
+        printf("%*s", index == 0 ? padding + 2 : 0, index == 0 ? "" : ", ");
+        print_name(bookmark);
+    }
+    putchar('\n');
+}
+
+static void print_list(const json_t *answer)
+{
+    const json_t *conversations = json_object_get(answer, "conversations");
+    size_t model_width = strlen("MODEL");
+    size_t index;
+    const json_t *conversation;
+    json_array_foreach (conversations, index, conversation)
+        model_width = MAX(model_width, json_string_length(json_object_get(conversation, "model")));
+    printf("%-16s  %8s  %6s  %6s  %6s  %-16s  %-*s  %s\n", "ID", "TOKENS", "DEVICE", "POOL", "DISK",
+           "USED", (int)model_width, "MODEL", "BOOKMARKS");
+    json_array_foreach (conversations, index, conversation)
+        print_conversation(conversation, (int)model_width);
+}
+
+static void print_removal(const json_t *answer)
+{
+    printf("checkpoints removed: %lld\n", count_of(answer, "removed_checkpoints"));
+}
+
+static void print_check(const json_t *answer)
+{
+    printf("checked: %s\ndamaged entries removed: %lld\n",
+           spell_size(count_of(answer, "checked_bytes")).text, count_of(answer, "damaged_entries"));
+}
+
+static const struct action {
+    const char *name;
+    const char *path;
+    void (*print)(const json_t *answer);
+    bool posts;
+    bool takes_conversation;
+} ACTIONS[] = {
+    {"list", "/admin/cache", print_list, .posts = false},
+    {"drop", "/admin/cache/drop", print_removal, .posts = true, .takes_conversation = true},
+    {"verify", "/admin/cache/verify", print_check, .posts = true},
+    {"purge", "/admin/cache/purge", print_removal, .posts = true},
+};
+
+static const struct action *find_action(const struct string_list *operands, struct error *error)
+{
+    for (size_t i = 0; i < COUNT_OF(ACTIONS) && operands->count > 0; i++) {
+        const struct action *action = &ACTIONS[i];
+        if (strcmp(action->name, operands->items[0]) != 0)
+            continue;
+        if (operands->count == 1U + action->takes_conversation)
+            return action;
+        error_input(error, "%s takes %s", action->name,
+                    action->takes_conversation ? "one conversation's id or bookmark"
+                                               : "no other argument");
+        return NULL;
+    }
+    error_input(error, "choose list, drop, verify or purge; see dogear cache --help");
+    return NULL;
+}
+
+static json_t *ask(const struct action *action, const struct settings *settings,
+                   struct error *error)
+{
+    if (!action->posts)
+        return client_ask(settings, action->path, NULL, error);
+    const char *conversation = action->takes_conversation ? settings->operands.items[1] : NULL;
+    json_error_t problem;
+    json_t *body = json_pack_ex(&problem, 0, "{ss*}", "conversation", conversation);
+    json_t *answer = body ? client_ask(settings, action->path, body, error) : NULL;
+    if (!body)
+        error_input(error, "%s", problem.text);
+    json_decref(body);
+    return answer;
+}
+
+bool cache_run(struct settings *settings, struct error *error)
+{
+    const struct action *action = find_action(&settings->operands, error);
+    json_t *answer = action ? ask(action, settings, error) : NULL;
+    if (!answer)
+        return false;
+    if (settings->json) {
+        json_dumpf(answer, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII);
+        putchar('\n');
+    } else {
+        action->print(answer);
+    }
+    json_decref(answer);
+    return (fflush(stdout) == 0 && !ferror(stdout)) ||
+           error_system(error, "cannot write the answer: %s", strerror(errno));
+}
