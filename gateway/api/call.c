@@ -1,56 +1,14 @@
-/* While a call's task is out, the loop touches only its exchange and `abandoned`. Every call ends
- * through wind_up, whose task frees it, so no callback finds its call freed beneath it. */
+/* The first half of a call's life, up to its prompt. delivery.h has the rest, and the invariants.
+ */
 #include "gateway/api/call.h"
 
-#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "common/clock.h"
 #include "common/log.h"
-#include "gateway/api/generation.h"
+#include "gateway/api/delivery.h"
 
-enum { HEAVY_BODY_BYTES = 128 * KIB, HEAVY_ANSWER_TOKENS = 1024 };
-
-enum call_stage {
-    STAGE_READING,
-    STAGE_IN_LOBBY,
-    STAGE_PREPARING,
-    STAGE_GENERATING,
-    STAGE_WRITING,
-    STAGE_WINDING_UP
-};
-
-struct call {
-    struct calls *calls;
-    LIST_ENTRY(call) siblings;
-    enum call_stage stage;
-    struct task task;
-    struct exchange *exchange; /* NULL once the client is answered or gone */
-    atomic_bool abandoned;     /* by its client, so a task that has yet to start need not */
-    size_t held_bytes;
-    double began_ms;
-
-    struct caller caller;
-    const struct dialect *dialect;
-    call_function *function;
-    struct guest guest;
-    struct served_model *model; /* NULL until the lobby has answered */
-    uint32_t context_tokens;
-    struct evbuffer *source;
-    struct param body;
-    bool heavy;
-
-    struct arena arena;
-    struct reading reading;
-    bool succeeded;         /* the latest task */
-    struct failure failure; /* if not */
-    struct completion completion;
-    struct generation generation;
-    struct buffer out;
-
-    struct request follow_ups[2];
-    size_t follow_up_count;
-};
+enum { HEAVY_BODY_BYTES = 128 * KIB };
 
 void call_reply(struct exchange *exchange, int status, const char *content_type,
                 struct buffer *body)
@@ -73,233 +31,6 @@ void call_refuse(struct exchange *exchange, const struct dialect *dialect,
     /* The message may quote the client's text, so it stays out of the log. */
     log_debug("refused a request with status %d", status);
     call_reply(exchange, status, JSON_TYPE, &body);
-}
-
-static void run_task(struct call *call, enum call_stage stage, void (*work)(void *),
-                     void (*done)(void *))
-{
-    call->stage = stage;
-    call->task = (struct task){.work = work, .done = done, .context = call, .heavy = call->heavy};
-    helpers_submit(call->calls->helpers, &call->task);
-}
-
-static void hold_bytes(struct call *call, size_t bytes)
-{
-    call->calls->held_bytes = call->calls->held_bytes - call->held_bytes + bytes;
-    call->held_bytes = bytes;
-}
-
-/* A large document takes about as long to free as to parse. */
-static void free_on_helper(void *context)
-{
-    struct call *call = context;
-    json_decref(call->reading.documents);
-    generation_free(&call->generation);
-    buffer_free(&call->out);
-    arena_free(&call->arena);
-}
-
-static void on_freed(void *context)
-{
-    struct call *call = context;
-    hold_bytes(call, 0);
-    LIST_REMOVE(call, siblings);
-    if (call->model)
-        served_model_release(call->model);
-    free(call);
-}
-
-static void plan_follow_up(struct call *call, enum purpose purpose)
-{
-    call->follow_up_count +=
-        completion_follow_up(&call->follow_ups[call->follow_up_count], purpose, &call->completion,
-                             &call->generation.answer.choices[0].reply, call->model, &call->arena);
-}
-
-static void plan_on_helper(void *context)
-{
-    struct call *call = context;
-    const struct choice *choice = &call->generation.answer.choices[0];
-    if (call->completion.request.skip_cache || choice->reply.part_count == 0)
-        return;
-    /* The worker went on past such an end, and cannot tell where the client's text stops. */
-    if (choice->outcome == OUTCOME_STOP_STRING || choice->outcome == OUTCOME_OPEN)
-        plan_follow_up(call, PURPOSE_DELIVERED);
-    if (call->calls->read_ahead)
-        plan_follow_up(call, PURPOSE_READ_AHEAD);
-}
-
-static void on_planned(void *context)
-{
-    struct call *call = context;
-    for (size_t i = 0; i < call->follow_up_count; i++)
-        router_send_background(call->calls->router, generation_epoch(&call->generation),
-                               &call->follow_ups[i]);
-    run_task(call, STAGE_WINDING_UP, free_on_helper, on_freed);
-}
-
-/* `delivered` tells that the client has all the text in the first choice's reply. */
-static void wind_up(struct call *call, bool delivered)
-{
-    call->exchange = NULL;
-    if (delivered)
-        run_task(call, STAGE_WINDING_UP, plan_on_helper, on_planned);
-    else
-        run_task(call, STAGE_WINDING_UP, free_on_helper, on_freed);
-}
-
-static void log_generation(const struct call *call, const char *ending, const char *cause)
-{
-    struct buffer facts = {0};
-    answer_describe(&facts, &call->generation.answer);
-    log_info("request %s%s%s: %s in %.0f ms; %s%s", call->generation.answer.id,
-             call->caller.name[0] ? " from " : "", call->caller.name, buffer_text(&facts).bytes,
-             clock_now_ms() - call->began_ms, ending, cause);
-    buffer_free(&facts);
-}
-
-static void reply_with_out(struct call *call)
-{
-    if (call->exchange)
-        call_reply(call->exchange, HTTP_OK, JSON_TYPE, &call->out);
-    wind_up(call, call->exchange && !call->function);
-}
-
-static void send_out(struct call *call)
-{
-    if (call->out.failed)
-        exchange_abort(call->exchange);
-    else
-        exchange_send(call->exchange, buffer_text(&call->out));
-    buffer_truncate(&call->out, 0);
-}
-
-static void send_update(struct call *call, const struct update *update)
-{
-    call->dialect->write_update(&call->out, &call->generation.answer, update);
-    send_out(call);
-}
-
-/* Ends a call that had begun to generate. */
-static void break_off(struct call *call, const struct failure *failure)
-{
-    if (call->completion.stream) {
-        send_update(call, &(struct update){.kind = UPDATE_FAILURE, .failure = failure});
-        exchange_end(call->exchange);
-    } else {
-        call_refuse(call->exchange, call->dialect, failure);
-    }
-    wind_up(call, false);
-}
-
-static void end_stream(struct call *call)
-{
-    send_update(call, &(struct update){.kind = UPDATE_END});
-    exchange_end(call->exchange);
-    wind_up(call, true);
-}
-
-static void write_on_helper(void *context)
-{
-    struct call *call = context;
-    const struct answer *answer = &call->generation.answer;
-    call->succeeded =
-        !call->reading.keeps_answer || call->dialect->keep_answer(answer, &call->reading);
-    if (call->succeeded && !call->completion.stream && !call->abandoned)
-        call->dialect->write_answer(&call->out, answer);
-}
-
-static void on_written(void *context)
-{
-    struct call *call = context;
-    if (!call->exchange)
-        wind_up(call, call->completion.stream);
-    else if (!call->succeeded)
-        break_off(call, &call->failure);
-    else if (call->completion.stream)
-        end_stream(call);
-    else
-        reply_with_out(call);
-}
-
-static void conclude(struct call *call)
-{
-    log_generation(call, "complete", "");
-    if (call->completion.stream && !call->reading.keeps_answer) {
-        end_stream(call);
-        return;
-    }
-    call->heavy |= call->completion.request.logprobs &&
-                   answer_usage(&call->generation.answer).completion_tokens > HEAVY_ANSWER_TOKENS;
-    run_task(call, STAGE_WRITING, write_on_helper, on_written);
-}
-
-static void on_update(void *context, const struct update *update)
-{
-    struct call *call = context;
-    if (update->kind == UPDATE_END) {
-        conclude(call);
-    } else if (update->kind == UPDATE_FAILURE) {
-        log_generation(call, "failed: ", update->failure->message);
-        break_off(call, update->failure);
-    } else if (call->completion.stream) {
-        send_update(call, update);
-        if (exchange_congested(call->exchange))
-            generation_pause(&call->generation);
-    }
-}
-
-static void on_silent(void *context)
-{
-    struct call *call = context;
-    if (call->stage != STAGE_GENERATING)
-        return;
-    if (call->dialect->write_keep_alive)
-        call->dialect->write_keep_alive(&call->out, &call->generation.answer);
-    else
-        buffer_append_string(&call->out, call->dialect->keep_alive);
-    send_out(call);
-}
-
-static void on_closed(void *context)
-{
-    struct call *call = context;
-    call->exchange = NULL;
-    call->abandoned = true;
-    if (call->stage == STAGE_GENERATING) {
-        generation_cancel(&call->generation);
-        log_generation(call, "the client hung up", "");
-        wind_up(call, call->completion.stream);
-    } else if (call->stage == STAGE_IN_LOBBY) {
-        lobby_leave(router_lobby(call->calls->router), &call->guest);
-        wind_up(call, false);
-    }
-}
-
-static void on_drained(void *context)
-{
-    struct call *call = context;
-    if (call->stage == STAGE_GENERATING)
-        generation_resume(&call->generation);
-}
-
-static bool generate(struct call *call)
-{
-    if (!router_has_room(call->calls->router, call->model))
-        return failure_set(&call->failure, FAILURE_UNAVAILABLE, NULL,
-                           "the queue is full (--max-queue)");
-    call->generation =
-        (struct generation){.router = call->calls->router, .on_update = on_update, .context = call};
-    if (!generation_start(&call->generation, &call->completion, call->model, call->context_tokens,
-                          &call->arena))
-        return failure_no_memory(&call->failure);
-    call->generation.answer.dialect_state = call->reading.dialect_state;
-    call->stage = STAGE_GENERATING;
-    if (call->completion.stream) {
-        exchange_stream(call->exchange);
-        send_update(call, &(struct update){.kind = UPDATE_BEGIN});
-    }
-    return true;
 }
 
 /* No tenant's name holds a slash, and no JSON string the byte 0xFF, so not even a client of a
@@ -391,32 +122,17 @@ static bool check_room(const struct calls *calls, size_t own_bytes, struct failu
     return true;
 }
 
-static void refuse(struct call *call)
-{
-    buffer_truncate(&call->out, 0);
-    if (call->completion.stream && call->dialect->write_refusal_events)
-        call->dialect->write_refusal_events(&call->out, &call->reading);
-    if (call->out.length > 0) {
-        exchange_stream(call->exchange);
-        send_out(call);
-        exchange_end(call->exchange);
-    } else {
-        call_refuse(call->exchange, call->dialect, &call->failure);
-    }
-    wind_up(call, false);
-}
-
 /* After a task that has taken memory. If not, the call has ended. */
 static bool goes_on(struct call *call)
 {
-    hold_bytes(call, sizeof *call + call->reading.document_bytes + call->arena.used_bytes);
+    call_hold_bytes(call, sizeof *call + call->reading.document_bytes + call->arena.used_bytes);
     if (!call->exchange) {
-        wind_up(call, false);
+        delivery_wind_up(call, false);
         return false;
     }
     if (call->succeeded && check_room(call->calls, call->held_bytes, &call->failure))
         return true;
-    refuse(call);
+    delivery_refuse(call);
     return false;
 }
 
@@ -426,9 +142,9 @@ static void on_prepared(void *context)
     if (!goes_on(call))
         return;
     if (call->function)
-        reply_with_out(call);
-    else if (!generate(call))
-        refuse(call);
+        delivery_reply(call);
+    else if (!delivery_start(call))
+        delivery_refuse(call);
 }
 
 bool call_check_admission(const struct admission *admission, struct failure *failure)
@@ -443,12 +159,12 @@ static void on_admission(void *context, const struct admission *admission)
 {
     struct call *call = context;
     if (!call_check_admission(admission, &call->failure)) {
-        refuse(call);
+        delivery_refuse(call);
         return;
     }
     call->reading.model = call->model = served_model_hold(admission->model);
     call->context_tokens = admission->context_tokens;
-    run_task(call, STAGE_PREPARING, prepare_on_helper, on_prepared);
+    call_run_task(call, STAGE_PREPARING, prepare_on_helper, on_prepared);
 }
 
 static void on_read(void *context)
@@ -521,10 +237,10 @@ void calls_begin(struct calls *calls, struct exchange *exchange, const struct ca
     call->dialect = dialect;
     call->function = function;
     call->heavy = body_bytes > HEAVY_BODY_BYTES;
-    hold_bytes(call, sizeof *call + body_bytes);
+    call_hold_bytes(call, sizeof *call + body_bytes);
     LIST_INSERT_HEAD(&calls->open, call, siblings);
-    exchange_watch(exchange, (struct exchange_watcher){on_closed, on_drained, on_silent, call});
-    run_task(call, STAGE_READING, read_on_helper, on_read);
+    delivery_watch(call);
+    call_run_task(call, STAGE_READING, read_on_helper, on_read);
 }
 
 void calls_stop(struct calls *calls)
@@ -533,14 +249,6 @@ void calls_stop(struct calls *calls)
     calls->stopping = true;
     refuse_while_stopping(&failure);
     struct call *call;
-    LIST_FOREACH (call, &calls->open, siblings) {
-        if (call->stage == STAGE_GENERATING) {
-            generation_cancel(&call->generation);
-            on_update(call, &(struct update){.kind = UPDATE_FAILURE, .failure = &failure});
-        } else if (call->stage == STAGE_IN_LOBBY) {
-            lobby_leave(router_lobby(calls->router), &call->guest);
-            call->failure = failure;
-            refuse(call);
-        }
-    }
+    LIST_FOREACH (call, &calls->open, siblings)
+        delivery_stop(call, &failure);
 }

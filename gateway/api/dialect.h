@@ -30,5 +30,6 @@ struct dialect {
     bool (*keep_answer)(const struct answer *answer, struct reading *reading);
 };
 
+extern const struct dialect ANTHROPIC_MESSAGES;
 extern const struct dialect OPENAI_CHAT;
 extern const struct dialect OPENAI_TEXT;

@@ -1,6 +1,7 @@
 #include "gateway/api/routes.h"
 
 #include "gateway/api/admin.h"
+#include "gateway/api/anthropic/request.h"
 #include "gateway/api/responses/responses.h"
 #include "gateway/api/status.h"
 #include "gateway/api/tokens.h"
@@ -12,6 +13,8 @@
 const struct route ROUTES[] = {
     {POST, "/v1/chat/completions", &OPENAI_CHAT},
     {POST, "/v1/completions", &OPENAI_TEXT},
+    {POST, "/v1/messages", &ANTHROPIC_MESSAGES},
+    {POST, "/v1/messages/count_tokens", &ANTHROPIC_MESSAGES, .function = anthropic_count_tokens},
     {POST, "/tokenize", &OPENAI_CHAT, .function = tokens_from_text},
     {POST, "/detokenize", &OPENAI_CHAT, .function = tokens_to_text},
 

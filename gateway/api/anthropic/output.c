@@ -1,0 +1,280 @@
+/* Answers in Anthropic's Messages dialect. Each part of the reply is one content block. */
+#include <stdio.h>
+
+#include "gateway/api/anthropic/request.h"
+#include "gateway/api/dialect.h"
+#include "gateway/api/writer.h"
+
+/* Clients keep only thinking that is signed, and nothing here checks a signature. */
+#define SIGNATURE "ZG9nZWFy"
+
+struct stream_state {
+    bool begun;
+};
+
+struct block_form {
+    const char *type;
+    const char *delta_type;
+    const char *text_key; /* in a delta */
+};
+
+static const struct block_form BLOCK_FORMS[] = {
+    [PART_REASONING] = {"thinking", "thinking_delta", "thinking"},
+    [PART_CONTENT] = {"text", "text_delta", "text"},
+    [PART_CALL] = {"tool_use", "input_json_delta", "partial_json"},
+};
+
+/* A stream opens each block empty. */
+static void write_block(struct buffer *out, const char *key, const struct answer *answer,
+                        size_t index, bool whole)
+{
+    const struct choice *choice = &answer->choices[0];
+    const struct reply_part *part = &choice->reply.parts[index];
+    struct text text = reply_part_text(&choice->reply, part);
+    write_object(out, key);
+    write_string(out, "type", BLOCK_FORMS[part->kind].type);
+    if (part->kind == PART_CALL) {
+        char id[PART_ID_BYTES];
+        answer_part_id(id, "toolu_", answer, choice, index);
+        write_string(out, "id", id);
+        write_string(out, "name", part->name);
+        write_json(out, "input", whole ? text : text_of("{}"));
+    } else {
+        write_text(out, BLOCK_FORMS[part->kind].text_key, whole ? text : text_of(""));
+    }
+    if (part->kind == PART_REASONING)
+        write_string(out, "signature", whole ? SIGNATURE : "");
+    write_object_end(out);
+}
+
+static const char *stop_reason(const struct answer *answer)
+{
+    const struct choice *choice = &answer->choices[0];
+    switch (choice->outcome) {
+    case OUTCOME_STOP_TOKEN:
+        return "end_turn";
+    case OUTCOME_STOP_STRING:
+        return "stop_sequence";
+    case OUTCOME_TOOL_CALLS:
+        return "tool_use";
+    case OUTCOME_LENGTH:
+        return choice->token_count < answer->completion->request.max_tokens
+                   ? "model_context_window_exceeded"
+                   : "max_tokens";
+    case OUTCOME_OPEN:
+        break;
+    }
+    return NULL;
+}
+
+static void write_stop(struct buffer *out, const struct answer *answer, bool ended)
+{
+    const struct choice *choice = &answer->choices[0];
+    bool by_sequence = ended && choice->outcome == OUTCOME_STOP_STRING;
+    write_string(out, "stop_reason", ended ? stop_reason(answer) : NULL);
+    write_text(out, "stop_sequence", by_sequence ? *choice->reply.stop : (struct text){0});
+}
+
+/* The three input counts add up to the prompt. */
+static void write_usage(struct buffer *out, const struct answer *answer, bool ended)
+{
+    struct usage usage = answer_usage(answer);
+    write_object(out, "usage");
+    write_count(out, "input_tokens", usage.prompt_tokens - usage.cached_tokens);
+    write_count(out, "cache_read_input_tokens", usage.cached_tokens);
+    write_count(out, "cache_creation_input_tokens", 0);
+    write_count(out, "output_tokens", ended ? usage.completion_tokens : 0);
+    if (ended) {
+        write_object(out, "output_tokens_details");
+        write_count(out, "thinking_tokens", usage.reasoning_tokens);
+        write_object_end(out);
+    }
+    write_object_end(out);
+}
+
+static void write_message(struct buffer *out, const char *key, const struct answer *answer,
+                          bool whole)
+{
+    char id[sizeof "msg_" + sizeof answer->id];
+    snprintf(id, sizeof id, "msg_%s", answer->id);
+    write_object(out, key);
+    write_string(out, "id", id);
+    write_string(out, "type", "message");
+    write_string(out, "role", "assistant");
+    write_text(out, "model", answer->model->name);
+    write_array(out, "content");
+    for (size_t i = 0; whole && i < answer->choices[0].reply.part_count; i++)
+        write_block(out, NULL, answer, i, true);
+    write_array_end(out);
+    write_stop(out, answer, whole);
+    write_usage(out, answer, whole);
+    if (whole)
+        answer_write_cache(out, answer);
+    write_object_end(out);
+}
+
+static void write_answer(struct buffer *out, const struct answer *answer)
+{
+    write_message(out, NULL, answer, true);
+}
+
+static const char *error_type(int status)
+{
+    static const struct {
+        int status;
+        const char *type;
+    } types[] = {
+        {401, "authentication_error"}, {403, "permission_error"}, {404, "not_found_error"},
+        {413, "request_too_large"},    {429, "rate_limit_error"}, {500, "api_error"},
+        {503, "overloaded_error"},
+    };
+    for (size_t i = 0; i < COUNT_OF(types); i++) {
+        if (types[i].status == status)
+            return types[i].type;
+    }
+    return "invalid_request_error";
+}
+
+static int write_failure(struct buffer *out, const struct failure *failure)
+{
+    /* Claude Code knows an overflow by these words, and compacts by the gap between the counts. */
+    char overflow[80];
+    snprintf(overflow, sizeof overflow, "prompt is too long: %u tokens > %u maximum",
+             failure->prompt_tokens, failure->context_tokens - 1);
+    int status = failure_status(failure);
+    write_object(out, NULL);
+    write_string(out, "type", "error");
+    write_object(out, "error");
+    write_string(out, "type", error_type(status));
+    write_string(out, "message", failure->kind == FAILURE_OVERFLOW ? overflow : failure->message);
+    write_object_end(out);
+    write_object_end(out);
+    return failure->kind == FAILURE_UNAVAILABLE ? STATUS_OVERLOADED : status;
+}
+
+/* Streams */
+
+static void begin_event(struct buffer *out, const char *type)
+{
+    buffer_format(out, "event: %s\ndata: ", type);
+    write_object(out, NULL);
+    write_string(out, "type", type);
+}
+
+static void end_event(struct buffer *out)
+{
+    write_object_end(out);
+    buffer_append_string(out, "\n\n");
+}
+
+/* It waits for the next event, by when the cache has mostly been looked up, because some clients
+ * take the input counts from here alone. */
+static void start_message(struct buffer *out, const struct answer *answer)
+{
+    struct stream_state *state = answer->dialect_state;
+    if (state->begun)
+        return;
+    state->begun = true;
+    begin_event(out, "message_start");
+    write_message(out, "message", answer, false);
+    end_event(out);
+}
+
+static void write_ping(struct buffer *out, const struct answer *answer,
+                       const struct choice *reading)
+{
+    begin_event(out, "ping");
+    if (reading)
+        answer_write_progress(out, answer, reading);
+    end_event(out);
+}
+
+static void start_block(struct buffer *out, const struct answer *answer, size_t index)
+{
+    begin_event(out, "content_block_start");
+    write_count(out, "index", index);
+    write_block(out, "content_block", answer, index, false);
+    end_event(out);
+}
+
+static void write_delta(struct buffer *out, size_t index, const char *type, const char *key,
+                        struct text text)
+{
+    begin_event(out, "content_block_delta");
+    write_count(out, "index", index);
+    write_object(out, "delta");
+    write_string(out, "type", type);
+    write_text(out, key, text);
+    write_object_end(out);
+    end_event(out);
+}
+
+static void stop_block(struct buffer *out, const struct update *update)
+{
+    if (update->part->kind == PART_REASONING)
+        write_delta(out, update->part_index, "signature_delta", "signature", text_of(SIGNATURE));
+    begin_event(out, "content_block_stop");
+    write_count(out, "index", update->part_index);
+    end_event(out);
+}
+
+static void stop_message(struct buffer *out, const struct answer *answer)
+{
+    begin_event(out, "message_delta");
+    write_object(out, "delta");
+    write_stop(out, answer, true);
+    write_object_end(out);
+    write_usage(out, answer, true);
+    answer_write_cache(out, answer);
+    end_event(out);
+    begin_event(out, "message_stop");
+    end_event(out);
+}
+
+static void write_update(struct buffer *out, const struct answer *answer,
+                         const struct update *update)
+{
+    if (update->kind != UPDATE_BEGIN)
+        start_message(out, answer);
+    switch (update->kind) {
+    case UPDATE_BEGIN:
+    case UPDATE_CHOICE_END:
+        break;
+    case UPDATE_PROGRESS:
+        write_ping(out, answer, update->choice);
+        break;
+    case UPDATE_PART_BEGIN:
+        start_block(out, answer, update->part_index);
+        break;
+    case UPDATE_PART_TEXT:
+        write_delta(out, update->part_index, BLOCK_FORMS[update->part->kind].delta_type,
+                    BLOCK_FORMS[update->part->kind].text_key, update->text);
+        break;
+    case UPDATE_PART_END:
+        stop_block(out, update);
+        break;
+    case UPDATE_END:
+        stop_message(out, answer);
+        break;
+    case UPDATE_FAILURE:
+        buffer_append_string(out, "event: error\ndata: ");
+        write_failure(out, update->failure);
+        buffer_append_string(out, "\n\n");
+        break;
+    }
+}
+
+static void write_keep_alive(struct buffer *out, const struct answer *answer)
+{
+    start_message(out, answer);
+    write_ping(out, answer, NULL);
+}
+
+const struct dialect ANTHROPIC_MESSAGES = {
+    .parse = anthropic_parse,
+    .write_answer = write_answer,
+    .write_update = write_update,
+    .write_failure = write_failure,
+    .write_keep_alive = write_keep_alive,
+    .state_bytes = sizeof(struct stream_state),
+};

@@ -1,0 +1,118 @@
+#include "gateway/api/anthropic/request.h"
+
+#include "gateway/api/anthropic/history.h"
+#include "gateway/api/fields.h"
+#include "gateway/api/writer.h"
+
+/* Such a tool is run, or at least described, by Anthropic's servers, so no model here knows it. */
+static bool is_built_in(const struct param *tool)
+{
+    struct param type = param_member(tool, "type");
+    return json_is_string(type.json) && !param_is(type, "custom") &&
+           !param_member(tool, "input_schema").json;
+}
+
+static bool parse_tools(struct chat *chat, struct param list)
+{
+    struct tool *tools = param_alloc(list, json_array_size(list.json), sizeof *tools);
+    if (!tools || !param_array(list, SIZE_MAX))
+        return false;
+    chat->tools = tools;
+    for (size_t i = 0; i < json_array_size(list.json); i++) {
+        struct param item = param_item(&list, i);
+        if (!param_require(item) || !param_object(item))
+            return false;
+        if (!is_built_in(&item) &&
+            !fields_parse_tool(&tools[chat->tool_count++], &item, "input_schema"))
+            return false;
+    }
+    return true;
+}
+
+static bool parse_tool_choice(struct completion *completion, struct param choice)
+{
+    struct demands *demands = &completion->demands;
+    struct param type = param_member(&choice, "type");
+    if (!param_object(choice) ||
+        !param_bool(param_member(&choice, "disable_parallel_tool_use"), &demands->single_call))
+        return false;
+
+    if (param_is(type, "tool")) {
+        struct param name = param_member(&choice, "name");
+        struct text text = {0};
+        return param_require(name) && param_text(name, &text) &&
+               fields_choose_tool(completion, text, name);
+    }
+    if (param_is(type, "any"))
+        demands->tool_choice = TOOL_CHOICE_REQUIRED;
+    else if (param_is(type, "none"))
+        demands->tool_choice = TOOL_CHOICE_NONE;
+    else if (choice.json && !param_is(type, "auto"))
+        return param_refuse(type, "must be auto, any, tool or none");
+    return true;
+}
+
+/* Off unless it is asked for: callers that do not ask take the first block for the text. */
+static bool parse_thinking(struct completion *completion, struct param thinking)
+{
+    struct param type = param_member(&thinking, "type");
+    bool on =
+        param_is(type, "enabled") || param_is(type, "adaptive") || param_is(type, "between_tools");
+    if (!param_object(thinking))
+        return false;
+    if (thinking.json && !on && !param_is(type, "disabled"))
+        return param_refuse(type, "must be enabled, adaptive, between_tools or disabled");
+    completion->chat.thinking = on ? THINKING_ON : THINKING_OFF;
+    return !on ||
+           fields_parse_budget(&completion->demands, param_member(&thinking, "budget_tokens"));
+}
+
+static bool parse_format(struct demands *demands, struct param format)
+{
+    struct param type = param_member(&format, "type");
+    if (!format.json)
+        return true;
+    if (!param_object(format))
+        return false;
+    if (!param_is(type, "json_schema"))
+        return param_refuse(type, "must be \"json_schema\"");
+    return fields_parse_schema(demands, param_member(&format, "schema"));
+}
+
+static bool parse_output(struct completion *completion, const struct param *body)
+{
+    struct param config = param_member(body, "output_config");
+    return param_object(config) &&
+           fields_parse_effort(&completion->chat, param_member(&config, "effort")) &&
+           parse_format(&completion->demands, param_member(body, "output_format")) &&
+           parse_format(&completion->demands, param_member(&config, "format"));
+}
+
+bool anthropic_parse(struct completion *completion, const struct param *body)
+{
+    struct param thread = param_member(body, "thread");
+    return history_parse(&completion->chat, body) &&
+           parse_tools(&completion->chat, param_member(body, "tools")) &&
+           parse_tool_choice(completion, param_member(body, "tool_choice")) &&
+           parse_thinking(completion, param_member(body, "thinking")) &&
+           parse_output(completion, body) &&
+           param_count(param_member(body, "max_tokens"), 0, UINT32_MAX,
+                       &completion->request.max_tokens) &&
+           fields_parse_stops(completion, param_member(body, "stop_sequences")) &&
+           fields_parse_common(completion, body) && fields_refuse(body, "mcp_servers") &&
+           fields_refuse(&thread, "previous_message_id");
+}
+
+bool anthropic_count_tokens(struct buffer *out, const struct param *body)
+{
+    const struct reading *reading = body->reading;
+    struct completion completion = completion_defaults(reading->model);
+    if (!anthropic_parse(&completion, body) ||
+        !completion_prepare(&completion, reading->model, UINT32_MAX, reading->arena,
+                            reading->failure))
+        return false;
+    write_object(out, NULL);
+    write_count(out, "input_tokens", completion.prompts[0].token_count);
+    write_object_end(out);
+    return true;
+}

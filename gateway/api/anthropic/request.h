@@ -1,0 +1,9 @@
+/* Requests in Anthropic's Messages dialect: docs/messages.md. Any thread. */
+#pragma once
+
+#include "gateway/api/completion.h"
+#include "gateway/api/param.h"
+
+bool anthropic_parse(struct completion *completion, const struct param *body);
+/* POST /v1/messages/count_tokens. The count may exceed the context. */
+bool anthropic_count_tokens(struct buffer *out, const struct param *body);

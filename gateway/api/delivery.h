@@ -1,0 +1,79 @@
+/* The second half of a call's life, for call.c alone: all that its client is sent, and what
+ * follows.
+ *
+ * While a call's task is out, the loop touches only its exchange and `abandoned`. Every call ends
+ * through delivery_wind_up, whose task frees it, so no callback finds its call freed beneath it. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "gateway/api/call.h"
+#include "gateway/api/generation.h"
+
+enum call_stage {
+    STAGE_READING,
+    STAGE_IN_LOBBY,
+    STAGE_PREPARING,
+    STAGE_GENERATING,
+    STAGE_WRITING,
+    STAGE_WINDING_UP
+};
+
+struct call {
+    struct calls *calls;
+    LIST_ENTRY(call) siblings;
+    enum call_stage stage;
+    struct task task;
+    struct exchange *exchange; /* NULL once the client is answered or gone */
+    atomic_bool abandoned;     /* by its client, so a task that has yet to start need not */
+    size_t held_bytes;
+    double began_ms;
+
+    struct caller caller;
+    const struct dialect *dialect;
+    call_function *function;
+    struct guest guest;
+    struct served_model *model; /* NULL until the lobby has answered */
+    uint32_t context_tokens;
+    struct evbuffer *source;
+    struct param body;
+    bool heavy;
+
+    struct arena arena;
+    struct reading reading;
+    bool succeeded;         /* the latest task */
+    struct failure failure; /* if not */
+    struct completion completion;
+    struct generation generation;
+    struct buffer out;
+
+    struct request follow_ups[2];
+    size_t follow_up_count;
+};
+
+static inline void call_run_task(struct call *call, enum call_stage stage, void (*work)(void *),
+                                 void (*done)(void *))
+{
+    call->stage = stage;
+    call->task = (struct task){.work = work, .done = done, .context = call, .heavy = call->heavy};
+    helpers_submit(call->calls->helpers, &call->task);
+}
+
+static inline void call_hold_bytes(struct call *call, size_t bytes)
+{
+    call->calls->held_bytes = call->calls->held_bytes - call->held_bytes + bytes;
+    call->held_bytes = bytes;
+}
+
+/* From now on, a client that leaves ends the call as soon as no task is out. */
+void delivery_watch(struct call *call);
+/* Generates the prepared completion, and sees the call to its end. If not, it sets the failure. */
+bool delivery_start(struct call *call);
+/* Breaks off a call that waits for a worker or runs on one. Others go on. */
+void delivery_stop(struct call *call, const struct failure *failure);
+
+/* Each of these ends the call: with `out`, with its failure, or with no word. */
+void delivery_reply(struct call *call);
+void delivery_refuse(struct call *call);
+/* `delivered` tells that the client has all the text in the first choice's reply. */
+void delivery_wind_up(struct call *call, bool delivered);
