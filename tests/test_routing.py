@@ -261,20 +261,18 @@ def test_a_suspect_waits_for_an_empty_worker_while_others_serve(cluster, later):
     worker.die()
     worker = add_worker(gateway)
     worker.take()
-    others = [add_worker(gateway, name) for name in "bc"]
-    busy = [later(route, gateway, "a") for _ in others]
-    requests = [other.take() for other in others]
-    worker.die()
-    wait_for_waiting(gateway, 1)
+    b, c = (add_worker(gateway, name) for name in "bc")
+    with gateway.stream(CHAT, messages=HI, n=2):
+        assert b.take().prompt == c.take().prompt
+        worker.die()
+        wait_for_waiting(gateway, 1)
+        c.says("c")
+        assert route(gateway, "a") == "c"
 
-    others[1].says("c")
-    assert route(gateway, "a") == "c" and others[0].requests.empty()
-    for request in requests:
-        request.start().finish()
-    trial = others[0].take()
-    assert route(gateway, "a") == "c"
-    trial.start().say("b").finish()
-    assert [future.result() for future in [suspect, *busy]] == ["b", "", ""]
+        trial = add_worker(gateway).take()
+        assert route(gateway, "a") == "c"
+        trial.start().say("acquitted").finish()
+        assert suspect.result() == "acquitted"
 
 
 def test_a_reply_that_makes_progress_gathers_no_blame(cluster):

@@ -175,13 +175,18 @@ static bool suits(const struct worker *worker, const struct job *job)
                worker->profile.max_context_tokens;
 }
 
+static bool can_take(const struct worker *worker, const struct job *job)
+{
+    return worker->state == WORKER_READY && suits(worker, job);
+}
+
 /* How many workers, but for `except`, could take the job now. */
 static size_t count_takers(const struct router *router, const struct job *job,
                            const struct worker *except)
 {
     size_t count = 0;
     FOR_WORKERS (worker, &router->fleet)
-        count += worker->state == WORKER_READY && suits(worker, job) && worker != except;
+        count += can_take(worker, job) && worker != except;
     return count;
 }
 
@@ -212,7 +217,7 @@ static struct pick choose_worker(const struct router *router, const struct job *
     struct pick best = {0};
     uint64_t best_cost = UINT64_MAX;
     FOR_WORKERS (worker, &router->fleet) {
-        if (worker->state != WORKER_READY || !suits(worker, job) || worker == router->court)
+        if (!can_take(worker, job) || worker == router->court)
             continue;
         struct resume_depths depths = {0};
         if (keyed)
@@ -230,15 +235,20 @@ static struct pick choose_worker(const struct router *router, const struct job *
     return best;
 }
 
-/* The court, once it is empty and it is this suspect's turn. */
+/* The court, once it is empty and it is this suspect's turn. Until then it moves to any worker that
+ * has less to finish, such as one that has just restarted. */
 static struct pick choose_court(struct router *router, struct job *job)
 {
-    if (!router->suspect) {
-        router->court = choose_worker(router, job).worker;
-        router->suspect = job;
+    if (router->suspect && router->suspect != job)
+        return (struct pick){0};
+    struct worker *court = router->court;
+    FOR_WORKERS (worker, &router->fleet) {
+        if (can_take(worker, job) && (!court || worker->open_requests < court->open_requests))
+            court = worker;
     }
-    bool due = router->suspect == job && router->court->open_requests == 0;
-    return (struct pick){due ? router->court : NULL, 0};
+    router->suspect = job;
+    router->court = court;
+    return (struct pick){court && court->open_requests == 0 ? court : NULL, 0};
 }
 
 static bool start_job(struct router *router, struct job *job, struct pick pick, struct error *error)
