@@ -28,6 +28,7 @@ serving = declare_dependency(
     'api/routes.c',
     'api/responses/database.c',
     'api/responses/events.c',
+    'api/responses/history.c',
     'api/responses/input.c',
     'api/responses/output.c',
     'api/responses/request.c',

@@ -4,6 +4,7 @@ import itertools
 import re
 from pathlib import Path
 
+import pytest
 from codex_cli_bin import bundled_codex_path
 
 from support import items, scripted
@@ -14,13 +15,13 @@ from support.scripted import start
 cluster = scripted.cluster
 
 
-def set_up_codex(gateway, tmp_path):
+def set_up_codex(gateway, tmp_path, *options):
     """Returns a function that runs one turn in an empty home folder."""
     manual = (Path(__file__).parent.parent / "docs/clients.md").read_text()
     settings = re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1]
     (tmp_path / ".codex").mkdir()
     (tmp_path / ".codex/config.toml").write_text(settings.replace(":8080", f":{gateway.port}"))
-    command = [bundled_codex_path(), "exec", "--skip-git-repo-check"]
+    command = [bundled_codex_path(), "exec", "--skip-git-repo-check", *options]
     return lambda *words: run_client([*command, *words], tmp_path, DOGEAR_API_KEY="dummy")
 
 
@@ -45,3 +46,24 @@ def test_codex_finishes_a_task_and_each_prompt_extends_the_last(cluster, tmp_pat
     assert "\n42\n" in prompts[1].removeprefix(prompts[0])
     assert turn("user", "Are you sure?") in prompts[2]
     assert "invalid agent id nobody" in prompts[3]
+
+
+@isolated
+def test_codex_calls_a_custom_tool_under_the_name_of_its_own_model(cluster, tmp_path):
+    """It then sends its tools as an item, and runs commands through a script."""
+    gateway, worker = start(cluster, template=items.TEMPLATE, max_context_tokens=1 << 20)
+    codex = set_up_codex(gateway, tmp_path, "--model", "gpt-6.1-sol")
+    made = call("functions__exec", input='text("It is " + 6 * 7);\n')
+    replies = [f"Hm\n</think>\n\n{text}" for text in [made, "Done."]]  # it asks for an effort
+    script = iter(replies)
+    worker.script = lambda request: request.start().spell(next(script)).finish()
+    assert codex("What is six times seven?") == "Done.\n"
+    first, second = worker.take().text, worker.take().text
+    assert second.startswith(first + replies[0]) and "It is 42" in second
+
+
+@isolated
+def test_codex_understands_an_overflow(cluster, tmp_path):
+    gateway, _ = start(cluster, template=items.TEMPLATE, max_context_tokens=100)
+    with pytest.raises(AssertionError, match="ran out of room in the model's context window"):
+        set_up_codex(gateway, tmp_path)("Hi")

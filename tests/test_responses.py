@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -264,6 +263,19 @@ def test_demands_reach_the_worker_as_those_of_a_chat_do(gateway, worker, ours, i
     assert free | {"id": 0} != bound | {"id": 0} == worker.take().fields | {"id": 0}
 
 
+def test_items_bring_tools_and_a_later_one_replaces_its_namesake(gateway, worker):
+    def bring(*tools):
+        return [{"type": "additional_tools", "role": "developer", "tools": tools}, user("Hi")]
+
+    worker.says("Yes")
+    first = create(gateway, input=bring(ADD, SPACE))
+    assert list(shown_tools(worker.take())) == ["add", "sums__add", "sums__patch"]
+    newer = bring(ADD | {"description": "Sums."})
+    request = sent(gateway, worker, previous_response_id=first["id"], input=newer, tools=[PATCH])
+    assert list(shown_tools(request)) == ["patch", "sums__add", "sums__patch", "add"]
+    assert shown_tools(request)["add"]["description"] == "Sums."
+
+
 def test_an_image_from_a_tool_does_not_end_the_conversation(gateway, worker):
     output = [{"type": "input_text", "text": "Here: "}, IMAGE]
     history = [
@@ -291,6 +303,7 @@ def test_an_image_from_a_tool_does_not_end_the_conversation(gateway, worker):
         ({"input": [{"type": "function_call_output"}]}, "input[0].output"),
         ({"input": [{"type": "item_reference", "id": "msg_"}]}, "input[0].id"),
         ({"input": [{"id": "msg_" + "0" * 28}]}, "input[0].id"),
+        ({"input": [user(""), {"type": "additional_tools", "tools": 1}]}, "input[1].tools"),
         ({"instructions": ["a"]}, "instructions"),
         ({"previous_response_id": "resp_0"}, "previous_response_id"),
         ({"tools": {}}, "tools"),
@@ -363,24 +376,3 @@ def test_what_codex_sends_is_served_and_each_prompt_extends_the_last(gateway, wo
         prompts.append(worker.take().text)
     assert all(later.startswith(prompt) for prompt, later in itertools.pairwise(prompts))
     assert thought("List it.") + "Looking." + call("exec_command", cmd="ls") in prompts[1]
-
-
-def as_items(message):
-    if message["role"] == "tool":
-        result = {"call_id": message["tool_call_id"], "output": message["content"]}
-        return [{"type": "function_call_output"} | result]
-    said = [{"role": message["role"], "content": message["content"]}] if message["content"] else []
-    calls = message.get("tool_calls") or []
-    return said + [{"type": "function_call", "call_id": c["id"]} | c["function"] for c in calls]
-
-
-@pytest.mark.skipif("DOGEAR_SHARED" not in os.environ, reason="needs recorded conversations")
-def test_recorded_conversations_make_the_prompts_that_chats_do(cluster):
-    shared = Path(os.environ["DOGEAR_SHARED"])
-    template = (shared / "templates/Qwen3.5-4B.jinja").read_text()
-    gateway, worker = start(cluster, template=template, max_context_tokens=1 << 20)
-    for messages in json.loads((shared / "traces/tool-chats.json").read_text())[:8]:
-        messages = [*messages, user("Thanks")]
-        ours = sent(gateway, worker, input=[item for one in messages for item in as_items(one)])
-        gateway.chat(messages)
-        assert ours.text == worker.take().text

@@ -246,6 +246,14 @@ def test_an_unusable_store_stops_only_those_who_ask_for_it(cluster, lay, cause):
     assert fetch(gateway, create(gateway, input="A")).status_code == 200
 
 
+def test_the_file_may_be_removed_under_a_running_gateway(cluster):
+    gateway, _ = start(cluster)
+    old = create(gateway, input="A")
+    file_of(cluster).unlink()
+    new = create(gateway, input="B")
+    assert [fetch(gateway, response).status_code for response in (old, new)] == [404, 200]
+
+
 def test_a_reply_that_cannot_be_saved_is_still_delivered(cluster):
     gateway, _ = start(cluster)
     create(gateway, input="A")

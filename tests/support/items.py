@@ -6,27 +6,12 @@ import openai
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from support import stand_in
+
 RESPONSES = "/v1/responses"
 EVENT = TypeAdapter(ResponseStreamEvent)
 
-# Shows all that a request brings, and never rewrites history.
-TEMPLATE = """\
-{%- if tools %}{{ '<|turn|>tools\\n' + tools | tojson + '<|end|>' }}{% endif %}
-{%- for message in messages %}
-  {{- '<|turn|>' + message.role + '\\n' }}
-  {%- if message.reasoning_content %}
-    {{- '<think>\\n' + message.reasoning_content + '\\n</think>\\n\\n' }}
-  {%- endif %}
-  {{- message.content or '' }}
-  {%- for call in message.tool_calls or [] %}
-    {{- '<tool_call>\\n{"name": "' + call.function.name + '", "arguments": ' }}
-    {{- call.function.arguments | tojson + '}\\n</tool_call>' }}
-  {%- endfor %}
-  {{- '<|end|>' }}
-{%- endfor %}
-{%- if add_generation_prompt %}
-  {{- '<|turn|>assistant\\n' + ('<think>\\n' if enable_thinking else '') }}
-{%- endif %}"""
+TEMPLATE = "{%- set keep_reasoning = true %}" + stand_in.TEMPLATE
 OPENING = "<|turn|>assistant\n"
 
 

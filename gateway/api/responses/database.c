@@ -143,10 +143,19 @@ static bool upgrade(struct database *database)
     return database_end(database);
 }
 
-bool database_open(struct database *database)
+/* Someone may remove the file to start afresh, and what is then written to it would be lost. */
+static bool has_moved(const struct database *database)
 {
-    if (database->connection)
+    int moved = 0;
+    sqlite3_file_control(database->connection, "main", SQLITE_FCNTL_HAS_MOVED, &moved);
+    return moved;
+}
+
+static bool open_file(struct database *database)
+{
+    if (database->connection && !has_moved(database))
         return true;
+    database_close(database);
     database->failed = !create_file(database, &database->error);
     if (database->failed)
         return false;
@@ -169,7 +178,7 @@ void database_close(struct database *database)
 
 void database_begin(struct database *database, enum database_use use)
 {
-    database->failed = !database_open(database);
+    database->failed = !open_file(database);
     execute(database, use == DATABASE_WRITE ? "BEGIN IMMEDIATE" : "BEGIN");
     read_version(database);
 }

@@ -18,13 +18,11 @@ struct database {
     struct error error;
 };
 
-/* Makes the file, for this user alone, if there is none. Harmless once it is open. */
-bool database_open(struct database *database);
 void database_close(struct database *database);
 
 enum database_use { DATABASE_READ, DATABASE_WRITE };
 
-/* Opens the file if need be. */
+/* Opens the file if need be, and makes it, for this user alone, if there is none. */
 void database_begin(struct database *database, enum database_use use);
 /* Commits, or else rolls back and leaves the cause in `error`. */
 bool database_end(struct database *database);

@@ -3,11 +3,7 @@
  * A reply comes back as several items, which make one assistant message again. Stored items are
  * read just as sent ones are, so both make the same prompt. */
 #include "gateway/api/fields.h"
-#include "gateway/api/responses/output.h"
 #include "gateway/api/responses/request.h"
-#include "gateway/api/responses/store.h"
-
-enum { MAX_ITEMS = 100000 };
 
 /* The conversation so far. */
 struct draft {
@@ -18,11 +14,16 @@ struct draft {
     size_t call_count;
 
     /* The last message, while items may add to it. */
-    struct chat_message *open;
+    bool open;
     struct buffer content;
     struct buffer reasoning;
     bool whole; /* its last item was a message that had been written to its end */
 };
+
+static struct chat_message *last_message(const struct draft *draft)
+{
+    return &draft->messages[draft->message_count - 1];
+}
 
 static bool take_text(struct text *text, struct buffer *buffer, struct reading *reading)
 {
@@ -34,10 +35,10 @@ static bool take_text(struct text *text, struct buffer *buffer, struct reading *
 
 static bool close_message(struct draft *draft)
 {
-    struct chat_message *message = draft->open;
-    draft->open = NULL;
-    if (!message)
+    if (!draft->open)
         return true;
+    struct chat_message *message = last_message(draft);
+    draft->open = false;
     if (draft->reasoning.length > 0 || draft->reasoning.failed) {
         if (!take_text(&message->reasoning, &draft->reasoning, draft->reading))
             return false;
@@ -49,15 +50,15 @@ static bool open_message(struct draft *draft, enum role role)
 {
     if (!close_message(draft))
         return false;
-    draft->open = &draft->messages[draft->message_count++];
-    draft->open->role = role;
-    draft->open->tool_calls = &draft->calls[draft->call_count];
+    draft->messages[draft->message_count++] =
+        (struct chat_message){.role = role, .tool_calls = &draft->calls[draft->call_count]};
+    draft->open = true;
     return true;
 }
 
 static bool is_replying(const struct draft *draft)
 {
-    return draft->open && draft->open->role == ROLE_ASSISTANT;
+    return draft->open && last_message(draft)->role == ROLE_ASSISTANT;
 }
 
 /* `tolerant` is for what a tool returned. An agent sends that again in every later request, so
@@ -127,8 +128,8 @@ static bool add_reasoning(struct draft *draft, const struct param *item)
     struct param text = param_member(item, "content");
     if (!text.json || (json_is_array(text.json) && json_array_size(text.json) == 0))
         text = param_member(item, "summary");
-    bool goes_on =
-        is_replying(draft) && draft->content.length == 0 && draft->open->tool_call_count == 0;
+    bool goes_on = is_replying(draft) && draft->content.length == 0 &&
+                   last_message(draft)->tool_call_count == 0;
     draft->whole = false;
     return (goes_on || open_message(draft, ROLE_ASSISTANT)) &&
            append_content(&draft->reasoning, text, false);
@@ -139,7 +140,7 @@ static struct tool_call *begin_call(struct draft *draft, const struct param *ite
     if (!is_replying(draft) && !open_message(draft, ROLE_ASSISTANT))
         return NULL;
     struct tool_call *call = &draft->calls[draft->call_count++];
-    draft->open->tool_call_count++;
+    last_message(draft)->tool_call_count++;
     draft->whole = false;
     bool named = responses_parse_tool_name(&call->name, item) &&
                  param_text(param_member(item, "call_id"), &call->id);
@@ -166,7 +167,7 @@ static bool add_result(struct draft *draft, const struct param *item)
 {
     struct param output = param_member(item, "output");
     return param_require(output) && open_message(draft, ROLE_TOOL) &&
-           param_text(param_member(item, "call_id"), &draft->open->tool_call_id) &&
+           param_text(param_member(item, "call_id"), &last_message(draft)->tool_call_id) &&
            append_content(&draft->content, output, true);
 }
 
@@ -182,7 +183,8 @@ static bool add_item(struct draft *draft, const struct param *item)
         {"function_call_output", add_result},
         {"custom_tool_call", add_custom_call},
         {"custom_tool_call_output", add_result},
-        {"web_search_call", NULL}, /* of a conversation begun elsewhere; it holds no results */
+        {"additional_tools", NULL}, /* read with the tools */
+        {"web_search_call", NULL},  /* of a conversation begun elsewhere; it holds no results */
     };
     struct param type = param_member(item, "type");
     if (!param_require(*item) || !param_object(*item))
@@ -194,10 +196,9 @@ static bool add_item(struct draft *draft, const struct param *item)
             return !kinds[i].add || kinds[i].add(draft, item);
     }
     return param_refuse(type, "must be message, reasoning, function_call, custom_tool_call, the "
-                              "output of either call, or item_reference");
+                              "output of either call, additional_tools or item_reference");
 }
 
-/* A stored item is blamed on the field that brought it. */
 static bool add_items(struct draft *draft, struct param list)
 {
     for (size_t i = 0; i < json_array_size(list.json); i++) {
@@ -206,72 +207,6 @@ static bool add_items(struct draft *draft, struct param list)
             return false;
     }
     return true;
-}
-
-static json_t *load_items(struct param blamed, struct text id, enum item_span span)
-{
-    struct reading *reading = blamed.reading;
-    struct response_key key = {reading->caller->tenant, id};
-    json_t *items = response_store_items(reading->responses, key, span, &reading->document_bytes,
-                                         reading->failure);
-    if (!items && reading->failure->kind == FAILURE_NOT_FOUND)
-        param_blame(blamed, "%s", reading->failure->message);
-    return items && param_keep(blamed, items) ? items : NULL;
-}
-
-/* Replaces an item that only names one of a stored response's output. */
-static bool resolve_reference(struct param item)
-{
-    struct param type = param_member(&item, "type");
-    struct param id = param_member(&item, "id");
-    bool bare = id.json && !type.json && !param_member(&item, "role").json;
-    struct text name = {0};
-    char owner[RESPONSE_ID_BYTES];
-    if (!bare && !param_is(type, "item_reference"))
-        return true;
-    if (!param_require(id) || !param_text(id, &name))
-        return false;
-
-    json_t *output = NULL;
-    if (responses_find_owner(owner, name) &&
-        !(output = load_items(id, text_of(owner), ITEMS_OUTPUT)))
-        return false;
-    for (size_t i = 0; i < json_array_size(output); i++) {
-        json_t *candidate = json_array_get(output, i);
-        if (json_equal(json_object_get(candidate, "id"), id.json))
-            return json_array_set(item.parent->json, item.index, candidate) == 0;
-    }
-    return param_refuse(id, "must name an item in the output of a stored response");
-}
-
-/* Leaves an array of whole items in `input`. */
-static bool expand_input(struct param *input)
-{
-    if (json_is_string(input->json)) {
-        input->json = json_pack("[{ss sO}]", "role", "user", "content", input->json);
-        return param_keep(*input, input->json);
-    }
-    if (input->json && !json_is_array(input->json))
-        return param_refuse(*input, "must be a string or an array of items");
-    if (!param_array(*input, MAX_ITEMS))
-        return false;
-    for (size_t i = 0; i < json_array_size(input->json); i++) {
-        if (!resolve_reference(param_item(input, i)))
-            return false;
-    }
-    return true;
-}
-
-/* Turns the id of a previous response into all its items. */
-static bool expand_history(struct param *history)
-{
-    struct text id = {0};
-    if (!param_text(*history, &id))
-        return false;
-    if (id.length == 0)
-        return param_keep(*history, history->json = json_array());
-    history->json = load_items(*history, id, ITEMS_ALL);
-    return history->json;
 }
 
 static bool add_instructions(struct draft *draft, struct param instructions)
@@ -287,37 +222,29 @@ static bool add_instructions(struct draft *draft, struct param instructions)
 
 static bool finish(struct chat *chat, struct draft *draft)
 {
-    bool unfinished = is_replying(draft) && !draft->whole && draft->open->tool_call_count == 0;
+    bool unfinished =
+        is_replying(draft) && !draft->whole && last_message(draft)->tool_call_count == 0;
     chat->ending = unfinished ? ENDING_CONTINUE : ENDING_GENERATE;
     chat->messages = draft->messages;
     chat->message_count = draft->message_count;
     return close_message(draft);
 }
 
-bool responses_parse_input(struct chat *chat, const struct param *body)
+bool responses_parse_messages(struct chat *chat, const struct item_lists *lists,
+                              const struct param *body)
 {
-    struct response_state *state = body->reading->dialect_state;
-    struct param history = param_member(body, "previous_response_id");
-    struct param input = param_member(body, "input");
-    if (!expand_history(&history) || !expand_input(&input))
-        return false;
-
-    size_t item_count = json_array_size(history.json) + json_array_size(input.json);
+    size_t item_count = json_array_size(lists->history.json) + json_array_size(lists->input.json);
     struct draft draft = {
         .reading = body->reading,
-        .messages = param_alloc(input, item_count + 1, sizeof *draft.messages),
-        .calls = param_alloc(input, item_count, sizeof *draft.calls),
+        .messages = param_alloc(*body, item_count + 1, sizeof *draft.messages),
+        .calls = param_alloc(*body, item_count, sizeof *draft.calls),
     };
     bool parsed = draft.messages && draft.calls &&
                   add_instructions(&draft, param_member(body, "instructions")) &&
-                  add_items(&draft, history) && add_items(&draft, input) && finish(chat, &draft);
+                  add_items(&draft, lists->history) && add_items(&draft, lists->input) &&
+                  finish(chat, &draft);
     buffer_free(&draft.content);
     buffer_free(&draft.reasoning);
-    if (!parsed)
-        return false;
-    if (chat->message_count == 0)
-        return param_refuse(input, "is required, and must hold a message");
-    state->input = history.json;
-    return !input.json || json_array_extend(state->input, input.json) == 0 ||
-           failure_no_memory(body->reading->failure);
+    return parsed && (chat->message_count > 0 ||
+                      param_refuse(lists->input, "is required, and must hold a message"));
 }

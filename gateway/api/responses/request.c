@@ -55,8 +55,7 @@ static json_t *default_echo(const struct sampling *sampling)
 
 static bool make_echo(struct text *text, const struct param *body)
 {
-    struct sampling defaults = body->reading->model->card.defaults;
-    json_t *echo = default_echo(&defaults);
+    json_t *echo = default_echo(&body->reading->model->card.defaults);
     if (!param_keep(*body, echo))
         return false;
     for (void *member = json_object_iter(echo); member;
@@ -78,9 +77,11 @@ static bool make_echo(struct text *text, const struct param *body)
 bool responses_parse_request(struct completion *completion, const struct param *body)
 {
     struct response_state *state = body->reading->dialect_state;
+    struct item_lists lists;
     completion->prompt_field = "input";
-    return refuse_unsupported(body) && responses_parse_input(&completion->chat, body) &&
-           responses_parse_tools(completion, body) &&
+    return refuse_unsupported(body) && responses_find_items(&lists, body) &&
+           responses_parse_messages(&completion->chat, &lists, body) &&
+           responses_parse_tools(completion, &lists, body) &&
            param_count(param_member(body, "max_output_tokens"), 0, UINT32_MAX,
                        &completion->request.max_tokens) &&
            fields_parse_common(completion, body) &&

@@ -27,9 +27,18 @@ struct response_state {
 
 bool responses_parse_request(struct completion *completion, const struct param *body);
 
-/* Its parts, in the order in which they must run. */
-bool responses_parse_input(struct chat *chat, const struct param *body);
-bool responses_parse_tools(struct completion *completion, const struct param *body);
+/* Two arrays of whole items. The first is blamed on previous_response_id. */
+struct item_lists {
+    struct param history;
+    struct param input;
+};
+
+/* Loads what the request names of stored responses. */
+bool responses_find_items(struct item_lists *lists, const struct param *body);
+bool responses_parse_messages(struct chat *chat, const struct item_lists *lists,
+                              const struct param *body);
+bool responses_parse_tools(struct completion *completion, const struct item_lists *lists,
+                           const struct param *body);
 
 /* The flat name of the tool that `object` names with "name" and maybe "namespace". */
 bool responses_parse_tool_name(struct text *name, const struct param *object);

@@ -8,6 +8,7 @@ enum { MAX_TOOLS = 4096 };
 struct gathering {
     struct tool *tools;
     struct tool_origin *origins;
+    bool *marks;
     size_t count;
     json_t *custom_schema;
 };
@@ -128,26 +129,87 @@ static size_t count_tools(const json_t *list)
     return count;
 }
 
-static bool gather(struct gathering *gathering, struct param list)
+/* Absent unless the item brings tools. */
+static struct param tools_of(const struct param *item)
 {
-    size_t room = count_tools(list.json);
+    struct param list = param_member(item, "tools");
+    if (!param_is(param_member(item, "type"), "additional_tools"))
+        list.json = NULL;
+    return list;
+}
+
+static size_t count_in_items(const struct param *items)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < json_array_size(items->json); i++) {
+        struct param item = param_item(items, i);
+        count += count_tools(tools_of(&item).json);
+    }
+    return count;
+}
+
+static bool add_from_items(struct gathering *gathering, const struct param *items)
+{
+    for (size_t i = 0; i < json_array_size(items->json); i++) {
+        struct param item = param_item(items, i);
+        if (!add_list(gathering, tools_of(&item)))
+            return false;
+    }
+    return true;
+}
+
+/* Keeps those that are marked, and clears the marks. */
+static void keep_marked(struct gathering *gathering)
+{
+    size_t kept = 0;
+    for (size_t i = 0; i < gathering->count; i++) {
+        gathering->tools[kept] = gathering->tools[i];
+        gathering->origins[kept] = gathering->origins[i];
+        kept += gathering->marks[i];
+        gathering->marks[i] = false;
+    }
+    gathering->count = kept;
+}
+
+/* A tool from an item replaces an earlier one of its name. */
+static void drop_replaced(struct gathering *gathering, size_t first_from_items)
+{
+    for (size_t i = 0; i < gathering->count; i++) {
+        size_t later = MAX(i + 1, first_from_items);
+        gathering->marks[i] = !tools_find(&gathering->tools[later], gathering->count - later,
+                                          gathering->tools[i].name);
+    }
+    keep_marked(gathering);
+}
+
+static bool gather(struct gathering *gathering, struct param list, const struct item_lists *lists)
+{
+    size_t room =
+        count_tools(list.json) + count_in_items(&lists->history) + count_in_items(&lists->input);
     if (room > MAX_TOOLS)
-        return param_refuse(list, "must hold at most %d tools", MAX_TOOLS);
+        return param_refuse(list, "there may be at most %d", MAX_TOOLS);
     *gathering = (struct gathering){
         .tools = param_alloc(list, room, sizeof *gathering->tools),
         .origins = param_alloc(list, room, sizeof *gathering->origins),
+        .marks = param_alloc(list, room, sizeof *gathering->marks),
         .custom_schema =
             json_pack("{ss s{s{ss}} s[s]}", "type", "object", "properties", CUSTOM_TOOL_ARGUMENT,
                       "type", "string", "required", CUSTOM_TOOL_ARGUMENT),
     };
-    return param_keep(list, gathering->custom_schema) && gathering->tools && gathering->origins &&
-           add_list(gathering, list);
+    if (!param_keep(list, gathering->custom_schema) || !gathering->tools || !gathering->origins ||
+        !gathering->marks || !add_list(gathering, list))
+        return false;
+
+    size_t first_from_items = gathering->count;
+    if (!add_from_items(gathering, &lists->history) || !add_from_items(gathering, &lists->input))
+        return false;
+    drop_replaced(gathering, first_from_items);
+    return true;
 }
 
 static bool keep_allowed(struct gathering *gathering, struct param list)
 {
-    bool *allowed = param_alloc(list, gathering->count, sizeof *allowed);
-    if (!allowed || !param_require(list) || !param_array(list, MAX_TOOLS))
+    if (!param_require(list) || !param_array(list, MAX_TOOLS))
         return false;
     for (size_t i = 0; i < json_array_size(list.json); i++) {
         struct param item = param_item(&list, i);
@@ -160,16 +222,9 @@ static bool keep_allowed(struct gathering *gathering, struct param list)
         const struct tool *tool = tools_find(gathering->tools, gathering->count, name);
         if (!tool)
             return param_refuse(item, "is not among the tools");
-        allowed[tool - gathering->tools] = true;
+        gathering->marks[tool - gathering->tools] = true;
     }
-
-    size_t kept = 0;
-    for (size_t i = 0; i < gathering->count; i++) {
-        gathering->tools[kept] = gathering->tools[i];
-        gathering->origins[kept] = gathering->origins[i];
-        kept += allowed[i];
-    }
-    gathering->count = kept;
+    keep_marked(gathering);
     return true;
 }
 
@@ -202,12 +257,13 @@ static bool parse_choice(struct completion *completion, struct gathering *gather
     return parse_mode(&completion->demands, param_member(&choice, "mode"));
 }
 
-bool responses_parse_tools(struct completion *completion, const struct param *body)
+bool responses_parse_tools(struct completion *completion, const struct item_lists *lists,
+                           const struct param *body)
 {
     struct response_state *state = body->reading->dialect_state;
     struct gathering gathering;
     bool parallel = true;
-    if (!gather(&gathering, param_member(body, "tools")) ||
+    if (!gather(&gathering, param_member(body, "tools"), lists) ||
         !param_bool(param_member(body, "parallel_tool_calls"), &parallel))
         return false;
     state->origins = gathering.origins;
