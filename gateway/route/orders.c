@@ -60,7 +60,6 @@ bool orders_send(struct orders *orders, struct tour *tour, struct error *error)
     tour->stops = calloc(2 * ready_count, sizeof *tour->stops);
     if (!tour->stops)
         return error_no_memory(error);
-    tour->stop_count = 0;
     tour->next_stop = 0;
     TAILQ_INSERT_TAIL(&orders->tours, tour, siblings);
 
@@ -82,6 +81,7 @@ void orders_cancel(struct orders *orders, struct tour *tour)
     TAILQ_REMOVE(&orders->tours, tour, siblings);
     free(tour->stops);
     tour->stops = NULL;
+    tour->stop_count = 0;
 }
 
 void orders_take_report(struct orders *orders, const struct worker *worker,
