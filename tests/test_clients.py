@@ -43,7 +43,7 @@ def test_codex_finishes_a_task_and_each_prompt_extends_the_last(cluster, tmp_pat
     prompts = [worker.take().text for _ in replies]
     for (prompt, later), reply in zip(itertools.pairwise(prompts), replies, strict=False):
         assert later.startswith(prompt + reply)
-    assert "\n42\n" in prompts[1].removeprefix(prompts[0])
+    assert "\n42<|end|>" in prompts[1].removeprefix(prompts[0])
     assert turn("user", "Are you sure?") in prompts[2]
     assert "invalid agent id nobody" in prompts[3]
 

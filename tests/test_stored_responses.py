@@ -3,6 +3,7 @@
 import shutil
 import sqlite3
 import stat
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -71,7 +72,8 @@ def on_disk(cluster):
 def test_a_response_comes_back_as_it_was_given_until_it_is_deleted(cluster):
     gateway, worker = start(cluster)
     worker.says(REPLY + call("add", a="\0é"))
-    fields = {"input": "A secret", "instructions": "Rules", "tools": [ADD], "temperature": 0.7}
+    tool = ADD | {"parameters": {"maximum": sys.float_info.max}}
+    fields = {"input": "A secret", "instructions": "Rules", "tools": [tool], "temperature": 0.7}
     responses = [create(gateway, **fields), stream(gateway, **fields)[-1]["response"]]
     modes = {stat.S_IMODE(path.stat().st_mode) for path in cluster.state_dir.iterdir()}
     assert modes == {0o600} and stat.S_IMODE(cluster.state_dir.stat().st_mode) == 0o700
@@ -79,7 +81,7 @@ def test_a_response_comes_back_as_it_was_given_until_it_is_deleted(cluster):
 
     for response in responses:
         assert response["store"] and fetch(gateway, response).json() == response
-        assert b"A secret" in on_disk(cluster)
+        assert response["tools"] == [tool] and b"A secret" in on_disk(cluster)
         gone = {"id": response["id"], "object": "response", "deleted": True}
         assert delete(gateway, response).json() == gone
         assert fetch(gateway, response).status_code == delete(gateway, response).status_code == 404

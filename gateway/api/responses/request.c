@@ -1,7 +1,7 @@
 /* The fields of a request other than its input and tools, and those that its response repeats. */
 #include "gateway/api/responses/request.h"
 
-#include <float.h>
+#include <math.h>
 #include <stdlib.h>
 
 #include "gateway/api/fields.h"
@@ -43,14 +43,20 @@ static bool parse_reasoning(struct chat *chat, struct param reasoning)
     return param_object(reasoning) && fields_parse_effort(chat, param_member(&reasoning, "effort"));
 }
 
+/* 0.6, where a cast would give 0.60000002384185791. */
+static double as_written(float value)
+{
+    return round(value * 1e6) / 1e6;
+}
+
 /* Each member that a response repeats, as it is when the request does not have it. */
 static json_t *default_echo(const struct sampling *sampling)
 {
     return json_pack("{sn sn s{} sb sn s{snsn} sf s{s{ss}} ss s[] sf}", "instructions",
                      "max_output_tokens", "metadata", "parallel_tool_calls", true,
                      "previous_response_id", "reasoning", "effort", "summary", "temperature",
-                     (double)sampling->temperature, "text", "format", "type", "text", "tool_choice",
-                     "auto", "tools", "top_p", (double)sampling->top_p);
+                     as_written(sampling->temperature), "text", "format", "type", "text",
+                     "tool_choice", "auto", "tools", "top_p", as_written(sampling->top_p));
 }
 
 static bool make_echo(struct text *text, const struct param *body)
@@ -65,7 +71,7 @@ static bool make_echo(struct text *text, const struct param *body)
             json_object_iter_set(echo, member, given);
     }
 
-    char *dumped = json_dumps(echo, JSON_COMPACT | JSON_EMBED | JSON_REAL_PRECISION(DBL_DIG));
+    char *dumped = json_dumps(echo, JSON_COMPACT | JSON_EMBED);
     if (!dumped)
         return failure_no_memory(body->reading->failure);
     *text = text_of(dumped);

@@ -1,6 +1,5 @@
 /* GET and DELETE /v1/responses/ID, and GET /v1/responses/ID/input_items */
 #include <event2/keyvalq_struct.h>
-#include <float.h>
 #include <stdlib.h>
 
 #include "gateway/api/responses/responses.h"
@@ -29,7 +28,7 @@ static bool parse_query(struct evkeyvalq *query, const struct errand_request *re
 /* Takes `json`, which is NULL if memory ran out. */
 static bool write_document(struct buffer *out, json_t *json, struct failure *failure)
 {
-    char *dumped = json_dumps(json, JSON_COMPACT | JSON_REAL_PRECISION(DBL_DIG));
+    char *dumped = json_dumps(json, JSON_COMPACT);
     json_decref(json);
     if (!dumped)
         return failure_no_memory(failure);
