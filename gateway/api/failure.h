@@ -11,6 +11,7 @@ enum failure_kind {
     FAILURE_NO_ROUTE,
     FAILURE_NOT_FOUND, /* the route is known, but not what it names */
     FAILURE_UNKNOWN_MODEL,
+    FAILURE_UNKNOWN_RESPONSE, /* a request names a stored response that is not there */
     FAILURE_WRONG_METHOD,
     FAILURE_TOO_LARGE,
     FAILURE_TOO_MANY, /* requests at once, for the caller's key */

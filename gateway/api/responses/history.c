@@ -11,8 +11,10 @@ static json_t *load_items(struct param blamed, struct text id, enum item_span sp
     struct response_key key = {reading->caller->tenant, id};
     json_t *items = response_store_items(reading->responses, key, span, &reading->document_bytes,
                                          reading->failure);
-    if (!items && reading->failure->kind == FAILURE_NOT_FOUND)
+    if (!items && reading->failure->kind == FAILURE_NOT_FOUND) {
         param_blame(blamed, "%s", reading->failure->message);
+        reading->failure->kind = FAILURE_UNKNOWN_RESPONSE;
+    }
     return items && param_keep(blamed, items) ? items : NULL;
 }
 
