@@ -2,13 +2,12 @@
 
 import json
 import struct
-from pathlib import Path
 
 import openai
 import pytest
 
-from support import prompts, scripted
-from support.call_forms import TEMPLATES, spell
+from support import models, prompts, scripted
+from support.call_forms import FORMS, TEMPLATES, spell
 from support.scripted import CHAT, HI, add_worker, assistant, deltas, settle, start
 from support.servers import Cluster
 from support.stand_in import KINDS, LENGTH, READ_AHEAD, SPELLINGS, card, pack_ids
@@ -29,15 +28,6 @@ TOOLS = [
 FILE = 'é <b>"日本"</b>\\n\t🙂\n' * 20
 CALLS = [("write", {"path": "1", "text": FILE, "force": True}), ("read", {"lines": [1, None]})]
 REASONED = "<think>\nwhy\n</think>\n\n"
-SHARED_FORMS = {
-    "Qwen3.5-0.8B": "xml",
-    "Qwen3.5-4B": "xml",
-    "Qwen3.6": "xml",
-    "Qwen3-Coder": "xml",
-    "Qwen-Qwen3-0.6B": "json",
-    "ibm-granite-granite-4.0": "json",
-    "GLM-4.7-Flash": "glm",
-}
 
 
 @pytest.fixture(scope="module", params=TEMPLATES)
@@ -198,10 +188,10 @@ def test_system_messages_in_a_tool_loop_leave_it_whole(form, gateway, worker):
 
 def test_published_templates_have_their_form_found(cluster):
     """Without shared templates, it tries the one of the random-weight models."""
-    own = {"own": (Path(__file__).parent / "support/chat.jinja").read_text()}
+    own = {"own": models.TEMPLATE}
     gateway = cluster.start_gateway()
     for name, template in (own | prompts.shared_templates()).items():
-        form = (SHARED_FORMS | {"own": "json"}).get(name)
+        form = (FORMS | {"own": "json"}).get(name)
         worker = add_worker(gateway, name, template=template, model_name=name)
         worker.says("</think>" + spell_calls(form))
         response = gateway.http.post(CHAT, json={"model": name, "messages": HI, "tools": TOOLS})

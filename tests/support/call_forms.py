@@ -43,6 +43,16 @@ CALLS = {
     + "<arg_key>{{ key }}</arg_key><arg_value>{{ value }}</arg_value>{% endfor %}",
 }
 TEMPLATES = {form: FRAME.replace("CALL", call) for form, call in CALLS.items()}
+# Those of published templates, by their names.
+FORMS = {
+    "Qwen3.5-0.8B": "xml",
+    "Qwen3.5-4B": "xml",
+    "Qwen3.6": "xml",
+    "Qwen3-Coder": "xml",
+    "Qwen-Qwen3-0.6B": "json",
+    "ibm-granite-granite-4.0": "json",
+    "GLM-4.7-Flash": "glm",
+}
 
 
 def spell(form, name, arguments):
