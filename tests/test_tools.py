@@ -93,6 +93,28 @@ def test_the_sdk_completes_a_tool_loop_that_reads_only_its_results(form, gateway
     assert worker.take().prompt[: len(ahead.prompt)] == ahead.prompt
 
 
+def test_the_sdk_takes_progress_and_then_nothing_but_calls(form, gateway, worker):
+    worker.script = lambda request: request.start().progress(8).spell(spell_calls(form)).finish()
+    for progress in True, False:
+        choice = streamed(gateway, tools=TOOLS, extra_body={"return_progress": progress})
+        assert (choice["message"]["content"], calls_of(choice["message"])) == (None, CALLS)
+
+
+def test_a_call_goes_on_when_its_worker_is_lost(cluster):
+    gateway, worker = start(cluster, template=TEMPLATES["xml"])
+    said = spell_calls("xml").encode()
+    with gateway.stream(CHAT, messages=HI, tools=TOOLS) as events:
+        worker.take().start().spell(said[:400])
+        first = next(events)
+        worker.die()
+        again = add_worker(gateway, "other", template=TEMPLATES["xml"]).take()
+        again.start().spell(said[len(again.reply) :]).finish()
+        pieces = [calls[0] for calls in deltas([first, *events], "tool_calls")]
+    for index, (_, arguments) in enumerate(CALLS):
+        own = [piece["function"]["arguments"] for piece in pieces if piece["index"] == index]
+        assert json.loads("".join(own)) == arguments
+
+
 def test_whole_answers_have_calls_with_ids_of_their_own(form, gateway, worker):
     worker.says(spell_calls(form))
     choices = gateway.chat(HI, tools=TOOLS, n=2)["choices"]
@@ -169,6 +191,17 @@ def test_every_spelling_of_a_call_renders_alike(gateway, worker):
     assert text_for([], ' {\n "lines": [1, "é"]}', id=None, index=0) == expected
     assert text_for(None, None) == text_for(None, "") == text_for(None, "{}") != expected
     assert "unclosed" in text_for(None, '{"lines": ["unclosed')
+
+
+@pytest.mark.parametrize(
+    ("content", "shown"),
+    [(None, ""), ([{"type": "image_url"}], "[Not shown: the model reads only text.]")],
+)
+def test_no_result_ends_a_conversation(gateway, worker, content, shown):
+    worker.says("")
+    call = {"function": {"name": "unlisted"}}
+    gateway.chat([*HI, assistant(None, tool_calls=[call]), {"role": "tool", "content": content}])
+    assert f"<|turn|>tool\n{shown}<|end|>" in worker.take().text
 
 
 def test_system_messages_in_a_tool_loop_leave_it_whole(form, gateway, worker):

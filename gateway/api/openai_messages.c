@@ -22,23 +22,24 @@ static bool parse_role(enum role *role, struct param value)
     return param_refuse(value, "must be system, developer, user, assistant or tool");
 }
 
-static bool parse_part(struct buffer *joined, struct param part)
+static bool parse_part(struct buffer *joined, struct param part, enum role role)
 {
     struct param type = param_member(&part, "type");
     struct param text = param_member(&part, param_is(type, "refusal") ? "refusal" : "text");
-    struct text piece = {0};
+    bool textual = param_is(type, "text") || param_is(type, "refusal");
+    struct text piece = text_of(UNREADABLE_RESULT);
     if (!param_require(part) || !param_object(part))
         return false;
-    if (!param_is(type, "text") && !param_is(type, "refusal"))
+    if (!textual && (role != ROLE_TOOL || !type.json))
         return param_refuse(type, "must be \"text\": images, audio and files are not supported");
-    if (!param_require(text) || !param_text(text, &piece))
+    if (textual && (!param_require(text) || !param_text(text, &piece)))
         return false;
     buffer_append(joined, piece.bytes, piece.length);
     return true;
 }
 
 /* Nothing goes between parts, as in the templates that take parts themselves. */
-static bool parse_content(struct text *content, struct param value)
+static bool parse_content(struct text *content, struct param value, enum role role)
 {
     if (!value.json || json_is_string(value.json))
         return param_text(value, content);
@@ -48,7 +49,7 @@ static bool parse_content(struct text *content, struct param value)
     struct buffer joined = {0};
     bool parsed = true;
     for (size_t i = 0; parsed && i < json_array_size(value.json); i++)
-        parsed = parse_part(&joined, param_item(&value, i));
+        parsed = parse_part(&joined, param_item(&value, i), role);
     *content = buffer_text(&joined);
     if (parsed)
         parsed =
@@ -97,17 +98,20 @@ static bool parse_message(struct chat_message *message, struct param item)
     struct param content = param_member(&item, "content");
     if (!param_require(item) || !param_object(item) ||
         !parse_role(&message->role, param_member(&item, "role")) ||
-        !parse_content(&message->content, content) ||
+        !parse_content(&message->content, content, message->role) ||
         !param_text(param_member(&item, "name"), &message->name) ||
         !param_text(param_member(&item, "tool_call_id"), &message->tool_call_id) ||
         !parse_tool_calls(message, param_member(&item, "tool_calls")) ||
         !fields_refuse(&item, "function_call") || !fields_refuse(&item, "audio"))
         return false;
-    if (message->role != ROLE_ASSISTANT)
+    if (message->role == ROLE_SYSTEM || message->role == ROLE_USER)
         return param_require(content);
 
+    /* A tool may return nothing, and a reply may end while it is reasoning. */
     if (!content.json && message->tool_call_count == 0)
-        message->content = text_of(""); /* a reply that ended while it was reasoning */
+        message->content = text_of("");
+    if (message->role == ROLE_TOOL)
+        return true;
     return param_text(param_member(&item, "reasoning_content"), &message->reasoning) &&
            param_text(param_member(&item, "reasoning"), &message->reasoning);
 }

@@ -2,45 +2,37 @@
 
 #include <strings.h>
 
+#include "gateway/prompt/reference.h"
+
 /* References may form a cycle, and the walk runs on the event loop. */
-enum { MAX_VISITS = 256 };
+enum { MAX_VISITS = 2048, ITEMS_PER_VISIT = 16 };
 
 struct walk {
-    const json_t *root;
+    json_t *root;
     struct text key;
     size_t visits;
+    bool failed;
 };
 
 /* Each gives the types that one schema allows by its own keywords. */
 typedef unsigned reader(struct walk *walk, const json_t *schema);
 
-static const json_t *resolve(const json_t *root, const char *pointer)
-{
-    if (!pointer || *pointer++ != '#')
-        return NULL;
-    while (*pointer == '/') {
-        size_t length = strcspn(++pointer, "/");
-        root = json_object_getn(root, pointer, length);
-        pointer += length;
-    }
-    return root;
-}
-
 static unsigned combine(struct walk *walk, const json_t *schema, reader *read)
 {
     static const char *const unions[] = {"anyOf", "oneOf"};
-    if (!json_is_object(schema) || ++walk->visits > MAX_VISITS)
+    if (++walk->visits > MAX_VISITS || !json_is_object(schema))
         return ARGUMENT_ANY;
-    const char *reference = json_string_value(json_object_get(schema, "$ref"));
-    unsigned types = read(walk, schema) & combine(walk, resolve(walk->root, reference), read);
+    const json_t *referent =
+        reference_follow(walk->root, json_object_get(schema, "$ref"), &walk->failed);
+    unsigned types = read(walk, schema) & combine(walk, referent, read);
 
     const json_t *all = json_object_get(schema, "allOf");
-    for (size_t i = 0; i < json_array_size(all); i++)
+    for (size_t i = 0; i < json_array_size(all) && walk->visits <= MAX_VISITS; i++)
         types &= combine(walk, json_array_get(all, i), read);
     for (size_t i = 0; i < COUNT_OF(unions); i++) {
         const json_t *branches = json_object_get(schema, unions[i]);
         unsigned any = 0;
-        for (size_t j = 0; j < json_array_size(branches); j++)
+        for (size_t j = 0; j < json_array_size(branches) && any != ARGUMENT_ANY; j++)
             any |= combine(walk, json_array_get(branches, j), read);
         types &= any ? any : ARGUMENT_ANY;
     }
@@ -83,12 +75,13 @@ static unsigned union_of(const json_t *array, unsigned (*type_of_item)(const jso
     return types ? types : ARGUMENT_ANY;
 }
 
-static unsigned read_value(struct walk *walk UNUSED, const json_t *schema)
+static unsigned read_value(struct walk *walk, const json_t *schema)
 {
     const json_t *type = json_object_get(schema, "type");
+    const json_t *choices = json_object_get(schema, "enum");
+    walk->visits += (json_array_size(type) + json_array_size(choices)) / ITEMS_PER_VISIT;
     return type_named(type) & union_of(type, type_named) &
-           type_of(json_object_get(schema, "const")) &
-           union_of(json_object_get(schema, "enum"), type_of);
+           type_of(json_object_get(schema, "const")) & union_of(choices, type_of);
 }
 
 static unsigned read_member(struct walk *walk, const json_t *schema)
@@ -100,9 +93,10 @@ static unsigned read_member(struct walk *walk, const json_t *schema)
     return json_is_false(member) ? 0 : combine(walk, member, read_value);
 }
 
-unsigned argument_types(const struct tool *tool, struct text key)
+unsigned argument_types(const struct tool *tool, struct text key, bool *failed)
 {
     struct walk walk = {.root = tool ? tool->parameters : NULL, .key = key};
     unsigned types = combine(&walk, walk.root, read_member);
+    *failed |= walk.failed;
     return types ? types : ARGUMENT_ANY;
 }

@@ -14,5 +14,6 @@ enum argument_type {
     ARGUMENT_ANY = (1 << 6) - 1,
 };
 
-/* A set of types, never empty: all of them where the schema is silent. `tool` may be NULL. */
-unsigned argument_types(const struct tool *tool, struct text key);
+/* A set of types, never empty: all of them where the schema is silent. `tool` may be NULL.
+ * Sets `*failed` when memory ran out. */
+unsigned argument_types(const struct tool *tool, struct text key, bool *failed);

@@ -219,7 +219,7 @@ static bool step_key(struct call_parser *parser)
     buffer_append_string(&parser->arguments, parser->arguments.length > 0 ? ",\"" : "{\"");
     json_escape(&parser->arguments, key);
     buffer_append_string(&parser->arguments, "\":");
-    parser->types = argument_types(parser->tool, key);
+    parser->types = argument_types(parser->tool, key, &parser->failed);
     return move(parser, at, CALL_AT_VALUE);
 }
 

@@ -16,6 +16,7 @@ prompt = declare_dependency(
     'constraint/shape.c',
     'constraint/spelling.c',
     'prompt.c',
+    'reference.c',
     'rendering.c',
     'reply.c',
     'template/builtins.c',

@@ -23,6 +23,8 @@ static const char SCHEMA[] =
     " \"b\": {\"type\": \"boolean\"}, \"list\": {\"type\": \"array\"},"
     " \"maybe\": {\"anyOf\": [{\"type\": \"string\"}, {\"type\": \"null\"}]},"
     " \"either\": {\"type\": [\"string\", \"array\"]}, \"named\": {\"$ref\": \"#/$defs/digit\"},"
+    " \"a/b\": {\"oneOf\": [{\"const\": \"1\"}]}, \"far\": {\"$ref\": "
+    "\"#/properties/a~1b/oneOf/0\"},"
     " \"loop\": {\"anyOf\": [{\"$ref\": \"#/properties/loop\"}, {\"$ref\": \"#\"}]}},"
     " \"$defs\": {\"digit\": {\"allOf\": [{\"enum\": [\"1\", \"2\"]}]}}}";
 
@@ -51,6 +53,7 @@ static const struct example XML_EXAMPLES[] = {
      .outline = "f[{\"b\":true,\"s\":\"True\",\"maybe\":null,\"list\":[1, {\"a\": false}]}]"},
     {XML(ARG("maybe", "5") ARG("named", "1") ARG("either", "\"q\"") ARG("loop", "-1.5e3")),
      .outline = "f[{\"maybe\":\"5\",\"named\":\"1\",\"either\":\"\\\"q\\\"\",\"loop\":-1.5e3}]"},
+    {XML(ARG("far", "1")), .outline = "f[{\"far\":\"1\"}]"},
     {XML(ARG("n", "five") ARG("list", "['a']") ARG("x", "007") ARG("y", "12345678901234567890")),
      .outline = "f[{\"n\":\"five\",\"list\":\"['a']\",\"x\":\"007\",\"y\":12345678901234567890}]"},
     {XML(ARG("maybe", "a" LONG) ARG("list", "[\"" LONG "\"]") ARG("either", "[" LONG "]x")),
