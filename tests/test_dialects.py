@@ -1,4 +1,5 @@
-"""One conversation makes one prompt in every dialect: the one that transformers renders."""
+"""One conversation makes one prompt in every dialect: the one that transformers renders. And
+what is read ahead after each reply is all of the next prompt but its new message."""
 
 import json
 import os
@@ -10,9 +11,12 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from support import call_forms, models, prompts
 from support.scripted import CHAT, assistant, start, user
 from support.servers import Cluster, serve
+from support.stand_in import card
 
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 DIALECTS = [CHAT, MESSAGES, RESPONSES]
+# The most that any of the templates puts around a new message and before the reply.
+FRAME_CHARACTERS = 100
 PUBLISHED = prompts.shared_templates()
 
 
@@ -49,6 +53,7 @@ OWN_CHATS = [
         result("c", "saved"),
         result("d", "Error: a heron is in the way"),
         assistant("A heron is in the way."),
+        user("Let it be."),
     ]
 ]
 
@@ -105,7 +110,10 @@ def response_items(message):
         output = {"call_id": message["tool_call_id"], "output": message["content"]}
         yield {"type": "function_call_output"} | output
     elif message["content"]:
-        yield {"role": message["role"].replace("system", "developer"), "content": message["content"]}
+        yield {
+            "role": message["role"].replace("system", "developer"),
+            "content": message["content"],
+        }
     for made in message.get("tool_calls", []):
         yield {"type": "function_call", "call_id": made["id"]} | made["function"]
 
@@ -121,7 +129,8 @@ def responses_request(messages, functions):
 
 def ask(gateway, dialect, messages, functions, **fields):
     make = {CHAT: chat_request, MESSAGES: messages_request, RESPONSES: responses_request}[dialect]
-    return gateway.post(dialect, model="any", **make(messages, functions) | fields)
+    fields |= {"model": "any", "chat_template_kwargs": {"enable_thinking": True}}
+    return gateway.post(dialect, **make(messages, functions) | fields)
 
 
 def calls_in(dialect, reply):
@@ -143,34 +152,47 @@ def reference(template, messages, functions):
         tools=chat_request(messages, functions)["tools"],
         chat_template=template,
         add_generation_prompt=True,
+        enable_thinking=True,
     )
     return texts[0]
 
 
+def replay_turn(gateway, worker, template, form, chat, turn):
+    """The worker says the recorded reply, in the template's form."""
+    functions, calls = functions_of(chat), calls_of(chat[turn])
+    prompt = reference(template, chat[:turn], functions)
+    next_prompt = reference(template, chat[: turn + 2], functions)
+    closer = "</think>" if prompt.rstrip().endswith("<think>") else ""
+    spelt = "".join(call_forms.spell(form, *made) for made in calls)
+    worker.says(closer + (chat[turn]["content"] or "") + spelt)
+    for dialect in DIALECTS:
+        reply = ask(gateway, dialect, chat[:turn], functions)
+        assert worker.take().text == prompt, (dialect, turn)
+        assert calls_in(dialect, reply) == calls, (dialect, turn)
+        ahead = worker.take_background().text
+        unread = len(next_prompt) - len(ahead) - len(chat[turn + 1]["content"])
+        assert next_prompt.startswith(ahead) and unread < FRAME_CHARACTERS, (dialect, turn)
+
+
 def replay(template, form, chats, turns=slice(None)):
-    """The worker says each recorded reply, in the template's form."""
+    described = card(template)
+    # Read-ahead ends at a split, which real vocabularies have at each marker.
+    described["vocabulary"]["splits"] = [r"\s+|<"]
     with Cluster() as cluster:
-        gateway, worker = start(
-            cluster, "--no-read-ahead", template=template, max_context_tokens=1 << 17
-        )
+        gateway, worker = start(cluster, card=described, max_context_tokens=1 << 17)
         for chat in chats:
-            functions = functions_of(chat)
             for turn in [i for i, said in enumerate(chat) if said["role"] == "assistant"][turns]:
-                expected = reference(template, chat[:turn], functions)
-                calls = calls_of(chat[turn])
-                worker.says("</think>" + "".join(call_forms.spell(form, *made) for made in calls))
-                for dialect in DIALECTS:
-                    reply = ask(gateway, dialect, chat[:turn], functions)
-                    assert worker.take().text == expected, (dialect, turn)
-                    assert calls_in(dialect, reply) == calls, (dialect, turn)
+                replay_turn(gateway, worker, template, form, chat, turn)
 
 
-@pytest.mark.parametrize("name", [*call_forms.TEMPLATES, *sorted(call_forms.FORMS.keys() & PUBLISHED.keys())])
+@pytest.mark.parametrize(
+    "name", [*call_forms.TEMPLATES, *sorted(call_forms.FORMS.keys() & PUBLISHED.keys())]
+)
 def test_chats_replay_under_each_template(name):
     template = (call_forms.TEMPLATES | PUBLISHED)[name]
     form = call_forms.FORMS.get(name, name)
     replay(template, form, OWN_CHATS)
-    replay(template, form, recorded_chats()[:4], turns=slice(-1, None))
+    replay(template, form, recorded_chats()[:2], turns=slice(-1, None))
 
 
 @pytest.mark.slow

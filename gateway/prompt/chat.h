@@ -12,6 +12,7 @@ struct tool {
     struct text description; /* may be absent */
     json_t *parameters;      /* a JSON Schema, or NULL */
     bool strict;             /* a call of it must fit the schema */
+    bool deferred; /* it can be called, but a message tells of it, and the template does not */
     /* What the template is shown, if the client spoke the templates' own form, which is OpenAI's.
      * Otherwise NULL, and that form is made from the first three fields. */
     json_t *definition;

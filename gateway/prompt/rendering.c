@@ -197,8 +197,10 @@ static struct value describe_tool(struct sandbox *sandbox, const struct tool *to
 static struct value describe_tools(struct sandbox *sandbox, const struct chat *chat)
 {
     struct list tools = {0};
-    for (size_t i = 0; i < chat->tool_count; i++)
-        list_append(sandbox, &tools, describe_tool(sandbox, &chat->tools[i]));
+    for (size_t i = 0; i < chat->tool_count; i++) {
+        if (!chat->tools[i].deferred)
+            list_append(sandbox, &tools, describe_tool(sandbox, &chat->tools[i]));
+    }
     return tools.count > 0 ? value_list(tools) : VALUE_OF_NONE;
 }
 
