@@ -1,2 +1,3 @@
 executable('eviction', 'eviction.c', dependencies: worker_core)
 executable('checkpoints', 'checkpoints.c', dependencies: worker)
+executable('masks', 'masks.c', dependencies: [prompt, worker_core])

@@ -2,7 +2,9 @@
 unit_tests = {
   'calls': prompt,
   'link': proto,
+  'constraint': [prompt, worker_core],
   'machine': common,
+  'matcher': [prompt, worker_core],
   'message': proto,
   'paths': common,
   'placement': serving,

@@ -7,8 +7,9 @@
 
 #include "common/buffer.h"
 
+/* A token earns about a millisecond of work, and some 60 tokens' worth can be saved up. */
 enum {
-    MAX_CREDIT = 8 << 20, /* enough for the first mask of the largest enum that fits a grammar */
+    MAX_CREDIT = 8 << 20,
     CREDIT_A_TOKEN = 1 << 17,
     SORTING_COST = 4, /* of a path, against looking at one */
     SWEEP_BYTES = 2 * MIB,

@@ -21,18 +21,13 @@ static void read_text(struct matcher *matcher, struct text text)
 
 static bool start(struct matcher *matcher, const struct grammar *grammar, struct error *error)
 {
-    enum { BYTES_A_COMMIT = 64 };
     matcher->state = automaton_create(&matcher->automaton, grammar);
     matcher->mask = calloc(matcher->lexicon->mask_words, sizeof *matcher->mask);
     matcher->trail = calloc(matcher->lexicon->longest_bytes + 1, sizeof *matcher->trail);
     if (!matcher->mask || !matcher->trail)
         return error_no_memory(error);
 
-    struct text begun = grammar->begun;
-    for (size_t at = 0; at < begun.length && matcher->state != STATE_DEAD; at += BYTES_A_COMMIT) {
-        read_text(matcher, (struct text){begun.bytes + at, MIN(begun.length - at, BYTES_A_COMMIT)});
-        matcher_commit(matcher);
-    }
+    read_text(matcher, grammar->begun);
     if (matcher->automaton.failure)
         return error_input(error, "%s", matcher->automaton.failure);
     if (matcher->state == STATE_DEAD)

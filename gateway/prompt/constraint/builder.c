@@ -65,6 +65,48 @@ uint32_t build_string(struct builder *builder, const char *string, uint32_t next
     return build_text(builder, text_of(string), next);
 }
 
+static int compare_texts(const void *first, const void *second)
+{
+    const struct text *a = first;
+    const struct text *b = second;
+    int order = memcmp(a->bytes, b->bytes, MIN(a->length, b->length));
+    return order ? order : (a->length > b->length) - (a->length < b->length);
+}
+
+void texts_sort(struct text *texts, size_t count)
+{
+    qsort(texts, count, sizeof *texts, compare_texts);
+}
+
+/* The sorted texts agree in their first `depth` bytes. */
+static uint32_t build_branches(struct builder *builder, const struct text *texts, size_t count,
+                               size_t depth, uint32_t next)
+{
+    size_t fork = depth;
+    while (fork < texts[0].length && texts[0].bytes[fork] == texts[count - 1].bytes[fork])
+        fork++;
+    size_t first = 0;
+    while (first < count && texts[first].length == fork)
+        first++;
+    uint32_t any = first > 0 ? next : NODE_FAIL;
+    for (size_t end = first; first < count; first = end) {
+        while (end < count && texts[end].bytes[fork] == texts[first].bytes[fork])
+            end++;
+        if (builder_spend(builder, end - first))
+            any = build_either(builder, any,
+                               build_branches(builder, texts + first, end - first, fork, next));
+    }
+    return build_text(builder, (struct text){texts[0].bytes + depth, fork - depth}, any);
+}
+
+uint32_t build_any_text(struct builder *builder, struct text *texts, size_t count, uint32_t next)
+{
+    if (count == 0)
+        return NODE_FAIL;
+    texts_sort(texts, count);
+    return build_branches(builder, texts, count, 0, next);
+}
+
 uint32_t build_pattern(struct builder *builder, const char *pattern, uint32_t next)
 {
     if (*pattern == '\0')

@@ -28,6 +28,8 @@ bool builder_spend(struct builder *builder, size_t work);
 uint32_t build_range(struct builder *builder, uint8_t low, uint8_t high, uint32_t next);
 uint32_t build_text(struct builder *builder, struct text text, uint32_t next);
 uint32_t build_string(struct builder *builder, const char *string, uint32_t next);
+/* Any of the texts, which it sorts. They share their starts, so that few paths are open at once. */
+uint32_t build_any_text(struct builder *builder, struct text *texts, size_t count, uint32_t next);
 /* A byte for each one of `pattern`, where a bracket such as [0-9a] stands for any that it lists. */
 uint32_t build_pattern(struct builder *builder, const char *pattern, uint32_t next);
 /* Any character of more than one byte. */
@@ -55,3 +57,6 @@ static inline bool builder_is_dead(const struct builder *builder, uint32_t node)
 {
     return node == NODE_FAIL || builder->nodes[node].kind == GRAMMAR_FAIL;
 }
+
+/* By their bytes, and a text before any that it starts. */
+void texts_sort(struct text *texts, size_t count);

@@ -4,10 +4,11 @@
 #include "gateway/prompt/constraint/schema.h"
 
 #include <stdlib.h>
+#include <sys/queue.h>
 
 #include "gateway/prompt/constraint/shape.h"
 
-enum { MAX_FREE_KEY_BYTES = 64, MAX_REFERENCE_HOPS = 8 };
+enum { MAX_FREE_KEY_BYTES = 64, MAX_REFERENCE_HOPS = 8, MAX_SPELLINGS = 2, LITERAL_WORK = 16 };
 
 /* How a value is spelt. */
 enum style { STYLE_JSON, STYLE_BARE, STYLE_ARGUMENTS };
@@ -15,7 +16,7 @@ enum style { STYLE_JSON, STYLE_BARE, STYLE_ARGUMENTS };
 struct pending {
     const struct part *part;
     uint32_t hole;
-    struct pending *next;
+    STAILQ_ENTRY(pending) link;
 };
 
 struct job {
@@ -24,7 +25,7 @@ struct job {
     const struct string_rules *strings;
     const struct call_markers *markers;
     json_t *rules; /* by the bytes of a schema's address */
-    struct pending *queue;
+    STAILQ_HEAD(, pending) queue;
 };
 
 /* What to make of each shape that a schema has. */
@@ -52,8 +53,8 @@ static uint32_t rule_for(struct job *job, const struct part *part)
     struct pending *pending = reader_alloc(&job->reader, 1, sizeof *pending);
     if (!pending)
         return NODE_FAIL;
-    *pending = (struct pending){part, build_hole(job->builder), job->queue};
-    job->queue = pending;
+    *pending = (struct pending){part, .hole = build_hole(job->builder)};
+    STAILQ_INSERT_TAIL(&job->queue, pending, link);
     job->builder->failed |= json_object_setn_new_nocheck(job->rules, (const char *)&key, sizeof key,
                                                          json_integer(pending->hole)) != 0;
     return pending->hole;
@@ -87,24 +88,34 @@ static char *dump(json_t *value)
     return json_dumps(value, JSON_ENCODE_ANY);
 }
 
+/* Returns the number of spellings, which live as long as the job. */
+static size_t spell_literal(struct job *job, json_t *value, enum style style,
+                            struct text spellings[MAX_SPELLINGS])
+{
+    bool bare = style == STYLE_BARE;
+    struct text text = text_of_json(value);
+    if (!bare || !json_is_string(value)) {
+        char *dumped = dump(value);
+        text.length = dumped ? strlen(dumped) : 0;
+        text.bytes = dumped ? arena_copy(&job->reader.arena, dumped, text.length) : NULL;
+        free(dumped);
+    }
+    job->builder->failed |= !text.bytes;
+    if (!text.bytes || (bare && !string_can_be_bare(text, job->markers)))
+        return 0;
+    spellings[0] = text;
+    if (!bare || !(json_is_boolean(value) || json_is_null(value)))
+        return 1;
+    /* Some templates, and so their models, spell these as Python does. */
+    spellings[1] = text_of(json_is_true(value) ? "True" : json_is_false(value) ? "False" : "None");
+    return 2;
+}
+
 static uint32_t compile_literal(struct job *job, json_t *value, enum style style, uint32_t next)
 {
-    struct builder *builder = job->builder;
-    bool bare = style == STYLE_BARE;
-    char *dumped = bare && json_is_string(value) ? NULL : dump(value);
-    struct text text = dumped ? text_of(dumped) : text_of_json(value);
-    uint32_t node = NODE_FAIL;
-    if (!dumped && !(bare && text.bytes))
-        builder->failed = true;
-    else if (!bare || string_can_be_bare(text, job->markers))
-        node = build_text(builder, text, next);
-    free(dumped);
-
-    /* Some templates, and so their models, spell these as Python does. */
-    const char *word = json_is_true(value) ? "True" : json_is_false(value) ? "False" : "None";
-    if (bare && (json_is_boolean(value) || json_is_null(value)))
-        node = build_either(builder, node, build_string(builder, word, next));
-    return node;
+    struct text spellings[MAX_SPELLINGS];
+    return build_any_text(job->builder, spellings, spell_literal(job, value, style, spellings),
+                          next);
 }
 
 static uint32_t compile_string(struct job *job, const struct shape *shape, struct target target)
@@ -159,18 +170,29 @@ static uint32_t compile_array(struct job *job, const struct shape *shape, uint32
 /* An object's members, while they are being added in order. */
 struct members {
     bool tagged; /* as a call's arguments */
+    uint32_t end;
+    size_t required_left;
+    uint32_t hole; /* each member that can come next, from the first byte of its key */
     struct text *names;
     size_t count;
-    bool any_required;
-    uint32_t first; /* each member that can come first */
-    uint32_t hole;  /* what follows the latest */
 };
 
-/* From the end of a key. */
+/* All the keys that can come next share this, so that few paths are open in its whitespace. */
+static uint32_t open_key(struct job *job, const struct members *members, uint32_t keys)
+{
+    if (members->tagged)
+        return build_string(job->builder, job->markers->before_key, keys);
+    return space(job, build_string(job->builder, "\"", keys));
+}
+
+/* From the end of a key, to one of `keys` or to the object's end. */
 static uint32_t compile_member_value(struct job *job, const struct members *members,
-                                     const struct part *part, uint32_t next)
+                                     const struct part *part, uint32_t keys)
 {
     struct builder *builder = job->builder;
+    uint32_t next = build_string(builder, members->tagged ? "" : ",", open_key(job, members, keys));
+    if (members->required_left == 0)
+        next = build_either(builder, next, members->end);
     if (!members->tagged)
         return build_string(builder, ":", space(job, call_value(job, part, next)));
     struct target target = {STYLE_BARE, TYPE_ANY, build_value_end(builder, job->markers, next)};
@@ -180,34 +202,27 @@ static uint32_t compile_member_value(struct job *job, const struct members *memb
 static uint32_t compile_key(struct job *job, const struct members *members, struct text name,
                             uint32_t next)
 {
-    struct builder *builder = job->builder;
     if (members->tagged)
-        return build_string(builder, job->markers->before_key,
-                            string_can_be_key(name) ? build_text(builder, name, next) : NODE_FAIL);
+        return string_can_be_key(name) ? build_text(job->builder, name, next) : NODE_FAIL;
     json_t *key = json_stringn(name.bytes, name.length);
-    uint32_t node = compile_literal(job, key, STYLE_JSON, next);
+    struct text quoted[MAX_SPELLINGS];
+    size_t count = spell_literal(job, key, STYLE_JSON, quoted);
     json_decref(key);
-    return node;
-}
-
-static void append_member(struct job *job, struct members *members, uint32_t member, bool required,
-                          uint32_t hole)
-{
-    struct builder *builder = job->builder;
-    if (!members->any_required)
-        members->first = build_either(builder, members->first, member);
-    uint32_t later = members->tagged ? member : comma(job, member);
-    builder_fill(builder, members->hole, required ? later : build_either(builder, later, hole));
-    members->any_required |= required;
-    members->hole = hole;
+    if (count == 0)
+        return NODE_FAIL;
+    return build_text(job->builder, (struct text){quoted->bytes + 1, quoted->length - 1}, next);
 }
 
 static void add_named_member(struct job *job, struct members *members, struct text name,
                              const struct part *part, bool required)
 {
-    uint32_t hole = build_hole(job->builder);
-    uint32_t value = compile_member_value(job, members, part, hole);
-    append_member(job, members, compile_key(job, members, name, value), required, hole);
+    struct builder *builder = job->builder;
+    uint32_t later = build_hole(builder);
+    members->required_left -= required;
+    uint32_t member =
+        compile_key(job, members, name, compile_member_value(job, members, part, later));
+    builder_fill(builder, members->hole, required ? member : build_either(builder, member, later));
+    members->hole = later;
     members->names[members->count++] = name;
 }
 
@@ -235,29 +250,21 @@ static uint32_t compile_other_key(struct job *job, const struct members *members
 {
     struct builder *builder = job->builder;
     if (!members->tagged)
-        return build_other_string(builder, job->strings, members->names, members->count, next);
+        return build_other_key(builder, job->strings, members->names, members->count, next);
     uint32_t letter = build_pattern(builder, "[a-zA-Z0-9_-]", NODE_RETURN);
-    return build_string(builder, job->markers->before_key,
-                        build_repeat(builder, letter, 1, MAX_FREE_KEY_BYTES, next));
+    return build_repeat(builder, letter, 1, MAX_FREE_KEY_BYTES, next);
 }
 
 /* A schema that names properties gets no others unless it asks for them. */
-static void add_other_members(struct job *job, struct members *members, const struct part *owner,
-                              uint32_t end)
+static void add_other_members(struct job *job, const struct members *members,
+                              const struct part *owner)
 {
-    struct builder *builder = job->builder;
     const struct part *others = part_under(&job->reader, owner, "additionalProperties");
     bool wanted = others->schema ? !json_is_false(others->schema) : !part_get(owner, "properties");
-    if (wanted && !(members->tagged && members->count > 0)) {
-        uint32_t again = build_hole(builder);
-        uint32_t hole = build_hole(builder);
-        uint32_t member =
-            compile_other_key(job, members, compile_member_value(job, members, others, again));
-        builder_fill(builder, again,
-                     build_either(builder, members->tagged ? member : comma(job, member), hole));
-        append_member(job, members, member, false, hole);
-    }
-    builder_fill(builder, members->hole, end);
+    if (!wanted || (members->tagged && members->count > 0))
+        return;
+    uint32_t value = compile_member_value(job, members, others, members->hole);
+    builder_fill(job->builder, members->hole, compile_other_key(job, members, value));
 }
 
 static uint32_t compile_object(struct job *job, const struct shape *shape, struct target target)
@@ -266,19 +273,24 @@ static uint32_t compile_object(struct job *job, const struct shape *shape, struc
     const struct part *owner = shape_find_only(&job->reader, shape, MEMBER_KEYWORDS);
     json_t *required = shape_required(&job->reader, shape);
     size_t most = json_object_size(part_get(owner, "properties")) + json_object_size(required);
-    struct members members = {.tagged = target.style == STYLE_ARGUMENTS,
-                              .names = reader_alloc(&job->reader, most, sizeof(struct text))};
-    uint32_t empty = build_string(builder, members.tagged ? "" : "}", target.next);
+    bool tagged = target.style == STYLE_ARGUMENTS;
+    uint32_t empty = build_string(builder, tagged ? "" : "}", target.next);
+    struct members members = {
+        .tagged = tagged,
+        .end = tagged ? empty : space(job, empty),
+        .required_left = json_object_size(required),
+        .hole = build_hole(builder),
+        .names = reader_alloc(&job->reader, most, sizeof(struct text)),
+    };
+    uint32_t body = open_key(job, &members, members.hole);
+    if (members.required_left == 0)
+        body = build_either(builder, body, empty);
     if (members.names) {
         add_named_members(job, &members, owner, required);
-        add_other_members(job, &members, owner, members.tagged ? empty : space(job, empty));
+        add_other_members(job, &members, owner);
     }
     json_decref(required);
-
-    uint32_t body = members.tagged ? members.first : space(job, members.first);
-    if (!members.any_required)
-        body = build_either(builder, body, empty);
-    return build_string(builder, members.tagged ? "" : "{", body);
+    return build_string(builder, tagged ? "" : "{", body);
 }
 
 static uint32_t compile_type(struct job *job, const struct shape *shape, struct target target,
@@ -307,14 +319,25 @@ static uint32_t compile_type(struct job *job, const struct shape *shape, struct 
 
 static uint32_t compile_choices(struct job *job, json_t *choices, struct target target)
 {
-    uint32_t any = NODE_FAIL;
-    for (size_t i = 0; i < json_array_size(choices) && reader_proceeds(&job->reader, 1); i++) {
+    size_t choice_count = json_array_size(choices);
+    struct text *texts = reader_alloc(&job->reader, choice_count * MAX_SPELLINGS, sizeof *texts);
+    size_t count = 0;
+    for (size_t i = 0; i < choice_count && reader_proceeds(&job->reader, LITERAL_WORK); i++) {
         json_t *value = json_array_get(choices, i);
         if (target.types == TYPE_ANY || json_is_object(value))
-            any = build_either(job->builder, any,
-                               compile_literal(job, value, target.style, target.next));
+            count += spell_literal(job, value, target.style, texts + count);
     }
-    return any;
+    return build_any_text(job->builder, texts, count, target.next);
+}
+
+/* By the standard, a schema that describes members and names no type allows a string too. Its
+ * author wants an object. */
+static unsigned intended_types(const struct shape *shape)
+{
+    unsigned types = shape_types(shape);
+    unsigned described = (shape_find(shape, MEMBER_KEYWORDS) ? TYPE_OBJECT : 0) |
+                         (shape_find(shape, ITEM_KEYWORDS) ? TYPE_ARRAY : 0);
+    return types == TYPE_ANY && described ? described : types;
 }
 
 static uint32_t compile_shape(struct job *job, const struct shape *shape, struct target target)
@@ -330,7 +353,7 @@ static uint32_t compile_shape(struct job *job, const struct shape *shape, struct
         return node;
     }
 
-    unsigned types = shape_types(shape) & target.types;
+    unsigned types = intended_types(shape) & target.types;
     if (types & TYPE_FRACTION)
         types &= ~(unsigned)TYPE_INTEGER; /* a number may be whole */
     uint32_t any = NODE_FAIL;
@@ -405,9 +428,8 @@ static uint32_t compile_all(struct job *job, enum schema_use use)
         compile_part(job, &root,
                      (struct target){use == SCHEMA_ARGUMENTS ? STYLE_ARGUMENTS : STYLE_JSON,
                                      use == SCHEMA_VALUE ? TYPE_ANY : TYPE_OBJECT, NODE_RETURN});
-    while (job->queue && reader_proceeds(&job->reader, 0)) {
-        struct pending *pending = job->queue;
-        job->queue = pending->next;
+    for (struct pending *pending = STAILQ_FIRST(&job->queue);
+         pending && reader_proceeds(&job->reader, 0); pending = STAILQ_NEXT(pending, link)) {
         builder_fill(
             job->builder, pending->hole,
             compile_part(job, pending->part, (struct target){STYLE_JSON, TYPE_ANY, NODE_RETURN}));
@@ -443,6 +465,7 @@ uint32_t schema_compile(const struct schema_compiler *compiler, json_t *schema, 
         .markers = compiler->markers,
         .rules = json_object(),
     };
+    STAILQ_INIT(&job.queue);
     builder->failed |= !job.rules;
     uint32_t first = builder->count;
     uint32_t rule = compile_all(&job, use);

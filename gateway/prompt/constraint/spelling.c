@@ -1,7 +1,6 @@
 #include "gateway/prompt/constraint/spelling.h"
 
 #include <ctype.h>
-#include <stdlib.h>
 
 enum { MAX_INDENTATION_BYTES = 40, MAX_SHARED_BYTES = 128 };
 
@@ -187,22 +186,14 @@ static uint32_t build_parting(struct builder *builder, const struct text *names,
     return wide ? any : build_either(builder, any, exits->wide_character);
 }
 
-static int compare_texts(const void *first, const void *second)
-{
-    const struct text *a = first;
-    const struct text *b = second;
-    int order = memcmp(a->bytes, b->bytes, MIN(a->length, b->length));
-    return order ? order : (a->length > b->length) - (a->length < b->length);
-}
-
-uint32_t build_other_string(struct builder *builder, const struct string_rules *rules,
-                            struct text *names, size_t count, uint32_t next)
+uint32_t build_other_key(struct builder *builder, const struct string_rules *rules,
+                         struct text *names, size_t count, uint32_t next)
 {
     struct exits exits = {.end = build_string(builder, "\"", next)};
     exits.rest = build_repeat(builder, rules->quoted_character, 0, REPEAT_UNBOUNDED, exits.end);
     if (count == 0)
-        return build_string(builder, "\"", exits.rest);
+        return exits.rest;
     exits.wide_character = build_wide_character(builder, exits.rest);
-    qsort(names, count, sizeof *names, compare_texts);
-    return build_string(builder, "\"", build_parting(builder, names, count, 0, &exits));
+    texts_sort(names, count);
+    return build_parting(builder, names, count, 0, &exits);
 }

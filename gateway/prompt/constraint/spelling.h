@@ -25,6 +25,6 @@ uint32_t build_value_end(struct builder *builder, const struct call_markers *mar
 /* The characters of a string in that format; NODE_FAIL for one that is only an annotation. */
 uint32_t build_format(struct builder *builder, const char *format, uint32_t next);
 
-/* A quoted string that is none of the names, which it sorts. */
-uint32_t build_other_string(struct builder *builder, const struct string_rules *rules,
-                            struct text *names, size_t count, uint32_t next);
+/* The rest of a quoted key, after its opening quote, that is none of the names, which it sorts. */
+uint32_t build_other_key(struct builder *builder, const struct string_rules *rules,
+                         struct text *names, size_t count, uint32_t next);

@@ -1,0 +1,167 @@
+/* masks MODEL
+ *
+ * The processor time that a token of a constrained reply costs a worker, on the model's vocabulary.
+ * Each reply starts from nothing, so the time includes setting up and every first sight of a state.
+ * A mask that stays as it was is nearly free, so the mean is also given for the others alone. Fails
+ * if that is 1 ms or more. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+
+#include "common/log.h"
+#include "gateway/prompt/constraint/constraint.h"
+#include "worker/engine/sampler.h"
+
+enum { ROUNDS = 20, MAX_MEAN_MS = 1 };
+
+#define QUOTED(...) #__VA_ARGS__
+
+/* clang-format off */
+static const char ORDER_SCHEMA[] = QUOTED({"type": "object", "required": ["id", "customer", "lines"],
+    "properties": {
+        "id": {"type": "integer", "minimum": 1, "maximum": 999999},
+        "placed": {"type": "string", "format": "date-time"},
+        "state": {"enum": ["open", "paid", "shipped", "returned"]},
+        "customer": {"type": "string"},
+        "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "lines": {"type": "array", "maxItems": 50, "items": {"$ref": "#/$defs/line"}}},
+    "$defs": {"line": {"type": "object", "required": ["title"], "properties": {
+        "title": {"type": "string"}, "price": {"type": "number", "minimum": 0},
+        "parts": {"type": "array", "items": {"$ref": "#/$defs/line"}}}}}});
+static const char ORDER[] = QUOTED({"id": 48213, "placed": "2026-03-14T09:26:53Z", "state": "paid",
+    "customer": "Zoë's \"Corner\" Bookshop, 東京", "note": null, "lines": [
+    {"title": "A field guide to mosses and liverworts", "price": 24.5},
+    {"title": "Boxed set", "price": 80, "parts": [{"title": "Volume one"}, {"title": "Том второй"}]}]});
+static const char NOTES_SCHEMA[] = QUOTED({"type": "object", "additionalProperties": {"type": "string", "maxLength": 40},
+    "properties": {"summary": {"type": "string", "minLength": 20, "maxLength": 300}}});
+static const char NOTES[] = QUOTED({"summary": "The meeting moved the release by a week, since the installer still fails on machines without a network. Nobody objected, and the notes will go out tomorrow.",
+    "subject": "Release planning for the spring", "room": "Second floor, at the back"});
+static const char WRITE_SCHEMA[] = QUOTED({"type": "object", "required": ["path", "content"],
+    "properties": {"path": {"type": "string"}, "content": {"type": "string"}, "append": {"type": "boolean"}}});
+/* clang-format on */
+
+static const char WRITE[] =
+    "The page needs a list.\n</think>\n\nI will write it now.\n\n<tool_call>\n<function=write>\n"
+    "<parameter=path>\nsite/index.html\n</parameter>\n<parameter=content>\n<ul class=\"menu\">\n"
+    "  <li><a href=\"/\">Home</a></li>\n  <li><a href=\"/about\">About us</a></li>\n</ul>\n"
+    "<p>Open on weekdays.</p>\n</parameter>\n<parameter=append>\nFalse\n</parameter>\n</function>\n"
+    "</tool_call>";
+
+static const struct trial {
+    const char *name;
+    const char *schema; /* NULL for any object */
+    const char *reply;
+    enum call_form form;
+} TRIALS[] = {
+    {"json_object", NULL, ORDER, CALL_FORM_NONE},
+    {"recursive schema", ORDER_SCHEMA, ORDER, CALL_FORM_NONE},
+    {"counted strings", NOTES_SCHEMA, NOTES, CALL_FORM_NONE},
+    {"strict call", WRITE_SCHEMA, WRITE, CALL_FORM_XML},
+};
+
+struct timing {
+    size_t masks;
+    size_t changed_masks;
+    double total_ms;
+    double longest_ms;
+};
+
+static struct error error;
+
+static void require(bool done)
+{
+    if (!done)
+        exit(error_report(&error));
+}
+
+static double processor_ms(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return (double)now.tv_sec * 1e3 + (double)now.tv_nsec / 1e6;
+}
+
+static struct request make_request(const struct trial *trial, const struct prompter *prompter,
+                                   struct arena *arena)
+{
+    json_t *schema = trial->schema ? json_loads(trial->schema, 0, NULL) : NULL;
+    struct tool tool = {.name = text_of("write"), .parameters = schema, .strict = true};
+    struct demands demands = {.schema = schema};
+    struct constraint constraint = {&demands, &tool, 1, .call_form = trial->form};
+    if (trial->form == CALL_FORM_NONE)
+        demands.format = schema ? OUTPUT_SCHEMA : OUTPUT_JSON_OBJECT;
+    else
+        constraint.reasoning = REASONING_OPEN;
+    struct request request = {.sampling = SAMPLING_NEUTRAL};
+    require(constraint_build(&request, &constraint, prompter, arena, &error));
+    json_decref(schema);
+    return request;
+}
+
+static void run_reply(struct timing *timing, const struct request *request,
+                      const struct prompt *reply, const struct lexicon *lexicon)
+{
+    double start_ms = processor_ms();
+    struct sampler sampler;
+    require(sampler_create(&sampler, request, reply->token_count, lexicon, &error));
+    for (uint32_t i = 0; i <= reply->token_count; i++) {
+        uint32_t token = i < reply->token_count ? reply->tokens[i] : lexicon->card->stop_tokens[0];
+        timing->masks++;
+        timing->changed_masks += sampler.matcher->state != sampler.matcher->masked_state;
+        const uint32_t *allowed = sampler_draw(&sampler).allowed;
+        require((allowed && allowed[token / 32] >> token % 32 & 1) ||
+                error_input(&error, "token %u of the reply is not allowed", i));
+        sampler_accept(&sampler, token);
+
+        double end_ms = processor_ms();
+        timing->total_ms += end_ms - start_ms;
+        timing->longest_ms = MAX(timing->longest_ms, end_ms - start_ms);
+        start_ms = end_ms;
+    }
+    sampler_destroy(&sampler);
+}
+
+static bool measure(const struct trial *trial, const struct prompter *prompter,
+                    const struct lexicon *lexicon, struct arena *arena)
+{
+    struct request request = make_request(trial, prompter, arena);
+    struct prompt reply;
+    require(prompt_from_text(&reply, prompter, text_of(trial->reply), false, arena, &error));
+    struct timing timing = {0};
+    for (size_t round = 0; round < ROUNDS; round++)
+        run_reply(&timing, &request, &reply, lexicon);
+    double changed_ms = timing.total_ms / (double)timing.changed_masks;
+    printf("%-18s %6u %9.3f %11.3f %10.3f\n", trial->name, reply.token_count,
+           timing.total_ms / (double)timing.masks, changed_ms, timing.longest_ms);
+    return changed_ms < MAX_MEAN_MS;
+}
+
+int main(int count, char **arguments)
+{
+    log_start("masks", LOG_LEVEL_WARNING);
+    require(count == 2 || error_input(&error, "usage: masks MODEL"));
+    struct arena arena = {0};
+    struct model_files files;
+    struct model_card card;
+    require(model_files_open(&files, arguments[1], &error) &&
+            model_card_load(&card, &files, &arena, &error));
+    require(card.stop_token_count > 0 || error_input(&error, "the model has no stop token"));
+    struct prompter *prompter = prompter_create(&card, (struct text){0}, &error);
+    require(prompter != NULL);
+
+    struct lexicon lexicon;
+    double start_ms = processor_ms();
+    require(lexicon_create(&lexicon, &card, &arena, &error));
+    printf("%u tokens, arranged in %.0f ms into tries of %u and %u nodes\n",
+           card.vocabulary.token_count, processor_ms() - start_ms, lexicon.plain.count,
+           lexicon.others.count);
+    printf("%-18s %6s %9s %11s %10s\n", "reply", "tokens", "mean ms", "if changed", "longest");
+    bool met = true;
+    for (size_t i = 0; i < COUNT_OF(TRIALS); i++)
+        met &= measure(&TRIALS[i], prompter, &lexicon, &arena);
+
+    prompter_destroy(prompter);
+    model_files_close(&files);
+    arena_free(&arena);
+    return met ? EXIT_SUCCESS : EXIT_FAILURE;
+}

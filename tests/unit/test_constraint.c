@@ -1,0 +1,273 @@
+/* What the grammars of schemas and tools allow, and what is refused. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "tests/unit/grammar_rig.h"
+
+/* Each text starts with + if it must be allowed, and with - if it must not. */
+static void check_texts(struct grammar grammar, const char *const *texts)
+{
+    struct matcher *matcher = start_matcher(grammar);
+    for (; *texts; texts++) {
+        if (completes(matcher, requote(*texts + 1)) != (**texts == '+'))
+            fail_msg("wrong verdict on %s", *texts);
+    }
+    matcher_destroy(matcher);
+}
+
+#define TEXTS(grammar, ...) check_texts(grammar, (const char *[]){__VA_ARGS__, NULL})
+#define VALUES(schema, ...) TEXTS(compile_value(schema), __VA_ARGS__)
+
+static void any_value_is_json(UNUSED void **state)
+{
+    VALUES("true", "+null", "+-0.5e+10", "+[1, [true,{}],'a']", "+{\n\t'a': {'b':[ 1 ]}\n}", "-",
+           "-01", "-1.", "-[1,]", "-{'a'}", "- 1", "-1 ", "-[1,  2]", "-[\n\n]", "-1e999", "-NaN");
+    TEXTS(
+        compile(NULL, (struct demands){.format = OUTPUT_JSON_OBJECT}, (struct constraint){0}, true),
+        "+{}", "+{'a': [1]}", "-[]", "-1");
+}
+
+static void strings_are_utf8_and_counted_in_characters(UNUSED void **state)
+{
+    VALUES("{'type': 'string', 'minLength': 2, 'maxLength': 3}", "+'ab'", "+'é日😀'", "-'a'", "-'😀'",
+           "-'abcd'", "+'\\n\\'\\\\'", "+'\\u00e9\\ud83d\\ude00a'", "-'\\ud83d\\ude00'",
+           "-'a\\ud83d'", "-'a\\ude00'", "-'a\\x'", "-'a\n'", "-'a\\u0000'", "-'a\xC3'",
+           "-'a\xC0\x80'", "-'a\xED\xA0\x80'", "-'a\xF4\x90\x80\x80'");
+    VALUES("{'type': 'string', 'maxLength': 1e30}", "+'abc'");
+    VALUES("{'type': 'string', 'maxLength': 1000000}", "+'abc'");
+    VALUES("{'type': 'string', 'format': 'date-time'}", "+'2024-02-29T23:59:59.5+01:00'",
+           "+'2000-02-29T00:00:00Z'", "-'1900-02-29T00:00:00Z'", "-'2023-04-31T00:00:00Z'",
+           "-'2023-04-30T24:00:00Z'", "-'2023-04-30'");
+    VALUES("{'type': 'string', 'format': 'uri'}", "+'anything'");
+}
+
+static void integer_ranges_are_exact(UNUSED void **state)
+{
+    static const int ends[] = {-1010, -100, -99, -7, -1, 0, 1, 9, 10, 123, 129, 1000};
+    for (size_t low = 0; low < COUNT_OF(ends); low++) {
+        for (size_t high = low; high < COUNT_OF(ends); high++) {
+            struct matcher *matcher = start_matcher(compile_value(arena_format(
+                &rig.arena, "{'type': 'integer', 'minimum': %d, 'exclusiveMaximum': %d}", ends[low],
+                ends[high] + 1)));
+            for (int value = -1100; value <= 1100; value++) {
+                char text[8];
+                snprintf(text, sizeof text, "%d", value);
+                assert_int_equal(completes(matcher, text),
+                                 value >= ends[low] && value <= ends[high]);
+            }
+            matcher_destroy(matcher);
+        }
+    }
+    VALUES("{'type': 'integer', 'minimum': -1e300, 'maximum': 18446744073709551615.0}", "--0",
+           "-1.0", "+9223372036854775807", "-9223372036854775808", "+-9223372036854775808", "-007");
+    VALUES("{'type': 'integer', 'exclusiveMinimum': 9007199254740992}", "-9007199254740992",
+           "+9007199254740993");
+    VALUES("{'type': 'integer', 'minimum': 0.5, 'maximum': 3, 'exclusiveMaximum': true}", "-0",
+           "+1", "+2", "-3");
+}
+
+static void number_ranges_hold_as_doubles(UNUSED void **state)
+{
+    VALUES("{'type': 'number', 'minimum': -0.1, 'maximum': 100.1}", "+-0.1", "--0.100000001", "+0",
+           "+100", "+100.10", "-100.100000001", "+99.999", "-101", "-1e1", "-5.", "--1");
+    VALUES("{'type': 'number', 'exclusiveMinimum': 0, 'exclusiveMaximum': 1}", "-0", "-0.0", "-1",
+           "+0.000000001", "+0.999999999", "-1.0");
+    VALUES("{'type': 'number', 'exclusiveMinimum': 1e12}", "-1000000000000.000000001",
+           "+1000000000000.001");
+}
+
+static void objects_keep_their_members(UNUSED void **state)
+{
+    VALUES("{'type': 'object', 'required': ['b', 'z'], 'properties': {'a': {'type': 'null'}, "
+           "'b': {'const': 1}, 'c': false, 'd\\'': {}}}",
+           "+{'b':1,'z':2}", "+{'a': null, 'b': 1, 'd\\'': [], 'z': 2}", "-{'b':1}", "-{}",
+           "-{'a':1,'b':1,'z':2}", "-{'b':1,'c':1,'z':2}", "-{'b':1,'z':2,'y':3}",
+           "-{,'b':1,'z':2}");
+    VALUES("{'properties': {'ab': {'type': 'null'}, 'é': {'type': 'null'}}, 'type': 'object', "
+           "'additionalProperties': {'type': 'integer'}}",
+           "+{}", "+{'a':1,'abc':2,'':3,'aé':4}", "+{'ab':null,'x\\n':1}", "-{'ab':1}",
+           "-{'a\\u0062':1}", "-{'é':1}", "-{'x':null}");
+    VALUES("{'additionalProperties': false}", "-1", "+{}", "-{'a':1}");
+    VALUES("{'type': 'object', 'properties': {'a': {}, 'b': {}}, "
+           "'anyOf': [{'required': ['a']}, {'required': ['b']}]}",
+           "+{'a':1}", "+{'b':1}", "-{}");
+}
+
+static void arrays_keep_their_lengths(UNUSED void **state)
+{
+    VALUES("{'type': 'array', 'items': {'type': 'integer'}, 'minItems': 2, 'maxItems': 3}", "-[]",
+           "-[1]", "+[1,2]", "+[1,2,3]", "-[1,2,3,4]", "-[1,null]");
+    VALUES("{'type': 'array', 'maxItems': 0}", "+[]", "-[1]");
+    VALUES("{'type': 'array', 'items': false}", "+[]", "-[1]");
+    VALUES("{'type': 'array', 'prefixItems': [{'const': 1}, {'const': 2}], 'items': {'const': 3}, "
+           "'minItems': 1}",
+           "-[]", "+[1]", "+[1,2,3,3]", "-[1,3]");
+    VALUES("{'type': 'array', 'items': [{'const': 1}], 'additionalItems': false}", "+[1]",
+           "-[1,1]");
+}
+
+static void keywords_side_by_side_all_hold(UNUSED void **state)
+{
+    VALUES("{'enum': ['a', 'long', 0.1, 7, null, {'k': [1]}], 'maxLength': 2, 'maximum': 5}",
+           "+'a'", "-'long'", "+0.1", "-7", "+null", "+{'k': [1]}");
+    VALUES("{'type': ['string', 'null'], 'enum': ['a', 1], 'title': 'x', 'x-own': {'pattern': 1}}",
+           "+'a'", "-1", "-null");
+    VALUES("{'allOf': [{'$ref': '#/definitions/a~1b%20c'}], 'minimum': 2, 'nullable': true, "
+           "'definitions': {'a/b c': {'type': 'integer', 'maximum': 3}}}",
+           "-1", "+2", "+3", "-4", "+null");
+    VALUES("{'enum': [12, 1, 120, 1, 13]}", "+1", "+12", "+120", "+13", "-", "-10", "-130");
+    VALUES("{'allOf': [{'enum': [1, 2]}, {'enum': [2.0, 3]}]}", "-1", "+2", "-3");
+    VALUES("{'oneOf': [{'type': 'null'}, {'const': 1}, {'const': 2}]}", "+null", "+2", "-3");
+    VALUES("{'type': 'object', 'discriminator': {'propertyName': 'k'}, 'oneOf': ["
+           "{'properties': {'k': {'const': 1}}}, {'properties': {'k': {'const': 2}}}]}",
+           "+{'k':2}", "-{}");
+    VALUES("{'type': 'array', 'items': {'$ref': '#'}, 'maxItems': 2, 'uniqueItems': false}",
+           "+[[[],[]],[]]", "-[[[],[],[]]]");
+}
+
+static void assert_refused(struct grammar grammar, const char *reason)
+{
+    assert_int_equal(grammar.node_count, 0);
+    assert_int_equal(rig.error.kind, ERROR_INPUT);
+    if (!strstr(rig.error.message, requote(reason)))
+        fail_msg("%s does not say %s", rig.error.message, reason);
+}
+
+static void refusals_name_the_keyword_and_its_place(UNUSED void **state)
+{
+    static const char *const cases[][2] = {
+        {"{'properties': {'a': {'items': {'pattern': 'x'}}}}",
+         "'pattern' at #/properties/a/items "},
+        {"{'$ref': '#/$defs/d', '$defs': {'d': {'anyOf': [{}, {'multipleOf': 2}]}}}",
+         "'multipleOf' at #/$defs/d/anyOf/1 "},
+        {"{'uniqueItems': true}", "'uniqueItems'"},
+        {"{'not': {'type': 'null'}}", "'not'"},
+        {"{'oneOf': [{'type': 'integer'}, {'type': 'number'}]}", "'oneOf'"},
+        {"{'allOf': [{'properties': {}}, {'properties': {}}]}", "'properties' at #/allOf/1 "},
+        {"{'const': {}, 'required': ['a']}", "'required'"},
+        {"{'$ref': 'other.json'}", "'$ref' at # must point"},
+        {"{'$ref': '#/nowhere'}", "'$ref' at # must point"},
+        {"{'$ref': '#'}", "leads back to itself"},
+        {"{'anyOf': [{'$ref': '#'}, {'type': 'null'}]}", "leads back to itself"},
+        {"{'type': 'object', 'properties': {'a': {'$ref': '#'}}, 'required': ['a']}", "no value"},
+        {"{'type': 'integer', 'minimum': 2, 'maximum': 1}", "no value"},
+        {"{'type': 'string', 'minLength': 2, 'maxLength': 1}", "no value"},
+        {"{'enum': []}", "no value"},
+        {"{'minLength': 1000000}", "'minLength'"},
+        {"{'minimum': 1e30}", "'minimum'"},
+        {"{'maxItems': -1}", "'maxItems'"},
+        {"{'type': 'text'}", "'type'"},
+        {"{'properties': {'a': 5}}", "must be a schema"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        assert_refused(compile_value(cases[i][0]), cases[i][1]);
+}
+
+/* Each level has `width` ways to the next. */
+static const char *nest(const char *keyword, int levels, int width)
+{
+    struct buffer schema = {0};
+    buffer_append_string(&schema, "{'$ref': '#/0'");
+    for (int level = 0; level < levels; level++) {
+        buffer_format(&schema, ", '%d': {'%s': [", level, keyword);
+        for (int i = 0; i < width; i++)
+            buffer_format(&schema, "%s{'$ref': '#/%d'}", i > 0 ? "," : "", level + 1);
+        buffer_append_string(&schema, "]}");
+    }
+    buffer_format(&schema, ", '%d': {}}", levels);
+    const char *text = requote(schema.bytes);
+    buffer_free(&schema);
+    return text;
+}
+
+static void huge_schemas_are_refused(UNUSED void **state)
+{
+    assert_refused(compile_value(nest("anyOf", 12, 20)), "too large");
+    assert_refused(compile_value(nest("prefixItems", 20000, 1)), "too large");
+    assert_refused(compile_value(nest("allOf", 12, 20)), "more than 32");
+    TEXTS(compile_call(nest("anyOf", 12, 20), CALL_FORM_GLM, TOOL_CHOICE_NAMED, false),
+          "+<tool_call>f<arg_key>any</arg_key><arg_value>thing</arg_value></tool_call>");
+}
+
+#define TOOL                                                                                       \
+    "{'required': ['s'], 'properties': {'s': {'type': 'string', 'minLength': 1, 'maxLength': "     \
+    "14}, "                                                                                        \
+    "'b': {'type': ['boolean', 'array']}, 'e': {'enum': ['x', 'y']}}}"
+#define XML(arguments) "<tool_call>\n<function=f>\n" arguments "</function>\n</tool_call>"
+#define XML_PAIR(key, value) "<parameter=" key ">\n" value "\n</parameter>\n"
+#define GLM(arguments) "<tool_call>f" arguments "</tool_call>"
+#define GLM_PAIR(key, value) "<arg_key>" key "</arg_key><arg_value>" value "</arg_value>"
+#define JSON(arguments) "<tool_call>\n{'name': 'f', 'arguments': " arguments "}\n</tool_call>"
+
+static void calls_are_forced_in_each_form(UNUSED void **state)
+{
+    TEXTS(compile_call(TOOL, CALL_FORM_XML, TOOL_CHOICE_REQUIRED, true), "-", "-" XML(""),
+          "+" XML(XML_PAIR("s", "</a>\n'") XML_PAIR("b", "True") XML_PAIR("e", "x")),
+          "+" XML(XML_PAIR("s", "a")) "\n" XML(XML_PAIR("s", "b") XML_PAIR("b", "[1]")),
+          "-" XML(XML_PAIR("s", "")), "-" XML(XML_PAIR("s", "fifteen letters")),
+          "-" XML(XML_PAIR("s", "</parameter>")), "-" XML(XML_PAIR("s", "\xFF")),
+          "-" XML(XML_PAIR("s", "a") XML_PAIR("b", "['</parameter>']")),
+          "-" XML(XML_PAIR("s", "a") XML_PAIR("e", "'x'")), "-Hi" XML(XML_PAIR("s", "a")));
+    TEXTS(compile_call(TOOL, CALL_FORM_GLM, TOOL_CHOICE_NAMED, true),
+          "+" GLM(GLM_PAIR("s", "a") GLM_PAIR("b", "false")),
+          "-" GLM(GLM_PAIR("s", "</arg_value>")),
+          "-" GLM(GLM_PAIR("s", "a")) GLM(GLM_PAIR("s", "a")));
+    TEXTS(compile_call(TOOL, CALL_FORM_JSON, TOOL_CHOICE_NAMED, true), "+" JSON("{'s': 'a'}"),
+          "-" JSON("{'s': 'a', 'b': True}"), "-" JSON("1"));
+    TEXTS(compile_call(NULL, CALL_FORM_JSON, TOOL_CHOICE_NAMED, true), "+" JSON("{}"),
+          "-" JSON("{'a': 1}"));
+    TEXTS(compile_call(NULL, CALL_FORM_XML, TOOL_CHOICE_NAMED, true), "+" XML(""));
+}
+
+static void text_is_free_until_a_strict_call_opens(UNUSED void **state)
+{
+    TEXTS(compile_call(TOOL, CALL_FORM_JSON, TOOL_CHOICE_AUTO, true), "+", "+No <tool_call here",
+          "+<<tool" JSON("{'s': 'a'}"), "-Hi " JSON("{}"), "-<tool_call>", "-<tool_call> no");
+    TEXTS(compile(TOOL, (struct demands){.format = OUTPUT_SCHEMA},
+                  (struct constraint){.call_form = CALL_FORM_JSON}, false),
+          "+{'s': 'a'}", "+" JSON("{'s': 'a'}"), "-Hi");
+}
+
+static void a_loose_tool_is_held_as_far_as_it_can_be(UNUSED void **state)
+{
+    const char *schema = "{'properties': {'a': {'type': 'string', 'pattern': 'x'}, "
+                         "'b': {'$ref': 'elsewhere'}}, 'required': ['a']}";
+    assert_refused(compile_call(schema, CALL_FORM_JSON, TOOL_CHOICE_NAMED, true),
+                   "tool 'f': 'pattern' at #/properties/a ");
+    TEXTS(compile_call(schema, CALL_FORM_JSON, TOOL_CHOICE_NAMED, false),
+          "+" JSON("{'a': 'y', 'b': []}"), "-" JSON("{'a': 1}"), "-" JSON("{}"));
+    TEXTS(compile_call("{'$ref': '#'}", CALL_FORM_JSON, TOOL_CHOICE_NAMED, false),
+          "+" JSON("{'a': 1}"), "-" JSON("1"));
+}
+
+static void reasoning_comes_first_and_is_free(UNUSED void **state)
+{
+    const struct demands json = {.format = OUTPUT_JSON_OBJECT};
+    TEXTS(compile(NULL, json, (struct constraint){.reasoning = REASONING_OPEN}, true), "-{}",
+          "+\xFF{ </thin</think>\n\n{}", "+</think>{}", "-</think>no</think>{}", "-hm",
+          "-</think>\n\n\n{}");
+    TEXTS(compile(NULL, json, (struct constraint){.reasoning = REASONING_MAY_OPEN}, true), "+{}",
+          "+<think>hm</think>\n{}", "-hm</think>{}");
+    TEXTS(compile(NULL, json, (struct constraint){.begun = text_of("{\"a\": ")}, true), "+1}",
+          "-{}");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(any_value_is_json),
+        cmocka_unit_test(strings_are_utf8_and_counted_in_characters),
+        cmocka_unit_test(integer_ranges_are_exact),
+        cmocka_unit_test(number_ranges_hold_as_doubles),
+        cmocka_unit_test(objects_keep_their_members),
+        cmocka_unit_test(arrays_keep_their_lengths),
+        cmocka_unit_test(keywords_side_by_side_all_hold),
+        cmocka_unit_test(refusals_name_the_keyword_and_its_place),
+        cmocka_unit_test(huge_schemas_are_refused),
+        cmocka_unit_test(calls_are_forced_in_each_form),
+        cmocka_unit_test(text_is_free_until_a_strict_call_opens),
+        cmocka_unit_test(a_loose_tool_is_held_as_far_as_it_can_be),
+        cmocka_unit_test(reasoning_comes_first_and_is_free),
+    };
+    return cmocka_run_group_tests(tests, rig_start, rig_stop);
+}
