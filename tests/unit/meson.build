@@ -1,8 +1,8 @@
 # Each test_NAME.c is one cmocka program, listed with what it links.
 unit_tests = {
   'calls': prompt,
-  'link': proto,
   'constraint': [prompt, worker_core],
+  'link': proto,
   'machine': common,
   'matcher': [prompt, worker_core],
   'message': proto,
