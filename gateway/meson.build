@@ -9,6 +9,7 @@ serving = declare_dependency(
     'api/answer.c',
     'api/anthropic/history.c',
     'api/anthropic/output.c',
+    'api/anthropic/passage.c',
     'api/anthropic/request.c',
     'api/api.c',
     'api/call.c',

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from support import scripted
+from support.isolated import isolated
 from support.scripted import CHAT, HI, TEXT, connect, post_bytes, start
 from support.servers import Cluster, wait_for
 from support.wire import failed_start, read_response
@@ -230,6 +231,20 @@ def test_a_named_origin_may_call_with_no_key(cluster):
         assert gateway.http.get("/v1/models", headers={"origin": origin}).status_code == 403
     for host, status in [("chat.example", 200), ("chat.example.org", 403), ("chat", 403)]:
         assert gateway.http.get("/v1/models", headers={"host": host}).status_code == status
+
+
+@isolated
+def test_listening_beyond_loopback_warns_and_takes_any_name(cluster):
+    warning = "anyone who can reach"
+    path = cluster.directory / "keys"
+    path.write_text("sk-bare")
+    assert warning not in cluster.start_gateway().log()
+    assert warning not in cluster.start_gateway("--host", "0.0.0.0", "--api-key-file", path).log()
+    gateway = cluster.start_gateway("--host", "0.0.0.0")
+    assert warning in gateway.log()
+    assert gateway.http.get("/metrics", headers={"host": "box.lan"}).status_code == 200
+    page = {"host": "box.lan", "origin": "http://box.lan"}
+    assert gateway.http.get("/metrics", headers=page).status_code == 403
 
 
 def test_allowing_every_origin_warns(cluster):

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import re
 from importlib.util import find_spec
 from pathlib import Path
@@ -46,6 +45,10 @@ def sdk(gateway):
 
 def text(words, **fields):
     return {"type": "text", "text": words} | fields
+
+
+def system(content):
+    return {"role": "system", "content": content}
 
 
 def use(id, name="add", **input):
@@ -272,7 +275,7 @@ def test_blocks_become_messages(gateway, worker):
             turn("system", "S1\n\nS2"),
             turn("user", "One\n\nT\n\nD\n\nTwo"),
             turn("assistant", thought("Hm") + "AB" + call("add", a=1) + call("add") * 2),
-            turn("tool", "x\n\n[An image or a file was left out: only text can be read.]"),
+            turn("tool", "x\n\n[Not shown: the model reads only text.]"),
             turn("tool", "The call failed.\n\ny"),
             turn("tool", ""),
             turn("user", "Go"),
@@ -311,6 +314,37 @@ def test_later_system_messages_stay_in_place(gateway, worker, role):
         history = prompt + "a"
 
 
+def test_a_deferred_tool_is_described_where_it_is_loaded(gateway, worker):
+    schema = {"type": "object", "properties": {"n": {"maximum": 0.1}}}
+    late = {"name": "late", "input_schema": schema, "defer_loading": True}
+    reference = {"type": "tool_reference", "tool_name": "late"}
+    change = {"tool": {"type": "tool_reference", "name": "late"}}
+    changes = [{"type": kind} | change for kind in ["tool_removal", "tool_addition"]]
+    messages = [*HI, assistant([use("1")]), user([result("1", [reference])])]
+    before = sent(gateway, worker, tools=[ADD]).text
+    after = sent(gateway, worker, tools=[late, ADD], messages=[*messages, system(changes)]).text
+    definition = json.dumps(
+        {"type": "function", "function": {"name": "late", "parameters": schema}}
+    )
+    assert after.startswith(
+        before
+        + call("add")
+        + "<|end|>"
+        + turn("tool", f"This tool can now be called: {definition}")
+    )
+    assert "no longer be called: late\n\nThis tool can now be called: late<|end|>" in after
+
+    search = {"type": "tool_search_tool_regex_20251119", "name": "search"}
+    for tools in [late], [late, ADD, search]:
+        assert definition in sent(gateway, worker, tools=tools).text
+
+
+def test_the_reply_names_the_model_as_the_request_did(gateway, worker):
+    worker.says("a")
+    assert gateway.post(MESSAGES, messages=HI)["model"] == "scripted"
+    assert stream(gateway, model="any")[0]["message"]["model"] == "any"
+
+
 def test_an_overflow_is_worded_as_clients_expect(gateway):
     messages = [user("x" * CONTEXT)]
     count = gateway.post(COUNT, messages=messages)["input_tokens"]
@@ -334,7 +368,7 @@ def test_no_worker_is_an_overload(cluster):
     [
         ({"messages": None}, "messages"),
         ({"messages": [], "system": "S"}, "messages"),
-        ({"messages": [{"role": "system", "content": ""}]}, "messages"),
+        ({"messages": [system("")]}, "messages"),
         ({"messages": [{"role": "tool", "content": "x"}]}, "messages[0].role"),
         ({"messages": [user(None)]}, "messages[0].content"),
         ({"messages": [user(1)]}, "messages[0].content"),
@@ -361,39 +395,63 @@ def test_a_bad_field_is_named(gateway, fields, blamed):
         assert refusal.json()["error"]["message"].startswith(blamed + ": ")
 
 
-def as_blocks(message):
-    if message["role"] == "tool":
-        return user([result(message["tool_call_id"], message["content"])])
-    blocks = [text(message["content"])] if message["content"] else []
-    for one in message.get("tool_calls") or []:
-        arguments = json.loads(one["function"]["arguments"])
-        blocks.append(use(one["id"], one["function"]["name"]) | {"input": arguments})
-    return {"role": message["role"], "content": blocks}
+def marked(message):
+    """Claude Code's cache marker, which moves to the last message of each request."""
+    content = message["content"]
+    *blocks, last = [text(content)] if isinstance(content, str) else content
+    return message | {"content": [*blocks, last | {"cache_control": {"type": "ephemeral"}}]}
 
 
-@pytest.mark.skipif("DOGEAR_SHARED" not in os.environ, reason="needs recorded conversations")
-def test_recorded_conversations_make_the_prompts_that_chats_do(cluster):
-    shared = Path(os.environ["DOGEAR_SHARED"])
-    template = (shared / "templates/Qwen3.5-4B.jinja").read_text()
-    gateway, worker = start(cluster, template=template, max_context_tokens=1 << 20)
-    for system, *rest in json.loads((shared / "traces/tool-chats.json").read_text()):
-        while rest[-1]["role"] == "assistant":
-            rest.pop()
-        fields = {"system": system["content"], "messages": list(map(as_blocks, rest))}
-        ours = sent(gateway, worker, thinking=THINKS, **fields)
-        gateway.chat([system, *rest], chat_template_kwargs={"enable_thinking": True})
-        assert ours.text == worker.take().text
+def test_requests_in_the_shape_of_claude_codes_extend_each_other(gateway, worker):
+    shape = json.loads((Path(__file__).parent / "fixtures/claude_code.json").read_text())
+    worker.says("")
+    history = ""
+    for count in 2, 4, 6, 8:
+        *messages, last = shape["messages"][:count]
+        fields = {
+            "system": [text(BILLING.format(count)), *shape["system"][1:]],
+            "tools": [tool for tool in shape["tools"] if count > 2 or tool["name"] != "Notebook"],
+            "messages": [*messages, marked(last)],
+        }
+        assert stream(gateway, **shape | fields)[-1]["type"] == "message_stop"
+        prompt = worker.take().text
+        assert prompt.startswith(history) and len(prompt) > len(history)
+        history = prompt
 
 
 def set_up_claude_code(url, home):
     """Returns a function that runs one turn, with the variables that docs/clients.md gives."""
-    variables = {
-        "ANTHROPIC_BASE_URL": url,
-        "ANTHROPIC_AUTH_TOKEN": "dummy",
-        "ANTHROPIC_MODEL": "dogear",
-        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": "1000000",
-        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-    }
+    manual = (Path(__file__).parent.parent / "docs/clients.md").read_text()
+    variables = dict(re.findall(r"export ((?:ANTHROPIC|CLAUDE)\w+)=(\S+)", manual))
+    assert variables["ANTHROPIC_BASE_URL"] == "http://127.0.0.1:8080"
+    variables["ANTHROPIC_BASE_URL"] = url
     program = Path(find_spec("claude_agent_sdk").origin).parent / "_bundled/claude"
     command = [program, "--allowedTools", "Read", "--print"]
     return lambda *words: run_client([*command, *words], home, **variables)
+
+
+@isolated
+def test_claude_code_finishes_a_task_and_each_prompt_extends_the_last(cluster, tmp_path):
+    gateway, worker = start(cluster, template=items.TEMPLATE, max_context_tokens=1 << 20)
+    claude = set_up_claude_code(gateway.url, tmp_path)
+    (tmp_path / "answer.txt").write_text("forty-two")
+    replies = [
+        thought("Get a tool.") + call("ToolSearch", query="select:NotebookEdit", max_results=1),
+        thought("Read it.") + "Just a moment…" + call("Read", file_path=f"{tmp_path}/answer.txt"),
+        thought("Now I know.") + "It is 42 ✓",
+        thought("I read it.") + "Quite sure.",
+        thought("Another task.") + "Hello.",
+    ]
+    script = (reply.removeprefix("<think>\n") for reply in replies)
+    worker.script = lambda request: request.start().spell(next(script)).finish()
+
+    assert claude("What is the answer?") == "It is 42 ✓\n"
+    assert claude("--continue", "Are you sure?") == "Quite sure.\n"
+    assert claude("Start afresh, please.") == "Hello.\n"
+    *prompts, fresh = [worker.take().text.removesuffix("<think>\n") for _ in replies]
+    for (prompt, later), reply in zip(itertools.pairwise(prompts), replies, strict=False):
+        assert later.startswith(prompt + reply)
+    assert '"notebook_path"' in prompts[1].removeprefix(prompts[0])
+    assert "forty-two" in prompts[2].removeprefix(prompts[1])
+    assert turn("user", "Are you sure?") in prompts[3]
+    assert fresh.startswith(prompts[0][: prompts[0].index("<|turn|>user")])

@@ -13,6 +13,7 @@ import pytest
 from support import scripted
 from support.scripted import CHAT, HI, add_worker, connect, deltas, post_bytes, start
 from support.servers import PATIENCE_S, Gateway, program, wait_for
+from support.stand_in import StandIn
 from support.wire import read_response, read_to_end
 
 cluster = scripted.cluster
@@ -63,6 +64,18 @@ def test_the_limit_or_a_second_signal_breaks_replies_off(cluster, limit):
         assert list(events)[-1]["error"]["message"] == "the server is stopping"
         assert read_response(whole)[0] == 503
     assert gateway.process.wait(PATIENCE_S) == 0
+
+
+def test_a_request_that_waits_for_a_worker_is_refused_at_the_limit(cluster):
+    gateway = cluster.start_gateway("--drain-limit", "0")
+    cluster.enter_context(StandIn(cluster.runtime_dir, loading=True))
+    gateway.wait_for_log("loading")
+    with connect(gateway) as client:
+        client.sendall(post_bytes())
+        wait_for(lambda: gateway.metric("gateway_held_bytes") > 0, "the request")
+        terminate(gateway)
+        status, body = read_response(client)
+    assert status == 503 and b"the server is stopping" in body
 
 
 class Activated(Gateway):

@@ -9,6 +9,8 @@
  * request, so refusing it would end the conversation for good. */
 #define UNREADABLE_RESULT "[Not shown: the model reads only text.]"
 
+enum { MAX_MESSAGES = 100000 };
+
 /* All that is spelt alike in every dialect: model, stream, temperature and the other sampling
  * fields, seed, logit_bias, ignore_eos, min_tokens, steering, cache_salt, cache_prompt,
  * cache_bookmark, return_progress, chat_template_kwargs, and the reasoning budgets of vLLM and

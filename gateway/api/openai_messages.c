@@ -2,8 +2,6 @@
 
 #include "gateway/api/fields.h"
 
-enum { MAX_MESSAGES = 100000 };
-
 static bool parse_role(enum role *role, struct param value)
 {
     static const struct {

@@ -3,5 +3,5 @@
 
 #include "gateway/api/param.h"
 
-/* Sets the chat's messages and its ending. */
-bool history_parse(struct chat *chat, const struct param *body);
+/* Sets the chat's messages and its ending. `deferred` is as a passage's `undescribed`. */
+bool history_parse(struct chat *chat, const struct param *body, json_t *deferred);

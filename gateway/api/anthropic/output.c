@@ -8,10 +8,6 @@
 /* Clients keep only thinking that is signed, and nothing here checks a signature. */
 #define SIGNATURE "ZG9nZWFy"
 
-struct stream_state {
-    bool begun;
-};
-
 struct block_form {
     const char *type;
     const char *delta_type;
@@ -95,13 +91,15 @@ static void write_usage(struct buffer *out, const struct answer *answer, bool en
 static void write_message(struct buffer *out, const char *key, const struct answer *answer,
                           bool whole)
 {
+    const struct anthropic_state *state = answer->dialect_state;
     char id[sizeof "msg_" + sizeof answer->id];
     snprintf(id, sizeof id, "msg_%s", answer->id);
     write_object(out, key);
     write_string(out, "id", id);
     write_string(out, "type", "message");
     write_string(out, "role", "assistant");
-    write_text(out, "model", answer->model->name);
+    /* A resumed session of Claude Code drops the thinking of a model that it did not ask for. */
+    write_text(out, "model", state->model_name.bytes ? state->model_name : answer->model->name);
     write_array(out, "content");
     for (size_t i = 0; whole && i < answer->choices[0].reply.part_count; i++)
         write_block(out, NULL, answer, i, true);
@@ -171,7 +169,7 @@ static void end_event(struct buffer *out)
  * take the input counts from here alone. */
 static void start_message(struct buffer *out, const struct answer *answer)
 {
-    struct stream_state *state = answer->dialect_state;
+    struct anthropic_state *state = answer->dialect_state;
     if (state->begun)
         return;
     state->begun = true;
@@ -276,5 +274,5 @@ const struct dialect ANTHROPIC_MESSAGES = {
     .write_update = write_update,
     .write_failure = write_failure,
     .write_keep_alive = write_keep_alive,
-    .state_bytes = sizeof(struct stream_state),
+    .state_bytes = sizeof(struct anthropic_state),
 };

@@ -12,18 +12,52 @@ static bool is_built_in(const struct param *tool)
            !param_member(tool, "input_schema").json;
 }
 
-static bool parse_tools(struct chat *chat, struct param list)
+static bool wants_deferring(const struct param *tool)
+{
+    return json_is_true(param_member(tool, "defer_loading").json);
+}
+
+/* Only a tool of the client's can load another, since the built-in search is left out. */
+static bool can_load_tools(const struct param *list)
+{
+    bool can = false;
+    for (size_t i = 0; i < json_array_size(list->json); i++) {
+        struct param item = param_item(list, i);
+        if (is_built_in(&item) &&
+            strstr(json_string_value(param_member(&item, "type").json), "tool_search"))
+            return false;
+        can |= !is_built_in(&item) && !wants_deferring(&item);
+    }
+    return can;
+}
+
+/* The definition has the form in which templates show the other tools. */
+static bool defer(struct tool *tool, const struct param *item, json_t *deferred)
+{
+    json_t *definition =
+        json_pack("{s:s, s:{s:O, s:O*, s:O*}}", "type", "function", "function", "name",
+                  param_member(item, "name").json, "description",
+                  param_member(item, "description").json, "parameters", tool->parameters);
+    tool->deferred = true;
+    return json_object_setn_new_nocheck(deferred, tool->name.bytes, tool->name.length,
+                                        definition) == 0 ||
+           failure_no_memory(item->reading->failure);
+}
+
+static bool parse_tools(struct chat *chat, struct param list, json_t *deferred)
 {
     struct tool *tools = param_alloc(list, json_array_size(list.json), sizeof *tools);
     if (!tools || !param_array(list, SIZE_MAX))
         return false;
     chat->tools = tools;
+    bool can_defer = can_load_tools(&list);
     for (size_t i = 0; i < json_array_size(list.json); i++) {
         struct param item = param_item(&list, i);
-        if (!param_require(item) || !param_object(item))
-            return false;
-        if (!is_built_in(&item) &&
-            !fields_parse_tool(&tools[chat->tool_count++], &item, "input_schema"))
+        if (is_built_in(&item))
+            continue;
+        struct tool *tool = &tools[chat->tool_count++];
+        if (!fields_parse_tool(tool, &item, "input_schema") ||
+            (can_defer && wants_deferring(&item) && !defer(tool, &item, deferred)))
             return false;
     }
     return true;
@@ -91,8 +125,12 @@ static bool parse_output(struct completion *completion, const struct param *body
 bool anthropic_parse(struct completion *completion, const struct param *body)
 {
     struct param thread = param_member(body, "thread");
-    return history_parse(&completion->chat, body) &&
-           parse_tools(&completion->chat, param_member(body, "tools")) &&
+    struct anthropic_state *state = body->reading->dialect_state;
+    json_t *deferred = json_object();
+    return param_keep(*body, deferred) &&
+           param_text(param_member(body, "model"), &state->model_name) &&
+           parse_tools(&completion->chat, param_member(body, "tools"), deferred) &&
+           history_parse(&completion->chat, body, deferred) &&
            parse_tool_choice(completion, param_member(body, "tool_choice")) &&
            parse_thinking(completion, param_member(body, "thinking")) &&
            parse_output(completion, body) &&

@@ -4,6 +4,12 @@
 #include "gateway/api/completion.h"
 #include "gateway/api/param.h"
 
+/* The dialect's state. */
+struct anthropic_state {
+    struct text model_name; /* as the client gave it; may be absent */
+    bool begun;             /* the stream has its message_start */
+};
+
 bool anthropic_parse(struct completion *completion, const struct param *body);
 /* POST /v1/messages/count_tokens. The count may exceed the context. */
 bool anthropic_count_tokens(struct buffer *out, const struct param *body);

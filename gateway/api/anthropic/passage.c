@@ -1,0 +1,173 @@
+#include "gateway/api/anthropic/passage.h"
+
+#include <ctype.h>
+#include <float.h>
+
+#include "gateway/api/fields.h"
+
+#define BILLING_HEADER "x-anthropic-billing-header:"
+
+static bool is_blank(char byte)
+{
+    return isspace((unsigned char)byte);
+}
+
+/* Claude Code opens its system prompt with a header whose values differ between conversations, so
+ * no two would share anything. It is the name and then pairs such as "cch=1f2e3;". */
+static struct text without_billing_header(struct text text)
+{
+    size_t at = strlen(BILLING_HEADER);
+    if (text.length < at || memcmp(text.bytes, BILLING_HEADER, at) != 0)
+        return text;
+    for (bool in_header = true; in_header;) {
+        while (at < text.length && text.bytes[at] == ' ')
+            at++;
+        size_t end = at;
+        while (end < text.length && !is_blank(text.bytes[end]) && text.bytes[end] != ';')
+            end++;
+        in_header = memchr(text.bytes + at, '=', end - at) != NULL;
+        if (in_header)
+            at = end + (end < text.length && text.bytes[end] == ';');
+    }
+    while (at < text.length && is_blank(text.bytes[at]))
+        at++;
+    return (struct text){text.bytes + at, text.length - at};
+}
+
+/* A client's blocks are paragraphs. The assistant's are pieces of what the model wrote. */
+static void append_text(struct passage *passage, struct text text)
+{
+    if (passage->role == ROLE_SYSTEM)
+        text = without_billing_header(text);
+    if (passage->role != ROLE_ASSISTANT && passage->text.length > 0 && text.length > 0)
+        buffer_append_string(&passage->text, "\n\n");
+    buffer_append(&passage->text, text.bytes, text.length);
+}
+
+static bool read_string(struct passage *passage, struct param value)
+{
+    struct text text = text_of("");
+    if (!param_text(value, &text))
+        return false;
+    append_text(passage, text);
+    return true;
+}
+
+bool passage_add_string(struct passage *passage, struct param value)
+{
+    return param_require(value) && read_string(passage, value);
+}
+
+static bool check_content(struct param content)
+{
+    return !content.json || json_is_string(content.json) || json_is_array(content.json) ||
+           param_refuse(content, "must be a string or an array of blocks");
+}
+
+/* To refuse what a tool returned would end its conversation for good, so the model is told. */
+static bool read_media(struct passage *passage, struct param type)
+{
+    if (passage->role != ROLE_TOOL)
+        return param_refuse(type, "images and documents other than text are not supported");
+    append_text(passage, text_of(UNREADABLE_RESULT));
+    return true;
+}
+
+static bool read_document(struct passage *passage, const struct param *block)
+{
+    struct param source = param_member(block, "source");
+    struct param type = param_member(&source, "type");
+    if (!param_is(type, "text") && !param_is(type, "content"))
+        return read_media(passage, type);
+    struct param content = param_member(&source, param_is(type, "text") ? "data" : "content");
+    return read_string(passage, param_member(block, "title")) &&
+           read_string(passage, param_member(block, "context")) && param_require(content) &&
+           passage_add_content(passage, content);
+}
+
+static int append_dumped(const char *bytes, size_t length, void *buffer)
+{
+    buffer_append(buffer, bytes, length);
+    return 0;
+}
+
+/* A deferred tool is described where it is first named, so loading it changes nothing before. */
+static bool read_reference(struct passage *passage, struct param value)
+{
+    struct text name = {0};
+    if (!param_require(value) || !param_text(value, &name))
+        return false;
+    json_t *definition = json_object_getn(passage->undescribed, name.bytes, name.length);
+    append_text(passage, text_of("This tool can now be called: "));
+    if (!definition) {
+        buffer_append(&passage->text, name.bytes, name.length);
+        return true;
+    }
+    if (json_dump_callback(definition, append_dumped, &passage->text,
+                           JSON_REAL_PRECISION(DBL_DIG)) != 0)
+        passage->text.failed = true;
+    json_object_deln(passage->undescribed, name.bytes, name.length);
+    return true;
+}
+
+static bool read_tool_change(struct passage *passage, const struct param *block, bool added)
+{
+    struct param tool = param_member(block, "tool");
+    struct param type = param_member(&tool, "type");
+    struct param name = param_member(&tool, "name");
+    if (!param_is(type, "tool_reference"))
+        return param_refuse(type, "must be \"tool_reference\", to one of the request's tools");
+    if (added)
+        return read_reference(passage, name);
+    struct text text = {0};
+    if (!param_require(name) || !param_text(name, &text))
+        return false;
+    append_text(passage, text_of("This tool can no longer be called: "));
+    buffer_append(&passage->text, text.bytes, text.length);
+    return true;
+}
+
+bool passage_add_block(struct passage *passage, struct param block)
+{
+    struct param type = param_member(&block, "type");
+    if (!param_require(block) || !param_object(block))
+        return false;
+    if (param_is(type, "text"))
+        return passage_add_string(passage, param_member(&block, "text"));
+    if (param_is(type, "tool_reference"))
+        return read_reference(passage, param_member(&block, "tool_name"));
+    if (param_is(type, "tool_addition") || param_is(type, "tool_removal"))
+        return read_tool_change(passage, &block, param_is(type, "tool_addition"));
+    if (param_is(type, "search_result"))
+        return read_string(passage, param_member(&block, "title")) &&
+               read_string(passage, param_member(&block, "source")) &&
+               passage_add_content(passage, param_member(&block, "content"));
+    if (param_is(type, "document"))
+        return read_document(passage, &block);
+    if (param_is(type, "image"))
+        return read_media(passage, type);
+    return param_refuse(type, "must be text, document or search_result; tool_result from the user; "
+                              "or thinking or tool_use from the assistant");
+}
+
+bool passage_add_content(struct passage *passage, struct param content)
+{
+    if (!check_content(content))
+        return false;
+    if (!json_is_array(content.json))
+        return read_string(passage, content);
+    for (size_t i = 0; i < json_array_size(content.json); i++) {
+        if (!passage_add_block(passage, param_item(&content, i)))
+            return false;
+    }
+    return true;
+}
+
+bool passage_take(struct passage *passage, struct text *text, struct reading *reading)
+{
+    *text = buffer_text(&passage->text);
+    bool taken = passage->text.failed ? failure_no_memory(reading->failure)
+                                      : param_copy((struct param){.reading = reading}, text);
+    buffer_free(&passage->text);
+    return taken;
+}
