@@ -380,6 +380,8 @@ void reply_free(struct reply *reply)
 
 struct text reply_part_text(const struct reply *reply, const struct reply_part *part)
 {
-    const struct buffer *text = text_of_kind((struct reply *)reply, part->kind);
-    return (struct text){buffer_text(text).bytes + part->start, part->length};
+    const struct buffer *texts[] = {[PART_REASONING] = &reply->reasoning,
+                                    [PART_CONTENT] = &reply->content,
+                                    [PART_CALL] = &reply->arguments};
+    return (struct text){buffer_text(texts[part->kind]).bytes + part->start, part->length};
 }
