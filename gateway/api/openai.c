@@ -167,6 +167,8 @@ static const char *failure_code(const struct failure *failure)
         return "rate_limit_exceeded";
     case FAILURE_UNKNOWN_MODEL:
         return "model_not_found";
+    case FAILURE_UNKNOWN_RESPONSE:
+        return "previous_response_not_found";
     default:
         return NULL;
     }
