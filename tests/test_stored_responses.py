@@ -193,8 +193,9 @@ def test_a_tenant_sees_only_its_own(cluster, tmp_path):
         with pytest.raises(openai.NotFoundError):
             attempt(response.id)
     for fields in {"previous_response_id": response.id}, {"input": [{"id": response.output[0].id}]}:
-        with pytest.raises(openai.BadRequestError, match="there is no response"):
+        with pytest.raises(openai.BadRequestError) as refusal:
             stranger.create(**fields)
+        assert refusal.value.code == "previous_response_not_found"
     assert friend.retrieve(response.id) == response
 
 

@@ -1,10 +1,19 @@
 #include "gateway/api/answer.h"
 
 #include <inttypes.h>
+#include <sodium.h>
 #include <stdio.h>
 
 #include "common/clock.h"
 #include "gateway/api/writer.h"
+
+void answer_stamp(struct answer *answer)
+{
+    unsigned char id[sizeof answer->id / 2];
+    randombytes_buf(id, sizeof id);
+    sodium_bin2hex(answer->id, sizeof answer->id, id, sizeof id);
+    answer->created = time(NULL);
+}
 
 /* The choices of a prompt share one read, so the one that read most tells what the cache did. */
 static const struct cache_report *prompt_cache(const struct answer *answer, uint32_t prompt)

@@ -81,6 +81,9 @@ struct usage {
     uint64_t reasoning_tokens;
 };
 
+/* Gives it its id and its time. */
+void answer_stamp(struct answer *answer);
+
 struct usage answer_usage(const struct answer *answer);
 
 enum { PART_ID_BYTES = 64 };

@@ -1,6 +1,5 @@
 #include "gateway/api/generation.h"
 
-#include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -242,16 +241,13 @@ bool generation_start(struct generation *generation, const struct completion *co
 
     struct answer *answer = &generation->answer;
     *answer = (struct answer){
-        .created = time(NULL),
         .model = model,
         .completion = completion,
         .choices = choices,
         .choice_count = count,
         .open_count = count,
     };
-    unsigned char id[sizeof answer->id / 2];
-    randombytes_buf(id, sizeof id);
-    sodium_bin2hex(answer->id, sizeof answer->id, id, sizeof id);
+    answer_stamp(answer);
 
     for (uint32_t i = 0; i < count; i++)
         start_choice(generation, i, context_tokens);

@@ -1,7 +1,5 @@
 #include "gateway/api/responses/events.h"
 
-#include <sodium.h>
-
 #include "gateway/api/responses/output.h"
 #include "gateway/api/writer.h"
 
@@ -139,14 +137,11 @@ void responses_write_refusal(struct buffer *out, const struct reading *reading)
         return;
     struct choice choice = {0};
     struct answer answer = {
-        .created = time(NULL),
         .model = reading->model,
         .choices = &choice,
         .dialect_state = reading->dialect_state,
     };
-    unsigned char id[sizeof answer.id / 2];
-    randombytes_buf(id, sizeof id);
-    sodium_bin2hex(answer.id, sizeof answer.id, id, sizeof id);
+    answer_stamp(&answer);
     tell_response(out, "response.created", &answer, NULL);
     tell_response(out, "response.failed", &answer, reading->failure);
 }

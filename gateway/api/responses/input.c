@@ -1,4 +1,4 @@
-/* From instructions, stored history and input items to a conversation.
+/* From instructions and items to a conversation.
  *
  * A reply comes back as several items, which make one assistant message again. Stored items are
  * read just as sent ones are, so both make the same prompt. */
@@ -69,7 +69,7 @@ static bool append_part(struct buffer *out, struct param part, bool tolerant)
                                         "reasoning_text", "summary_text", "refusal"};
     struct param type = param_member(&part, "type");
     struct param value = param_member(&part, param_is(type, "refusal") ? "refusal" : "text");
-    struct text text = text_of("[Not shown: the model reads only text.]");
+    struct text text = text_of(UNREADABLE_RESULT);
     bool textual = false;
     for (size_t i = 0; i < COUNT_OF(types); i++)
         textual |= param_is(type, types[i]);
