@@ -171,10 +171,7 @@ static void on_silent(void *context)
     struct call *call = context;
     if (call->stage != STAGE_GENERATING)
         return;
-    if (call->dialect->write_keep_alive)
-        call->dialect->write_keep_alive(&call->out, &call->generation.answer);
-    else
-        buffer_append_string(&call->out, call->dialect->keep_alive);
+    call->dialect->write_keep_alive(&call->out, &call->generation.answer);
     send_out(call);
 }
 

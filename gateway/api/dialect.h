@@ -15,13 +15,12 @@ struct dialect {
                          const struct update *update);
     /* The body of a refusal. Returns its HTTP status. */
     int (*write_failure)(struct buffer *out, const struct failure *failure);
-    const char *keep_alive; /* an event that the dialect's clients skip */
-    size_t state_bytes;     /* of the answer's dialect_state */
+    /* An event for a stream that has been silent, which the dialect's clients skip. */
+    void (*write_keep_alive)(struct buffer *out, const struct answer *answer);
+    size_t state_bytes; /* of the answer's dialect_state */
 
     /* The rest may be NULL. */
 
-    /* Instead of `keep_alive`, where the event depends on the answer. */
-    void (*write_keep_alive)(struct buffer *out, const struct answer *answer);
     /* Whole events that refuse a streamed request, under status 200. Writes nothing where an HTTP
      * status should tell instead. */
     void (*write_refusal_events)(struct buffer *out, const struct reading *reading);

@@ -156,6 +156,11 @@ void openai_write_update(struct buffer *out, const struct answer *answer,
     }
 }
 
+void openai_write_keep_alive(struct buffer *out, const struct answer *answer UNUSED)
+{
+    buffer_append_string(out, ": keep-alive\n\n");
+}
+
 static const char *failure_code(const struct failure *failure)
 {
     switch (failure->kind) {

@@ -4,8 +4,6 @@
 
 #include "gateway/api/dialect.h"
 
-#define OPENAI_KEEP_ALIVE ": keep-alive\n\n"
-
 /* How a dialect names its objects, and what it puts in a choice. */
 struct openai_form {
     const char *id_prefix;
@@ -31,4 +29,5 @@ bool openai_parse_options(struct completion *completion, const struct param *bod
 void openai_write_answer(struct buffer *out, const struct answer *answer);
 void openai_write_update(struct buffer *out, const struct answer *answer,
                          const struct update *update);
+void openai_write_keep_alive(struct buffer *out, const struct answer *answer);
 int openai_write_failure(struct buffer *out, const struct failure *failure);

@@ -139,6 +139,6 @@ const struct dialect OPENAI_TEXT = {
     .write_answer = openai_write_answer,
     .write_update = openai_write_update,
     .write_failure = openai_write_failure,
-    .keep_alive = OPENAI_KEEP_ALIVE,
+    .write_keep_alive = openai_write_keep_alive,
     .state_bytes = sizeof(struct openai_state),
 };

@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 #include <float.h>
+#include <stdlib.h>
 
 #include "gateway/api/fields.h"
 
@@ -85,12 +86,6 @@ static bool read_document(struct passage *passage, const struct param *block)
            passage_add_content(passage, content);
 }
 
-static int append_dumped(const char *bytes, size_t length, void *buffer)
-{
-    buffer_append(buffer, bytes, length);
-    return 0;
-}
-
 /* A deferred tool is described where it is first named, so loading it changes nothing before. */
 static bool read_reference(struct passage *passage, struct param value)
 {
@@ -103,9 +98,11 @@ static bool read_reference(struct passage *passage, struct param value)
         buffer_append(&passage->text, name.bytes, name.length);
         return true;
     }
-    if (json_dump_callback(definition, append_dumped, &passage->text,
-                           JSON_REAL_PRECISION(DBL_DIG)) != 0)
-        passage->text.failed = true;
+    char *spelt = json_dumps(definition, JSON_REAL_PRECISION(DBL_DIG));
+    if (!spelt)
+        return failure_no_memory(value.reading->failure);
+    buffer_append_string(&passage->text, spelt);
+    free(spelt);
     json_object_deln(passage->undescribed, name.bytes, name.length);
     return true;
 }
