@@ -99,8 +99,8 @@ static struct cache_report serve(struct cache *cache, const struct arrival *arri
 {
     /* Ids mean something only within their trace. */
     struct variant_run run = {0};
-    memcpy(run.variant.digest, &arrival->trace, sizeof arrival->trace);
-    struct prefix prefix = {arrival->tokens, arrival->token_count, &run, 1};
+    memcpy(run.variant.bytes, &arrival->trace, sizeof arrival->trace);
+    struct prefix prefix = {arrival->tokens, arrival->token_count, &run, 1, run.variant};
     struct lease lease;
     struct cache_report report;
     if (!cache_lease(cache, &lease, &(struct claim){.prefix = &prefix}, &report))

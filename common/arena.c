@@ -6,7 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { CHUNK_BYTES = 16 * KIB };
+/* Chunks start small, since a process may have thousands of arenas that hold next to nothing. */
+enum { FIRST_CHUNK_BYTES = KIB, CHUNK_BYTES = 16 * KIB };
 
 struct arena_chunk {
     struct arena_chunk *next;
@@ -18,8 +19,9 @@ struct arena_chunk {
 static struct arena_chunk *add_chunk(struct arena *arena, size_t bytes)
 {
     /* A large item gets a chunk of its own, behind the one that is being filled. */
-    bool large = bytes > CHUNK_BYTES / 4;
-    size_t capacity_bytes = large ? bytes : CHUNK_BYTES;
+    size_t usual_bytes = MIN(MAX(arena->used_bytes, FIRST_CHUNK_BYTES), CHUNK_BYTES);
+    bool large = bytes > usual_bytes / 4;
+    size_t capacity_bytes = large ? bytes : usual_bytes;
     struct arena_chunk *chunk = calloc(1, sizeof *chunk + capacity_bytes);
     if (!chunk)
         return NULL;
@@ -60,6 +62,11 @@ void *arena_copy(struct arena *arena, const void *bytes, size_t length)
     if (copy && length > 0)
         memcpy(copy, bytes, length);
     return copy;
+}
+
+bool arena_keep(struct arena *arena, struct text *text)
+{
+    return !text->bytes || (text->bytes = arena_copy(arena, text->bytes, text->length));
 }
 
 char *arena_format(struct arena *arena, const char *format, ...)

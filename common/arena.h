@@ -1,7 +1,7 @@
 /* Memory for things that die together, such as one request's. One thread at a time. */
 #pragma once
 
-#include "common/base.h"
+#include "common/text.h"
 
 /* Starts zeroed. */
 struct arena {
@@ -14,6 +14,8 @@ struct arena {
 void *arena_alloc(struct arena *arena, size_t count, size_t item_bytes);
 /* The copy is followed by a NUL. */
 void *arena_copy(struct arena *arena, const void *bytes, size_t length);
+/* Makes the text, unless it is absent, a copy in the arena. False when memory ran out. */
+bool arena_keep(struct arena *arena, struct text *text);
 char *arena_format(struct arena *arena, const char *format, ...) PRINTF_LIKE(2);
 /* The arena can then be used again. */
 void arena_free(struct arena *arena);

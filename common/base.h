@@ -8,6 +8,7 @@
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 #define PRINTF_LIKE(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
+#define COMPARE(a, b) (((a) > (b)) - ((a) < (b))) /* as qsort wants */
 #define UNUSED __attribute__((unused))
 
 #define KIB ((size_t)1 << 10)

@@ -23,7 +23,7 @@ static bool map_descriptor(struct mapping *mapping, int fd, const char *path, st
     void *bytes = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, fd, 0);
     if (bytes == MAP_FAILED)
         return error_system(error, "cannot map %s: %s", path, strerror(errno));
-    *mapping = (struct mapping){bytes, (size_t)status.st_size};
+    *mapping = (struct mapping){bytes, (size_t)status.st_size, status};
     return true;
 }
 
@@ -104,4 +104,16 @@ json_t *file_read_json(const char *path, struct error *error)
     }
     buffer_free(&text);
     return json;
+}
+
+bool file_write_at(int fd, uint64_t offset, const void *bytes, size_t length, struct error *error)
+{
+    for (size_t done = 0; done < length;) {
+        ssize_t count =
+            pwrite(fd, (const char *)bytes + done, length - done, (off_t)(offset + done));
+        if (count < 0 && errno != EINTR)
+            return error_system(error, "cannot write: %s", strerror(errno));
+        done += (size_t)MAX(count, 0);
+    }
+    return true;
 }

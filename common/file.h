@@ -2,6 +2,7 @@
 #pragma once
 
 #include <jansson.h>
+#include <sys/stat.h>
 
 #include "common/buffer.h"
 #include "common/error.h"
@@ -9,6 +10,7 @@
 struct mapping {
     const uint8_t *bytes;
     size_t length;
+    struct stat status; /* as it was mapped */
 };
 
 bool file_exists(const char *path);
@@ -20,3 +22,6 @@ void file_unmap(struct mapping *mapping);
 bool file_read_text(struct buffer *text, const char *path, struct error *error);
 /* The file must hold an object. The caller owns the result. */
 json_t *file_read_json(const char *path, struct error *error);
+
+/* Writes all of the bytes. The error has only the system's reason. */
+bool file_write_at(int fd, uint64_t offset, const void *bytes, size_t length, struct error *error);

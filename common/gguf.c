@@ -208,7 +208,7 @@ static bool take_tensors(struct cursor *cursor, struct model_files *files, uint6
     if (end.truncated)
         return truncated(error);
     size_t start = MIN(round_up(end.offset, (size_t)alignment), end.file.length);
-    struct mapping data = {end.file.bytes + start, end.file.length - start};
+    struct mapping data = {.bytes = end.file.bytes + start, .length = end.file.length - start};
 
     for (; count > 0; count--) {
         if (!add_tensor(files, take_entry(cursor), data, error))

@@ -65,7 +65,7 @@ static bool read_header(struct model_files *files, struct mapping file, struct e
         return error_input(error, "the header is not JSON: %s", problem.text);
 
     size_t data_start = sizeof header_bytes + header_bytes;
-    struct mapping data = {file.bytes + data_start, file.length - data_start};
+    struct mapping data = {.bytes = file.bytes + data_start, .length = file.length - data_start};
     bool read = true;
     const char *name;
     json_t *entry;

@@ -39,6 +39,8 @@ static bool is_set(const struct field *field, const char *record)
         return *(const float *)value != 0;
     case FIELD_TEXT:
         return ((const struct text *)value)->bytes != NULL;
+    case FIELD_KEY:
+        return !key_equals(*(const struct key *)value, (struct key){0});
     case FIELD_RECORD:
         return count_fields_set(field->table, value) > 0;
     case FIELD_PACKED:
@@ -99,6 +101,9 @@ static void write_value(msgpack_packer *packer, const struct field *field, const
         break;
     case FIELD_TEXT:
         write_bytes(packer, *(const struct text *)value);
+        break;
+    case FIELD_KEY:
+        write_bytes(packer, (struct text){value, sizeof(struct key)});
         break;
     case FIELD_RECORD:
         write_record(packer, field->table, value);
@@ -217,6 +222,11 @@ static bool read_value(struct reader *reader, char *record, const struct field *
     switch (field->type) {
     case FIELD_TEXT:
         return read_text(reader, value, field, object);
+    case FIELD_KEY:
+        if (object->type != MSGPACK_OBJECT_BIN || object->via.bin.size != sizeof(struct key))
+            return wrong_type(reader, field);
+        memcpy(value, object->via.bin.ptr, sizeof(struct key));
+        return true;
     case FIELD_RECORD:
         return read_record(reader, value, field, object);
     case FIELD_PACKED:

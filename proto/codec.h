@@ -4,6 +4,7 @@
 #include "common/arena.h"
 #include "common/buffer.h"
 #include "common/error.h"
+#include "proto/key.h"
 
 enum field_type {
     FIELD_BOOL,
@@ -11,6 +12,7 @@ enum field_type {
     FIELD_U64,
     FIELD_FLOAT,
     FIELD_TEXT,   /* struct text, as bin */
+    FIELD_KEY,    /* struct key, as bin */
     FIELD_RECORD, /* a struct with a table of its own, as a map */
     FIELD_PACKED, /* a pointer and a uint32_t count, as one bin of little-endian items */
     FIELD_LIST,   /* a pointer and a uint32_t count, as an array of records, or else of texts */
@@ -32,7 +34,8 @@ struct field {
 #define SCALAR(owner, member)                                                                      \
     {.key = #member, .offset = offsetof(struct owner, member),                                     \
      .type = _Generic(MEMBER(owner, member), bool: FIELD_BOOL, uint32_t: FIELD_U32,                \
-                      uint64_t: FIELD_U64, float: FIELD_FLOAT, struct text: FIELD_TEXT)}
+                      uint64_t: FIELD_U64, float: FIELD_FLOAT, struct text: FIELD_TEXT,                \
+                      struct key: FIELD_KEY)}
 #define RECORD(owner, member, fields)                                                              \
     {.key = #member, .offset = offsetof(struct owner, member), .type = FIELD_RECORD,               \
      .table = (fields)}

@@ -52,7 +52,7 @@ static const struct field welcome_fields[] = {
     RECORD(welcome, card, card_fields),
     LIST(welcome, steering, steering_count, steering_fields),
     SCALAR(welcome, process_id),
-    PACKED(welcome, identity, identity_count),
+    SCALAR(welcome, identity),
     SCALAR(welcome, resumes_anywhere),
     SCALAR(welcome, pool_path),
     SCALAR(welcome, disk_path),

@@ -48,8 +48,7 @@ struct welcome {
 
     uint32_t process_id;
     /* Of the weights and all else that decides what state a token leaves: see key_origin. */
-    uint32_t identity_count; /* 1 */
-    const struct key *identity;
+    struct key identity;
     bool resumes_anywhere; /* the model has no recurrent layer */
     /* Workers with equal paths share that tier. Absent if it is off. */
     struct text pool_path;

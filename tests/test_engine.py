@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from support import models
+from support.servers import Directories
 from support.shapes import TINY_SHAPES
 
 LENGTHS = [
@@ -16,7 +17,9 @@ def run_suite(device, zoo, tmp_path, suite, name, wanted="*", skipped="none"):
     direction = np.random.default_rng(0).standard_normal(TINY_SHAPES[name].width)
     vector = models.write_control_vector(tmp_path / "vector.gguf", {0: direction})
     options = ["--control-vector", f"mood={vector}:0.25", "--threads", "1"]
-    output = device.run(f"engine_{suite}", zoo.folder(name), wanted, skipped, options=options)
+    with Directories() as directories:
+        options += directories.worker_places()
+        output = device.run(f"engine_{suite}", zoo.folder(name), wanted, skipped, options=options)
     assert b"[       OK ]" in output
 
 
@@ -25,8 +28,19 @@ def test_scheduling(main_device, zoo, tmp_path, name):
     run_suite(main_device, zoo, tmp_path, "scheduling", name)
 
 
+@pytest.mark.parametrize("name", TINY_SHAPES)
+def test_moving_between_tiers(main_device, zoo, tmp_path, name):
+    run_suite(main_device, zoo, tmp_path, "tiers", name, skipped="long_*")
+
+
 @pytest.mark.parametrize(("wanted", "skipped"), LENGTHS)
 @pytest.mark.parametrize("name", TINY_SHAPES)
 @pytest.mark.parametrize("suite", ["reuse", "property"])
 def test_cache(main_device, zoo, tmp_path, suite, name, wanted, skipped):
     run_suite(main_device, zoo, tmp_path, suite, name, wanted, skipped)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TINY_SHAPES)
+def test_long_conversations_in_tiers(main_device, zoo, tmp_path, name):
+    run_suite(main_device, zoo, tmp_path, "tiers", name, "long_*")

@@ -2,7 +2,6 @@
 #include <signal.h>
 #include <stdlib.h>
 
-#include "common/hub.h"
 #include "common/log.h"
 #include "worker/backend/backend.h"
 #include "worker/server.h"
@@ -17,9 +16,7 @@ static bool run(struct settings *settings, struct error *error)
     if (!source)
         return error_no_memory(error);
     log_start(source, settings->verbose ? LOG_LEVEL_DEBUG : LOG_LEVEL_INFO);
-
-    const char *path = hub_resolve(settings->model, settings, error);
-    return path && server_run(settings, path, error);
+    return server_run(settings, error);
 }
 
 int main(int count, char **arguments)

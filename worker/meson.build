@@ -6,8 +6,28 @@ worker_sources = files(
   'cache/blocks.c',
   'cache/cache.c',
   'cache/evict.c',
+  'cache/inventory.c',
+  'cache/parked/catalog.c',
+  'cache/parked/census.c',
+  'cache/parked/deposit.c',
+  'cache/parked/disk.c',
+  'cache/parked/entry.c',
+  'cache/parked/errand.c',
+  'cache/parked/index.c',
+  'cache/parked/ledger.c',
+  'cache/parked/lookup.c',
+  'cache/parked/packing.c',
+  'cache/parked/park.c',
+  'cache/parked/pool.c',
+  'cache/parked/pool_memory.c',
+  'cache/parked/restore.c',
+  'cache/parked/scribe.c',
+  'cache/parked/store.c',
+  'cache/parked/tiers.c',
+  'cache/parked/writer.c',
   'cache/policy.c',
   'cache/prefix.c',
+  'cache/survey.c',
   'cache/tree.c',
   'engine/batcher.c',
   'engine/budget.c',
@@ -15,12 +35,14 @@ worker_sources = files(
   'engine/grammar_automaton.c',
   'engine/grammar_lexicon.c',
   'engine/grammar_matcher.c',
+  'engine/parking.c',
   'engine/reasoning.c',
   'engine/sampler.c',
   'engine/schedule.c',
   'engine/sequence.c',
   'engine/steering.c',
   'engine/step.c',
+  'identity.c',
   'model/control_vectors.c',
   'model/families/llama.c',
   'model/families/qwen3.c',
@@ -30,6 +52,7 @@ worker_sources = files(
   'model/loader.c',
   'model/parts.c',
   'model/rope.c',
+  'pulse.c',
   'server.c',
   'worker.c',
 )
@@ -37,8 +60,8 @@ worker_sources = files(
 # All of the worker but main.c and backend/open.c, so that tests can link it with other backends.
 worker_core = declare_dependency(
   link_with: static_library('worker_core', worker_sources, cpu_sources,
-    link_with: cpu_kernels, dependencies: proto),
-  dependencies: proto)
+    link_with: cpu_kernels, dependencies: [proto, systemd]),
+  dependencies: [proto, systemd])
 
 backends = cuda_found ? [cuda_backend, worker_core] : [worker_core]
 worker = declare_dependency(

@@ -3,19 +3,25 @@
 #include "worker/server.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <poll.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <sys/eventfd.h>
+#include <systemd/sd-daemon.h>
 #include <unistd.h>
 
+#include "common/hub.h"
 #include "common/log.h"
 #include "common/paths.h"
-#include "proto/link.h"
+#include "worker/cache/survey.h"
+#include "worker/pulse.h"
 #include "worker/worker.h"
 
 struct server {
     struct worker worker;
     struct link *link;
+    struct pulse pulse;
     bool greeted;
     uint64_t epoch;
     struct statistics reported;
@@ -47,7 +53,14 @@ static void send_events(struct server *server, struct events events)
 static void forget_gateway(struct server *server)
 {
     server->greeted = false;
+    server->pulse.epoch = 0;
     engine_cancel_all(server->worker.engine);
+}
+
+static struct text path_of(struct engine *engine, enum tier tier)
+{
+    const char *path = tiers_path(engine_tiers(engine), tier);
+    return path ? text_of(path) : (struct text){0};
 }
 
 static void greet(struct server *server, uint64_t epoch)
@@ -57,19 +70,50 @@ static void greet(struct server *server, uint64_t epoch)
     forget_gateway(server);
     server->greeted = true;
     server->epoch = epoch;
-    struct welcome welcome = {
-        .worker_name = text_of(worker->settings->name),
-        .worker_version = text_of(DOGEAR_VERSION),
-        .device = text_of(worker->settings->device),
-        .model_name = text_of(worker->settings->model_name),
-        .max_context_tokens = budget->context_tokens,
-        .parallel = budget->parallel,
-        .card = worker->card,
-        .steering_count = worker->vectors.count,
-        .steering = worker->vectors.defaults,
-    };
+    struct welcome welcome = pulse_introduction(worker->settings);
+    welcome.max_context_tokens = budget->context_tokens;
+    welcome.parallel = budget->parallel;
+    welcome.card = worker->card;
+    welcome.steering_count = worker->vectors.count;
+    welcome.steering = worker->vectors.defaults;
+    welcome.identity = worker->identity;
+    welcome.resumes_anywhere = !worker->model.layout.recurrent;
+    welcome.pool_path = path_of(worker->engine, TIER_POOL);
+    welcome.disk_path = path_of(worker->engine, TIER_DISK);
     send_message(server, &(struct message){.kind = MESSAGE_WELCOME, .welcome = welcome});
-    send_events(server, (struct events){.statistics = engine_statistics(worker->engine)});
+    send_events(server, engine_introduce(worker->engine));
+    server->pulse.epoch = epoch;
+}
+
+/* The device's part is done between two layers, which changes no lease. */
+static void take_order(struct server *server, const struct order *order)
+{
+    struct engine *engine = server->worker.engine;
+    struct errand *errand = calloc(1, sizeof *errand);
+    if (!errand || order->action < ORDER_LIST || order->action > ORDER_PURGE) {
+        struct order_report refusal = {
+            .id = order->id,
+            .failure = text_of(errand ? "this worker does not know that order" : "out of memory")};
+        send_message(server, &(struct message){.kind = MESSAGE_REPORT, .report = refusal});
+        free(errand);
+        return;
+    }
+    errand->order = *order;
+    errand->epoch = server->epoch;
+    if (order->tiers & 1U << TIER_DEVICE)
+        survey_obey(engine_cache(engine), text_of(server->worker.settings->model_name), errand);
+    tiers_send_errand(engine_tiers(engine), errand);
+}
+
+static void send_reports(struct server *server)
+{
+    for (struct errand *errand;
+         (errand = tiers_take_errand(engine_tiers(server->worker.engine)));) {
+        if (errand->epoch == server->epoch)
+            send_message(server,
+                         &(struct message){.kind = MESSAGE_REPORT, .report = errand->report});
+        errand_free(errand);
+    }
 }
 
 static void take_request(struct server *server, const struct request *request)
@@ -98,6 +142,8 @@ static void take_message(struct server *server, const struct message *message)
         take_request(server, &message->request);
     else if (message->kind == MESSAGE_CANCEL && current)
         engine_cancel(server->worker.engine, message->cancel_id);
+    else if (message->kind == MESSAGE_ORDER && current)
+        take_order(server, &message->order);
 }
 
 static void take_news(void *context)
@@ -116,55 +162,99 @@ static void take_news(void *context)
     } while (news != LINK_QUIET);
 }
 
-static void serve(struct server *server)
+/* False when it is time to stop. */
+static bool await_work(struct server *server)
 {
     struct engine *engine = server->worker.engine;
-    for (;;) {
-        struct pollfd watched[] = {{stop_fd, POLLIN, 0},
-                                   {link_descriptor(server->link), POLLIN, 0}};
-        bool busy = engine_has_work(engine) || cache_warm(engine_cache(engine));
-        poll(watched, COUNT_OF(watched), busy ? 0 : -1);
-        if (watched[0].revents)
-            return;
-        take_news(server);
+    struct pollfd watched[] = {{stop_fd, POLLIN, 0},
+                               {link_descriptor(server->link), POLLIN, 0},
+                               {tiers_descriptor(engine_tiers(engine)), POLLIN, 0}};
+    bool busy =
+        (engine_has_work(engine) && !engine_is_stalled(engine)) || cache_warm(engine_cache(engine));
+    /* A slow disk is no hang while no request waits for it. */
+    server->pulse.working =
+        server->reported.running_requests + server->reported.waiting_requests > 0;
+    poll(watched, COUNT_OF(watched), busy ? 0 : -1);
+    server->pulse.working = true;
+    return !watched[0].revents;
+}
 
-        struct events events = engine_step(engine);
-        if (events.count > 0 ||
+static void serve(struct server *server)
+{
+    while (await_work(server)) {
+        take_news(server);
+        struct events events = engine_step(server->worker.engine);
+        if (events.count + events.holding_count > 0 ||
             memcmp(&events.statistics, &server->reported, sizeof server->reported) != 0)
             send_events(server, events);
+        send_reports(server);
     }
 }
 
-static bool listen_and_serve(struct server *server, struct error *error)
+static void close_link(struct server *server)
 {
-    const struct settings *settings = server->worker.settings;
-    const char *path = arena_format(&server->worker.arena, "%s/%s" LINK_SUFFIX,
-                                    settings->runtime_dir, settings->name);
-    if (!path)
-        return error_no_memory(error);
+    pulse_leave_link(&server->pulse);
+    link_close(server->link);
+    server->link = NULL;
+}
 
-    /* Until now there was nothing to lose, and a signal simply ended the process. */
+/* The gateway hears of it only when the running replies are in the pool, where the worker that
+ * takes them over finds them. */
+static void stop(struct server *server)
+{
+    enum { SPARE_MS = 30000 };
+    sd_notifyf(false, "STOPPING=1\nEXTEND_TIMEOUT_USEC=%" PRIu64,
+               (server->worker.settings->flush_limit_ms + SPARE_MS) * 1000);
+    engine_stop(server->worker.engine);
+    close_link(server);
+    engine_flush(server->worker.engine);
+}
+
+static bool watch_signals(struct error *error)
+{
     struct sigaction action = {.sa_handler = on_stop_signal, .sa_flags = SA_RESTART};
     stop_fd = eventfd(0, EFD_CLOEXEC);
     if (stop_fd < 0 || sigaction(SIGTERM, &action, NULL) != 0 ||
         sigaction(SIGINT, &action, NULL) != 0)
         return error_system(error, "cannot watch for signals: %s", strerror(errno));
-
-    server->link = link_listen(path, error);
-    if (!server->link)
-        return false;
-    log_info("listening on %s", path);
-    serve(server);
-    link_close(server->link);
     return true;
 }
 
-bool server_run(const struct settings *settings, const char *model_path, struct error *error)
+/* While it loads there is nothing to lose, and a signal simply ends the process. */
+static bool load_and_serve(struct server *server, struct settings *settings,
+                           const char *socket_path, struct error *error)
+{
+    const char *path = hub_resolve(settings->model, settings, error);
+    if (!path || !worker_open(&server->worker, settings, path, take_news, server, error) ||
+        !watch_signals(error))
+        return false;
+    pulse_end_loading(&server->pulse);
+    sd_notify(false, "READY=1");
+    log_info("listening on %s", socket_path);
+    serve(server);
+    stop(server);
+    return true;
+}
+
+bool server_run(struct settings *settings, struct error *error)
 {
     struct server server = {0};
-    bool served = paths_make_private_directory(settings->runtime_dir, error) &&
-                  worker_open(&server.worker, settings, model_path, take_news, &server, error) &&
-                  listen_and_serve(&server, error);
+    const char *path =
+        arena_format(&settings->arena, "%s/%s" LINK_SUFFIX, settings->runtime_dir, settings->name);
+    if (!path)
+        return error_no_memory(error);
+    if (!paths_make_private_directory(settings->runtime_dir, error) ||
+        !(server.link = link_listen(path, error)))
+        return false;
+    if (!pulse_start(&server.pulse, server.link, settings, error)) {
+        link_close(server.link);
+        return false;
+    }
+
+    bool served = load_and_serve(&server, settings, path, error);
+    close_link(&server);
+    server.pulse.working = false;
     worker_close(&server.worker);
+    pulse_stop(&server.pulse);
     return served;
 }

@@ -4,4 +4,4 @@
 #include "common/settings.h"
 
 /* Returns true after SIGTERM or SIGINT. */
-bool server_run(const struct settings *settings, const char *model_path, struct error *error);
+bool server_run(struct settings *settings, struct error *error);

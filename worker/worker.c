@@ -5,6 +5,7 @@
 
 #include "common/clock.h"
 #include "common/log.h"
+#include "worker/identity.h"
 
 struct backend *worker_open_backend(const struct settings *settings, struct error *error)
 {
@@ -19,7 +20,9 @@ static bool load_model(struct worker *worker, const char *path, struct error *er
     struct model_files files;
     bool loaded = model_files_open(&files, path, error) &&
                   model_load(&worker->model, &files, worker->backend, error) &&
-                  model_card_load(&worker->card, &files, &worker->arena, error);
+                  model_card_load(&worker->card, &files, &worker->arena, error) &&
+                  identity_find(&worker->identity, &files, &worker->model.layout,
+                                worker->settings->cache_dir, error);
     model_files_close(&files);
     /* The tokenizer's file, parsed, took tens of megabytes in small pieces. */
     malloc_trim(0);
@@ -59,8 +62,8 @@ bool worker_open(struct worker *worker, const struct settings *settings, const c
         !control_vectors_load(&worker->vectors, &worker->model, settings, error))
         return false;
 
-    struct engine_parts parts = {&worker->model, &worker->card, &worker->vectors,
-                                 settings,       poll,          context};
+    struct engine_parts parts = {
+        &worker->model, worker->identity, &worker->card, &worker->vectors, settings, poll, context};
     worker->engine = engine_create(&parts, error);
     if (!worker->engine)
         return false;

@@ -7,6 +7,7 @@ struct worker {
     const struct settings *settings;
     struct backend *backend;
     struct model model;
+    struct key identity;
     struct model_card card;
     struct control_vectors vectors;
     struct engine *engine;

@@ -11,7 +11,6 @@ bool served_model_digest(const struct welcome *welcome, uint64_t *digest, struct
                     .card = welcome->card,
                     .steering_count = welcome->steering_count,
                     .steering = welcome->steering,
-                    .identity_count = welcome->identity_count,
                     .identity = welcome->identity},
     };
     struct buffer frame = {0};
@@ -38,7 +37,7 @@ struct served_model *served_model_create(const struct welcome *welcome, uint64_t
         .card = welcome->card,
         .steering_count = welcome->steering_count,
         .steering = welcome->steering,
-        .identity = welcome->identity_count > 0 ? *welcome->identity : (struct key){{0}},
+        .identity = welcome->identity,
         .resumes_anywhere = welcome->resumes_anywhere,
         .first_seen = time(NULL),
         .digest = digest,

@@ -1,6 +1,7 @@
 /* Seeded random use under tiny budgets: appends, edits, branches, cancels, steering switches and
- * background reads, all at once. Every reply must equal a cold engine's, and the rig accounts for
- * every block after each step. The worker needs a control vector. */
+ * background reads, all at once, and for odd seeds with a small pool and disk too. Every reply must
+ * equal a cold engine's, and the rig accounts for every block after each step. The worker needs a
+ * control vector. */
 #include "tests/engine/rig.h"
 
 enum { USERS = 6, MAX_TALK_TOKENS = 400 };
@@ -64,6 +65,8 @@ static void arrive_sometimes(struct rig *rig)
 
 static struct statistics run_with_seed(uint64_t seed, uint32_t actions)
 {
+    char place[32];
+    snprintf(place, sizeof place, "seed-%u", (unsigned)seed);
     random_seed(seed << 32);
     struct rig *rig = rig_open((struct rig_options){
         .tokens = 640 + random_below(600),
@@ -71,6 +74,9 @@ static struct statistics run_with_seed(uint64_t seed, uint32_t actions)
         .parallel = 1 + random_below(5),
         .chunk_tokens = 8 + random_below(100),
         .poison = true,
+        .place = place,
+        .pool_bytes = seed % 4 == 1 ? 512 * KIB : 0,
+        .disk_bytes = seed % 2 == 1 ? MIB : 0,
     });
     random_seed(seed << 32);
     rig->interruption = arrive_sometimes;
@@ -116,7 +122,11 @@ static void run_seeds(uint64_t first, uint64_t count, uint32_t actions)
         total.reused_tokens += statistics.reused_tokens;
         total.evictions += statistics.evictions;
         total.read_ahead_tokens += statistics.read_ahead_tokens;
+        total.pool_restores += statistics.pool_restores;
+        total.disk_restores += statistics.disk_restores;
+        assert_int_equal(statistics.damaged_entries, 0);
     }
+    assert_true(total.pool_restores + total.disk_restores > 0);
     assert_true(total.reused_tokens > 0 && total.evictions > 0 && total.read_ahead_tokens > 0);
 }
 

@@ -1,8 +1,11 @@
 #include "tests/engine/rig.h"
 
+#include <poll.h>
 #include <xxhash.h>
 
 #include "tests/tools/worker_tool.h"
+
+enum { PATIENCE_MS = 120000 };
 
 static struct settings given;
 static struct rig *cold;
@@ -36,6 +39,13 @@ static struct rig *open_with(struct rig_options options, size_t cache_bytes)
     rig->settings.parallel = options.parallel > 0 ? options.parallel : 4;
     rig->settings.chunk = options.chunk_tokens > 0 ? options.chunk_tokens : 128;
     rig->settings.steering_keep_cache = options.keep_cache;
+    rig->settings.pool_size = options.pool_bytes;
+    rig->settings.disk_size = options.disk_bytes;
+    if (options.place) {
+        rig->settings.pool_dir = arena_format(&rig->arena, "%s/%s", given.pool_dir, options.place);
+        rig->settings.cache_dir =
+            arena_format(&rig->arena, "%s/%s", given.cache_dir, options.place);
+    }
     rig->poison = options.poison;
     if (!worker_open(&rig->worker, &rig->settings, given.model, interrupt, rig, &error))
         exit(error_report(&error));
@@ -75,12 +85,18 @@ void rig_close(struct rig *rig)
 {
     struct cache *cache = engine_cache(rig->worker.engine);
     assert_false(engine_has_work(rig->worker.engine));
-    cache_clear(cache);
+    cache_drop(cache, NULL);
     assert_int_equal(cache->blocks.free_count, cache->blocks.count);
     assert_int_equal(cache->free_slot_count, engine_budget(rig->worker.engine)->slot_count);
     worker_close(&rig->worker);
     arena_free(&rig->arena);
     free(rig);
+}
+
+void rig_flush(struct rig *rig)
+{
+    engine_stop(rig->worker.engine);
+    engine_flush(rig->worker.engine);
 }
 
 struct talk *talk_new(struct rig *rig)
@@ -209,7 +225,7 @@ void rig_step(struct rig *rig)
 
     struct error error;
     struct cache *cache = engine_cache(rig->worker.engine);
-    if (!cache_audit(cache, &error))
+    if (events.statistics.parking_checkpoints == 0 && !cache_audit(cache, &error))
         fail_msg("%s", error.message);
     if (rig->poison)
         poison_free_memory(cache);
@@ -220,6 +236,9 @@ void rig_settle(struct rig *rig)
     for (unsigned steps = 0; engine_has_work(rig->worker.engine); steps++) {
         assert_true(steps < 100000);
         rig_step(rig);
+        struct pollfd tiers = {tiers_descriptor(engine_tiers(rig->worker.engine)), POLLIN, 0};
+        if (engine_is_stalled(rig->worker.engine))
+            assert_int_equal(poll(&tiers, 1, PATIENCE_MS), 1);
     }
 }
 

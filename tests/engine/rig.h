@@ -40,6 +40,10 @@ struct rig_options {
     uint32_t chunk_tokens;
     bool poison; /* free memory is filled with NaN after every step */
     bool keep_cache;
+    /* Rigs with one `place` share their tiers, which are folders in the command line's. */
+    const char *place;
+    size_t pool_bytes;
+    size_t disk_bytes;
 };
 
 struct rig {
@@ -61,6 +65,8 @@ bool model_is_recurrent(void);
 struct rig *rig_open(struct rig_options options);
 /* Also checks that nothing is left running, and that clearing the tree frees every block. */
 void rig_close(struct rig *rig);
+/* As at SIGTERM, where rig_close alone is as a kill once all is parked. */
+void rig_flush(struct rig *rig);
 
 /* Seeded anew by rig_open. */
 uint32_t random_below(uint32_t limit);

@@ -171,7 +171,7 @@ static void read_all(void)
         struct reader *reader = &run.readers[i];
         for (uint32_t t = 0; t < count; t++)
             reader->tokens[t] = run.tokens.items[reader == run.subject ? t : (t * 7 + i) % count];
-        reader->prefix = (struct prefix){reader->tokens, count, &variant, 1};
+        reader->prefix = (struct prefix){reader->tokens, count, &variant, 1, variant.variant};
         start_reader(reader, 0);
     }
     for (uint32_t step = 0; run.subject->lease.position < count; step++)

@@ -14,6 +14,11 @@ static inline void parse_worker_options(struct settings *settings, int count, ch
     CHECK(count >= first && strcmp(arguments[first - 1], "--") == 0);
     if (!settings_parse(settings, PROGRAM_WORKER, count - first, arguments + first, &error))
         exit(error_report(&error));
+    /* The tiers that users get by default are shared by the whole machine. */
+    if (settings->pool_size == SIZE_AUTOMATIC)
+        settings->pool_size = 0;
+    if (settings->disk_size == SIZE_AUTOMATIC)
+        settings->disk_size = 0;
 }
 
 /* Fills every free block and slot with bits that are NaN as f16 and as f32. */

@@ -13,11 +13,12 @@ enum {
     SEGMENT_ALIGNMENT = 256, /* of each offset, and of the sizes of blocks and slots */
 };
 
+/* Segments' names, layers, sizes and kinds are part of a model's identity on disk. */
 enum segment_kind {
     SEGMENT_PAGED,     /* a token appends `bytes`: token t of a page is at offset + t * bytes */
     SEGMENT_RECURRENT, /* a sequence overwrites `bytes` of its state, and its next token needs them
                         */
-    SEGMENT_RESULT,    /* likewise, but they serve only to draw that token */
+    SEGMENT_RESULT,    /* likewise, but they are f32, and serve only to draw that token */
 };
 
 struct segment {

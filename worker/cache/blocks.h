@@ -1,11 +1,20 @@
 /* The accounts of the cache's equal blocks. Every block is either free or referred to. */
 #pragma once
 
-#include "common/base.h"
+#include <stdatomic.h>
+
+#include "proto/key.h"
 
 struct block_account {
     uint32_t references;
-    uint32_t pins; /* references by running sequences, which eviction cannot take away */
+    uint32_t pins; /* references by running sequences and parks, which eviction cannot take away */
+};
+
+/* The checksum of a whole page, once it has been parked or restored. Whoever has pinned the block
+ * may set it, from any thread. */
+struct seal {
+    struct key checksum;
+    atomic_bool set;
 };
 
 struct blocks {
@@ -15,6 +24,7 @@ struct blocks {
     uint32_t reached_count; /* the blocks from this id on have never been taken */
     uint32_t *free_ids;     /* a stack, so that memory in use stays warm and the rest untouched */
     struct block_account *accounts;
+    struct seal *seals;
 };
 
 /* False when memory ran out. Destroy it either way. */

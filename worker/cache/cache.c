@@ -1,8 +1,11 @@
 #include "worker/cache/cache.h"
 
 #include <math.h>
+#include <sodium.h>
 #include <stdlib.h>
+#include <xxhash.h>
 
+#include "common/clock.h"
 #include "common/log.h"
 #include "worker/cache/evict.h"
 
@@ -23,6 +26,7 @@ bool cache_create(struct cache *cache, struct backend *backend, const struct lay
         .storage = {.block_bytes = block_bytes, .slot_bytes = layout->state_bytes},
         .state_blocks = (uint32_t)divide_up(layout->state_bytes, block_bytes),
         .worth = policy_worth,
+        .arithmetic = XXH3_64bits(backend->arithmetic, strlen(backend->arithmetic)) | 1,
         .tree = {.blocks = &cache->blocks},
         .free_slots = calloc(slot_count, sizeof *cache->free_slots),
     };
@@ -38,19 +42,24 @@ bool cache_create(struct cache *cache, struct backend *backend, const struct lay
     return storage->blocks != NULL;
 }
 
-void cache_clear(struct cache *cache)
+/* Dropping a checkpoint can free the nodes around it, so each search starts again. */
+uint64_t cache_drop(struct cache *cache, const uint64_t *conversation)
 {
-    while (cache->tree.checkpoint_count > 0) {
-        struct node *node = &cache->tree.root;
-        while (!node->checkpoint)
-            node = tree_next(node, true);
-        tree_drop_checkpoint(&cache->tree, node);
+    uint64_t count = 0;
+    for (struct node *node = &cache->tree.root; (node = tree_next(node, true));) {
+        if (node->checkpoint && (!conversation || node->provenance.conversation == *conversation)) {
+            tree_drop_checkpoint(&cache->tree, node);
+            node = &cache->tree.root;
+            count++;
+        }
     }
+    return count;
 }
 
 void cache_destroy(struct cache *cache)
 {
-    cache_clear(cache);
+    cache_drop(cache, NULL);
+    free(cache->tree.news.items);
     blocks_destroy(&cache->blocks);
     free(cache->free_slots);
 }
@@ -133,6 +142,76 @@ uint32_t cache_reusable_tokens(struct cache *cache, const struct prefix *prefix)
     return resume_position(cache, &match, prefix);
 }
 
+static bool is_shared_kind(enum checkpoint_kind kind)
+{
+    return kind == CHECKPOINT_ROOT || kind == CHECKPOINT_FORK;
+}
+
+/* The lease goes on from state of that provenance, at a checkpoint of that kind. */
+static void inherit(const struct cache *cache, struct lease *lease, struct provenance provenance,
+                    enum checkpoint_kind kind, struct cache_report *report)
+{
+    const struct claim *claim = &lease->claim;
+    bool own = lease->position == 0 || provenance.arithmetic == cache->arithmetic;
+    bool returns = kind == CHECKPOINT_TOKEN || is_shared_kind(kind)
+                       ? claim->rounds > 0 && lease->position >= claim->prefix->count / 2
+                       : lease->position > 0;
+    lease->resumed_at = lease->position;
+    lease->provenance =
+        (struct provenance){own ? cache->arithmetic : ARITHMETIC_MIXED, provenance.conversation};
+    if (!returns)
+        randombytes_buf(&lease->provenance.conversation, sizeof(uint64_t));
+    report->reused_tokens = lease->position;
+    report->read_tokens = claim->prefix->count - lease->position;
+    report->checkpoint = lease->position > 0 ? kind : CHECKPOINT_NONE;
+    report->exact = own && cache->backend->exact && claim->prefix->run_count == 1;
+}
+
+static bool hold_base(struct cache *cache, struct lease *lease, struct node *node,
+                      uint32_t position)
+{
+    struct node *held = lease->base;
+    lease->base = tree_hold_at(&cache->tree, node, position);
+    if (held)
+        tree_release(&cache->tree, held);
+    if (!lease->base)
+        return false;
+    lease->position = position;
+    tree_list_pages(lease->base, lease->pages);
+    return true;
+}
+
+/* Equal tokens are not enough: the parcel's state goes with the very bytes that it lists. */
+static bool hold_equal_pages(struct cache *cache, struct lease *lease, const struct match *match)
+{
+    const struct parcel *parcel = lease->claim.parcel;
+    uint32_t limit = MIN(match->shared_tokens / PAGE_TOKENS, parcel->end.pages_before);
+    if (!hold_base(cache, lease, match->deepest, limit * PAGE_TOKENS))
+        return false;
+    uint32_t count = 0;
+    for (; count < limit; count++) {
+        const struct seal *seal = &cache->blocks.seals[lease->pages[count]];
+        if (!seal->set || !key_equals(seal->checksum, parcel->pages[count].checksum))
+            break;
+    }
+    return count == limit || hold_base(cache, lease, lease->base, count * PAGE_TOKENS);
+}
+
+static bool hold_resume_point(struct cache *cache, struct lease *lease, const struct match *match,
+                              struct cache_report *report)
+{
+    uint32_t position = resume_position(cache, match, lease->claim.prefix);
+    const struct checkpoint *checkpoint =
+        position == match->resume->end ? match->resume->checkpoint : NULL;
+    if (!hold_base(cache, lease, position == match->resume->end ? match->resume : match->deepest,
+                   position))
+        return false;
+    report->tier = position > 0 ? TIER_DEVICE : TIER_NONE;
+    inherit(cache, lease, lease->base->provenance, checkpoint ? checkpoint->kind : CHECKPOINT_TOKEN,
+            report);
+    return true;
+}
+
 /* Holds the node to resume at, and shares its full pages. Returns the page that it ends inside. */
 static bool hold_path(struct cache *cache, struct lease *lease, struct cache_report *report,
                       uint32_t *partial_page)
@@ -141,32 +220,19 @@ static bool hold_path(struct cache *cache, struct lease *lease, struct cache_rep
     struct match match = {&cache->tree.root, &cache->tree.root, 0};
     if (!lease->claim.cold)
         match = tree_match(&cache->tree, prefix);
-    uint32_t position = resume_position(cache, &match, prefix);
-    bool at_checkpoint = position == match.resume->end;
     bool tree_goes_on =
         match.shared_tokens < match.deepest->end || !LIST_EMPTY(&match.deepest->children);
     *report = (struct cache_report){
-        .reused_tokens = position,
-        .read_tokens = prefix->count - position,
         .shared_tokens = match.shared_tokens,
         .diverged = match.shared_tokens < prefix->count && tree_goes_on && !lease->claim.cold,
-        .exact = cache->backend->exact && prefix->run_count == 1,
     };
-    if (position > 0) {
-        report->tier = TIER_DEVICE;
-        report->checkpoint = at_checkpoint ? match.resume->checkpoint->kind : CHECKPOINT_TOKEN;
-    }
+    if (!ARRAY_RESERVE(lease->pages, lease->page_capacity, pages_for(prefix->count)) ||
+        !(lease->claim.parcel ? hold_equal_pages(cache, lease, &match)
+                              : hold_resume_point(cache, lease, &match, report)))
+        return false;
 
-    if (!ARRAY_RESERVE(lease->pages, lease->page_capacity, pages_for(prefix->count)))
-        return false;
-    lease->base =
-        tree_hold_at(&cache->tree, at_checkpoint ? match.resume : match.deepest, position);
-    if (!lease->base)
-        return false;
-    lease->position = lease->resumed_at = position;
-    tree_list_pages(lease->base, lease->pages);
-    lease->page_count = position / PAGE_TOKENS;
-    *partial_page = position % PAGE_TOKENS > 0 ? lease->pages[lease->page_count] : 0;
+    lease->page_count = lease->position / PAGE_TOKENS;
+    *partial_page = lease->position % PAGE_TOKENS > 0 ? lease->pages[lease->page_count] : 0;
     blocks_share(&cache->blocks, lease->pages, lease->page_count);
     blocks_pin(&cache->blocks, lease->pages, lease->page_count);
     return true;
@@ -181,6 +247,12 @@ static void touch_path(struct cache *cache, struct lease *lease)
     }
 }
 
+static void count_round(struct lease *lease, enum checkpoint_kind kind, uint32_t earlier_rounds)
+{
+    if (!is_shared_kind(kind) && lease->position >= lease->claim.prefix->count / 2)
+        lease->claim.rounds = MAX(lease->claim.rounds, earlier_rounds + 1);
+}
+
 /* A client has come back for the lease's base. */
 static void count_hit(struct cache *cache, struct lease *lease)
 {
@@ -193,9 +265,8 @@ static void count_hit(struct cache *cache, struct lease *lease)
         return;
     checkpoint->hits++;
     checkpoint->last_request = cache->requests;
-    bool shared = checkpoint->kind == CHECKPOINT_ROOT || checkpoint->kind == CHECKPOINT_FORK;
-    if (!shared && lease->position >= lease->claim.prefix->count / 2)
-        lease->claim.rounds = MAX(lease->claim.rounds, checkpoint->rounds + 1);
+    checkpoint->used_ms = clock_wall_ms();
+    count_round(lease, checkpoint->kind, checkpoint->rounds);
 }
 
 /* The state is restored before pages are found, since finding them may evict its checkpoint. */
@@ -206,7 +277,7 @@ static bool resume(struct cache *cache, struct lease *lease, uint32_t partial_pa
     if (missing + claim->spare_blocks > cache->blocks.count - cache->blocks.pinned_count)
         return false;
 
-    const struct checkpoint *checkpoint = lease->base->checkpoint;
+    const struct checkpoint *checkpoint = claim->parcel ? NULL : lease->base->checkpoint;
     if (checkpoint)
         copy_state(cache, checkpoint, TO_SLOT, lease->slot);
     else
@@ -214,7 +285,7 @@ static bool resume(struct cache *cache, struct lease *lease, uint32_t partial_pa
                                      cache->storage.slot_bytes);
     cache->requests += !claim->background;
     touch_path(cache, lease);
-    if (!claim->background)
+    if (!claim->background && !claim->parcel)
         count_hit(cache, lease);
     else if (checkpoint)
         lease->claim.rounds = MAX(claim->rounds, checkpoint->rounds);
@@ -230,13 +301,60 @@ static bool resume(struct cache *cache, struct lease *lease, uint32_t partial_pa
 bool cache_lease(struct cache *cache, struct lease *lease, const struct claim *claim,
                  struct cache_report *report)
 {
-    *lease = (struct lease){.claim = *claim, .slot = cache_take_slot(cache)};
+    *lease = (struct lease){
+        .claim = *claim, .walk = {claim->prefix->origin}, .slot = cache_take_slot(cache)};
     LIST_INSERT_HEAD(&cache->leases, lease, link);
     uint32_t partial_page;
     if (hold_path(cache, lease, report, &partial_page) && resume(cache, lease, partial_page))
         return true;
     cache_end_lease(cache, lease);
     return false;
+}
+
+static struct checkpoint *save_state(struct cache *cache, struct lease *lease,
+                                     enum checkpoint_kind kind, uint32_t after)
+{
+    struct checkpoint *checkpoint =
+        cache_reserve(cache, lease, (struct placement){lease->position, kind}, after);
+    if (checkpoint)
+        copy_state(cache, checkpoint, FROM_SLOT, lease->slot);
+    return checkpoint;
+}
+
+bool cache_adopt(struct cache *cache, struct lease *lease, uint32_t position,
+                 struct cache_report *report)
+{
+    const struct entry *end = &lease->claim.parcel->end;
+    struct provenance provenance = {end->arithmetic, end->conversation};
+    struct node *base = lease->base;
+    for (uint32_t i = base->end / PAGE_TOKENS; i < end->pages_before; i++) {
+        struct seal *seal = &cache->blocks.seals[lease->pages[i]];
+        seal->checksum = lease->claim.parcel->pages[i].checksum;
+        seal->set = true;
+    }
+    struct node *node =
+        tree_extend(&cache->tree, base, lease->claim.prefix, position, lease->pages, provenance);
+    if (!node)
+        return false;
+    if (node->provenance.arithmetic != provenance.arithmetic)
+        node->provenance.arithmetic = ARITHMETIC_MIXED;
+    lease->base = node;
+    lease->position = position;
+    tree_release(&cache->tree, base);
+    touch_path(cache, lease);
+
+    bool has_state = end->kind == ENTRY_CHECKPOINT && position == entry_position(end);
+    enum checkpoint_kind kind = has_state ? end->checkpoint_kind : CHECKPOINT_TOKEN;
+    inherit(cache, lease, provenance, kind, report);
+    count_round(lease, kind, end->rounds);
+    lease->claim.parcel = NULL;
+    struct checkpoint *checkpoint =
+        has_state && !node->checkpoint ? save_state(cache, lease, kind, 0) : NULL;
+    if (checkpoint) {
+        checkpoint->parked = true;
+        cache_commit(cache, lease, checkpoint);
+    }
+    return true;
 }
 
 bool cache_extend(struct cache *cache, struct lease *lease)
@@ -304,12 +422,25 @@ struct checkpoint *cache_reserve(struct cache *cache, const struct lease *lease,
     return checkpoint;
 }
 
+static void label(struct checkpoint *checkpoint, struct lease *lease)
+{
+    const struct prefix *prefix = lease->claim.prefix;
+    uint32_t position = checkpoint->position;
+    struct key anchor = key_anchor(&lease->walk, prefix->tokens, position);
+    struct key key =
+        key_extend(anchor, prefix->tokens + lease->walk.position, position % PAGE_TOKENS);
+    checkpoint->used_ms = clock_wall_ms();
+    checkpoint->origin = prefix->origin;
+    checkpoint->steering = prefix_steering(prefix, position);
+    checkpoint->place = (struct holding){anchor, key, position, TIER_DEVICE, false};
+}
+
 void cache_commit(struct cache *cache, struct lease *lease, struct checkpoint *checkpoint)
 {
     struct node *base = lease->base;
     CHECK(base->end <= checkpoint->position && checkpoint->position <= lease->position);
-    struct node *node =
-        tree_extend(&cache->tree, base, lease->claim.prefix, checkpoint->position, lease->pages);
+    struct node *node = tree_extend(&cache->tree, base, lease->claim.prefix, checkpoint->position,
+                                    lease->pages, lease->provenance);
     if (!node) {
         cache_discard(cache, checkpoint);
         return;
@@ -319,6 +450,7 @@ void cache_commit(struct cache *cache, struct lease *lease, struct checkpoint *c
     lease->base = node;
     touch_path(cache, lease);
     checkpoint->last_request = node->last_request;
+    label(checkpoint, lease);
     tree_attach(&cache->tree, node, checkpoint);
     tree_release(&cache->tree, base);
 }
@@ -338,12 +470,9 @@ void cache_save(struct cache *cache, struct lease *lease, enum checkpoint_kind k
         if (base->checkpoint || lease->position == lease->resumed_at)
             return;
     }
-    struct placement placement = {lease->position, kind};
-    struct checkpoint *checkpoint = cache_reserve(cache, lease, placement, base->end);
-    if (checkpoint) {
-        copy_state(cache, checkpoint, FROM_SLOT, lease->slot);
+    struct checkpoint *checkpoint = save_state(cache, lease, kind, base->end);
+    if (checkpoint)
         cache_commit(cache, lease, checkpoint);
-    }
 }
 
 void cache_thin(struct cache *cache, struct lease *lease, enum checkpoint_kind kind, uint32_t kept)
@@ -359,13 +488,6 @@ void cache_thin(struct cache *cache, struct lease *lease, enum checkpoint_kind k
         }
         node = parent;
     }
-}
-
-static bool note_matches(const struct note *note, uint64_t key, struct text ending)
-{
-    struct text content = note->content;
-    return note->key == key && content.length >= ending.length &&
-           memcmp(content.bytes + content.length - ending.length, ending.bytes, ending.length) == 0;
 }
 
 struct text cache_find_note(struct cache *cache, uint64_t key, struct text ending)

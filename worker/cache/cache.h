@@ -6,6 +6,7 @@
 #pragma once
 
 #include "worker/backend/backend.h"
+#include "worker/cache/parked/parcel.h"
 #include "worker/cache/policy.h"
 #include "worker/cache/tree.h"
 
@@ -15,6 +16,10 @@ struct cache {
     struct storage storage;
     uint32_t state_blocks; /* in a checkpoint */
     worth_function *worth;
+    uint64_t arithmetic;
+    /* If set, blocks until some that are pinned for parking come back. False if there are none. */
+    bool (*await_parking)(void *context);
+    void *context;
 
     struct blocks blocks;
     struct tree tree;
@@ -35,7 +40,10 @@ struct claim {
     struct note note;
     uint32_t rounds;       /* that the conversation is known to have had */
     uint32_t spare_blocks; /* that must stay within reach of other leases */
-    bool cold;             /* reuses nothing */
+    bool cold;             /* reuses nothing that is on the device */
+    bool precious;         /* its end outranks every other checkpoint */
+    /* If set, it resumes from this: it shares the pages that are equal, and waits for the rest. */
+    const struct parcel *parcel;
     /* No client waits for it. It is then only as fresh as the request that it follows, which was
      * number `after_request`, and its pages must be worth what they displace. */
     bool background;
@@ -47,6 +55,8 @@ struct lease {
     LIST_ENTRY(lease) link;
     struct claim claim;
     struct node *base; /* held: its latest checkpoint, or where it resumed */
+    struct provenance provenance;
+    struct key_walk walk;
     uint32_t resumed_at;
     uint32_t position; /* tokens that its pages and its slot have seen; the engine advances it */
     uint32_t slot;
@@ -61,8 +71,8 @@ size_t cache_block_bytes(const struct layout *layout);
 bool cache_create(struct cache *cache, struct backend *backend, const struct layout *layout,
                   uint32_t block_count, uint32_t slot_count, struct error *error);
 void cache_destroy(struct cache *cache);
-/* Drops every checkpoint. */
-void cache_clear(struct cache *cache);
+/* Drops the checkpoints of one conversation, or of all for NULL. Returns how many. */
+uint64_t cache_drop(struct cache *cache, const uint64_t *conversation);
 
 /* For idle moments. The host backs memory only when it is first written, which takes many times as
  * long as the write, so this writes a few of the blocks that will be taken next. False when enough
@@ -78,6 +88,10 @@ static inline uint64_t claim_last_request(const struct cache *cache, const struc
 
 /* Resumes as deep as it can, with pages for the whole prefix. A slot must be free. */
 bool cache_lease(struct cache *cache, struct lease *lease, const struct claim *claim,
+                 struct cache_report *report);
+/* The claim's parcel has been copied in, and is good up to `position`. False when memory ran out.
+ */
+bool cache_adopt(struct cache *cache, struct lease *lease, uint32_t position,
                  struct cache_report *report);
 /* Gets pages for the whole prefix, after it has grown. */
 bool cache_extend(struct cache *cache, struct lease *lease);
@@ -108,5 +122,6 @@ void cache_thin(struct cache *cache, struct lease *lease, enum checkpoint_kind k
  * next changes. */
 struct text cache_find_note(struct cache *cache, uint64_t key, struct text ending);
 
-/* Recounts every reference, and says whether all accounts agree. No checkpoint may be reserved. */
+/* Recounts every reference, and says whether all accounts agree. No checkpoint may be reserved, and
+ * none on its way to be parked. */
 bool cache_audit(struct cache *cache, struct error *error);

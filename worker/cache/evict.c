@@ -1,6 +1,10 @@
 #include "worker/cache/evict.h"
 
 #include <math.h>
+#include <stdlib.h>
+
+/* What a slower tier has too costs only a restore. */
+enum { PARKED_DISCOUNT = 8 };
 
 static double state_tokens(const struct cache *cache)
 {
@@ -36,7 +40,13 @@ static double weigh(const struct cache *cache, const struct node *node)
     /* With no recurrent layer, the pages are all that a branch inside them needs. */
     if (!leaf && !cache->layout->recurrent)
         standing.saved_tokens = 1;
-    return cache->worth(&standing);
+    return cache->worth(&standing) / (node->checkpoint->parked ? PARKED_DISCOUNT : 1);
+}
+
+/* Nothing else pins a checkpoint's blocks. */
+static bool is_being_parked(const struct cache *cache, const struct checkpoint *checkpoint)
+{
+    return cache->blocks.accounts[checkpoint->blocks[0]].pins > 0;
 }
 
 static struct node *find_victim(struct cache *cache, double limit)
@@ -44,7 +54,9 @@ static struct node *find_victim(struct cache *cache, double limit)
     struct node *victim = NULL;
     for (struct node *node = &cache->tree.root; (node = tree_next(node, true));) {
         visit(node);
-        double worth = node->checkpoint ? weigh(cache, node) : INFINITY;
+        double worth = node->checkpoint && !is_being_parked(cache, node->checkpoint)
+                           ? weigh(cache, node)
+                           : INFINITY;
         if (worth < limit) {
             limit = worth;
             victim = node;
@@ -53,18 +65,47 @@ static struct node *find_victim(struct cache *cache, double limit)
     return victim;
 }
 
+static bool await_parking(struct cache *cache)
+{
+    return cache->await_parking && cache->await_parking(cache->context);
+}
+
 bool evict_for(struct cache *cache, uint32_t count, double limit)
 {
-    if (count > cache->blocks.count - cache->blocks.pinned_count)
-        return false;
+    while (count > cache->blocks.count - cache->blocks.pinned_count) {
+        if (!await_parking(cache))
+            return false;
+    }
     while (cache->blocks.free_count < count) {
         struct node *victim = find_victim(cache, limit);
-        if (!victim)
+        if (victim) {
+            tree_drop_checkpoint(&cache->tree, victim);
+            cache->evictions++;
+        } else if (isfinite(limit) || !await_parking(cache)) {
             return false;
-        tree_drop_checkpoint(&cache->tree, victim);
-        cache->evictions++;
+        }
     }
     return true;
+}
+
+static int compare_ranked(const void *left, const void *right)
+{
+    return COMPARE(((const struct ranked *)right)->worth, ((const struct ranked *)left)->worth);
+}
+
+struct ranked *evict_rank(struct cache *cache)
+{
+    struct ranked *ranking = calloc(cache->tree.checkpoint_count + 1, sizeof *ranking);
+    size_t count = 0;
+    if (!ranking)
+        return NULL;
+    for (struct node *node = &cache->tree.root; (node = tree_next(node, true));) {
+        visit(node);
+        if (node->checkpoint)
+            ranking[count++] = (struct ranked){node, weigh(cache, node)};
+    }
+    qsort(ranking, count, sizeof *ranking, compare_ranked);
+    return ranking;
 }
 
 double evict_weigh_candidate(const struct cache *cache, const struct lease *lease,
@@ -73,6 +114,8 @@ double evict_weigh_candidate(const struct cache *cache, const struct lease *leas
     /* One that may be the lease's last is all that would keep its pages. */
     bool leaf = placement.kind == CHECKPOINT_REPLY || placement.kind == CHECKPOINT_CANCEL ||
                 placement.position == lease->claim.prefix->count;
+    if (leaf && lease->claim.precious)
+        return INFINITY;
     struct standing standing = {
         .kind = placement.kind,
         .position = placement.position,

@@ -8,6 +8,8 @@ enum {
      * must save a few more than that, and one of many must stay a small share of the read. */
     LIKELY_GAP_TOKENS = 8,
     UNLIKELY_GAP_TOKENS = 192,
+    GENERATION_PROMPT_TOKENS = 16, /* at most, in any template that we know */
+    SHORT_TOKENS = 128,
 };
 
 static uint32_t count_before(const struct placements *placements, uint32_t position)
@@ -112,4 +114,67 @@ double policy_worth(const struct standing *standing)
     if (standing->leaf)
         return chance * saved / (standing->state_tokens + saved);
     return chance * chance_inside(standing) * saved / standing->state_tokens;
+}
+
+/* The first, from `start` on, that is no deeper than `position`; or the path's count. */
+static uint32_t find_before(const struct ending *ending, uint32_t start, uint32_t position)
+{
+    while (start < ending->count && ending->path[start].position > position)
+        start++;
+    return start;
+}
+
+/* The tokens that it saves over the nearest parked one before it. */
+static uint32_t gain_of(const struct ending *ending, uint32_t index)
+{
+    uint32_t before = index;
+    while (before < ending->count && !ending->path[before].parked)
+        before++;
+    return ending->path[index].position -
+           (before < ending->count ? ending->path[before].position : 0);
+}
+
+/* The end serves continuing, and tells the tiers that the conversation is in use. The one before
+ * the generation prompt serves both the next turn and this one again. A third is left for
+ * read-ahead, unless most of a long read would be lost to an edit or to another question at its
+ * end. */
+uint32_t policy_park(uint32_t chosen[PARKED_A_TURN], const struct ending *ending)
+{
+    const struct parkable *path = ending->path;
+    uint32_t count = 0;
+    if (ending->count == 0 || (ending->purpose == PURPOSE_READ_AHEAD && !ending->bookmarked &&
+                               gain_of(ending, 0) <= GENERATION_PROMPT_TOKENS))
+        return 0;
+    chosen[count++] = 0;
+    uint32_t turn = find_before(ending, 0, ending->prompt_tokens);
+    if (ending->purpose != PURPOSE_REPLY || turn == ending->count)
+        return count;
+
+    if (turn + 1 < ending->count && path[turn].kind == CHECKPOINT_PROMPT &&
+        path[turn + 1].kind == CHECKPOINT_TURN &&
+        path[turn].position - path[turn + 1].position <= GENERATION_PROMPT_TOKENS)
+        turn++;
+    if (turn > 0 && (ending->bookmarked || !path[turn].parked))
+        chosen[count++] = turn;
+
+    uint32_t tail = ending->prompt_tokens - MIN(ending->prompt_tokens, FIRST_TAIL_TOKENS);
+    uint32_t edit = find_before(ending, turn + 1, MAX(ending->last_message, tail));
+    if (edit < ending->count && gain_of(ending, edit) >= ending->prompt_tokens / 2 &&
+        !path[edit].parked)
+        chosen[count++] = edit;
+    return count;
+}
+
+bool policy_is_one_off(uint32_t position, uint32_t returns)
+{
+    return position < SHORT_TOKENS && returns == 0;
+}
+
+/* Of a busy conversation's older turns, only so many that their states add a quarter to its pages.
+ */
+bool policy_worth_writing(const struct standing *standing, uint32_t newer)
+{
+    uint64_t spacing = 4 * (uint64_t)standing->state_tokens;
+    return standing->leaf || newer < 2 * PARKED_A_TURN || standing->kind == CHECKPOINT_ROOT ||
+           standing->position / spacing != (standing->position - standing->saved_tokens) / spacing;
 }

@@ -1,9 +1,10 @@
-/* Where checkpoints go, and which to give up first. Pure functions, with no model and no tree. */
+/* Where checkpoints go, which are parked, and which to give up first. Pure functions, with no model
+ * and no tree. */
 #pragma once
 
 #include "proto/message.h"
 
-enum { MAX_PLACEMENTS = 256 };
+enum { MAX_PLACEMENTS = 256, PARKED_A_TURN = 3 };
 
 struct placement {
     uint32_t position;
@@ -53,3 +54,27 @@ typedef double worth_function(const struct standing *standing);
 
 /* The chance of use, times the reading that it saves, over its size. */
 double policy_worth(const struct standing *standing);
+
+struct parkable {
+    uint32_t position;
+    enum checkpoint_kind kind;
+    bool parked;
+};
+
+/* A sequence that has ended. */
+struct ending {
+    const struct parkable *path; /* the checkpoints that it passed, the deepest first */
+    uint32_t count;
+    uint32_t prompt_tokens;
+    uint32_t last_message; /* where that starts, or 0 */
+    enum purpose purpose;
+    bool bookmarked; /* then those that are parked already are wanted too */
+};
+
+/* Fills `chosen` with ascending indices into the path, and returns how many. */
+uint32_t policy_park(uint32_t chosen[PARKED_A_TURN], const struct ending *ending);
+
+/* Too short to be worth a write to disk, and it has never come back. */
+bool policy_is_one_off(uint32_t position, uint32_t returns);
+/* Whether a checkpoint that is not one goes to disk, when its conversation has `newer` ones. */
+bool policy_worth_writing(const struct standing *standing, uint32_t newer);

@@ -15,10 +15,10 @@ uint32_t prefix_run_end(const struct prefix *prefix, uint32_t run)
 }
 
 uint32_t prefix_agreement(const struct prefix *prefix, uint32_t start, const uint32_t *tokens,
-                          uint32_t count, const struct variant *variant)
+                          uint32_t count, struct key variant)
 {
     uint32_t run = prefix_run_at(prefix, start);
-    if (!variant_equals(&prefix->runs[run].variant, variant))
+    if (!key_equals(prefix->runs[run].variant, variant))
         return 0;
     uint32_t limit = MIN(count, prefix_run_end(prefix, run) - start);
     uint32_t agreed = 0;
@@ -32,6 +32,14 @@ uint32_t prefix_common_tokens(const struct prefix *a, const struct prefix *b)
     uint32_t common = 0;
     for (uint32_t run = 0; run < b->run_count && b->runs[run].start == common; run++)
         common += prefix_agreement(a, common, b->tokens + common, prefix_run_end(b, run) - common,
-                                   &b->runs[run].variant);
+                                   b->runs[run].variant);
     return common;
+}
+
+struct key prefix_steering(const struct prefix *prefix, uint32_t end)
+{
+    struct key digest = prefix->runs[0].variant;
+    for (uint32_t run = 1; run < prefix->run_count && prefix->runs[run].start < end; run++)
+        digest = key_mix(digest, &prefix->runs[run], sizeof prefix->runs[run]);
+    return digest;
 }

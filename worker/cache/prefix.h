@@ -1,19 +1,12 @@
 /* A sequence as the cache identifies it: its tokens, and what else decided how each was read. */
 #pragma once
 
-#include <string.h>
-
-#include "common/base.h"
-
-/* A cryptographic digest of the tenant's salt and the steering. */
-struct variant {
-    uint8_t digest[16];
-};
+#include "proto/key.h"
 
 /* Lasts until the next run starts. Neighbours differ. */
 struct variant_run {
     uint32_t start;
-    struct variant variant;
+    struct key variant; /* a digest of the origin and the steering */
 };
 
 struct prefix {
@@ -21,12 +14,8 @@ struct prefix {
     uint32_t count;
     const struct variant_run *runs; /* the first starts at 0 */
     uint32_t run_count;
+    struct key origin;
 };
-
-static inline bool variant_equals(const struct variant *a, const struct variant *b)
-{
-    return memcmp(a, b, sizeof *a) == 0;
-}
 
 /* The run that holds the token at `position`. */
 uint32_t prefix_run_at(const struct prefix *prefix, uint32_t position);
@@ -35,5 +24,8 @@ uint32_t prefix_run_end(const struct prefix *prefix, uint32_t run);
 
 /* How far the prefix, from `start` on, agrees with `count` tokens that were read as `variant`. */
 uint32_t prefix_agreement(const struct prefix *prefix, uint32_t start, const uint32_t *tokens,
-                          uint32_t count, const struct variant *variant);
+                          uint32_t count, struct key variant);
 uint32_t prefix_common_tokens(const struct prefix *a, const struct prefix *b);
+
+/* A digest of how the tokens before `end` are read. It is stored on disk. */
+struct key prefix_steering(const struct prefix *prefix, uint32_t end);

@@ -18,7 +18,7 @@ struct match tree_match(struct tree *tree, const struct prefix *prefix)
     struct match match = {&tree->root, &tree->root, 0};
     for (struct node *node = tree_next(&tree->root, true); node;) {
         uint32_t reached = node->start + prefix_agreement(prefix, node->start, node->tokens,
-                                                          node->end - node->start, &node->variant);
+                                                          node->end - node->start, node->variant);
         if (reached > match.shared_tokens) {
             match.deepest = node;
             match.shared_tokens = reached;
@@ -42,6 +42,30 @@ void tree_list_pages(const struct node *node, uint32_t *pages)
     }
 }
 
+static bool starts_run(const struct node *node)
+{
+    return node->start == 0 || !key_equals(node->variant, node->parent->variant);
+}
+
+bool tree_spell(const struct node *node, struct prefix *prefix, struct arena *arena)
+{
+    uint32_t run_count = 0;
+    for (const struct node *at = node; at->parent; at = at->parent)
+        run_count += starts_run(at);
+    uint32_t *tokens = arena_alloc(arena, node->end, sizeof *tokens);
+    struct variant_run *runs = arena_alloc(arena, run_count, sizeof *runs);
+    *prefix =
+        (struct prefix){.tokens = tokens, .count = node->end, .runs = runs, .run_count = run_count};
+    if (!tokens || !runs)
+        return false;
+    for (; node->parent; node = node->parent) {
+        memcpy(tokens + node->start, node->tokens, (node->end - node->start) * sizeof *tokens);
+        if (starts_run(node))
+            runs[--run_count] = (struct variant_run){node->start, node->variant};
+    }
+    return true;
+}
+
 static void set_parent(struct node *node, struct node *parent)
 {
     if (node->parent)
@@ -61,10 +85,11 @@ static void free_node(struct tree *tree, struct node *node)
 
 /* A child of `parent` that ends at `end`. `tokens` and `pages` start where it does. */
 static struct node *add_node(struct tree *tree, struct node *parent, uint32_t end,
-                             const struct variant *variant, const uint32_t *tokens,
-                             const uint32_t *pages)
+                             struct key variant, struct provenance provenance,
+                             const uint32_t *tokens, const uint32_t *pages)
 {
-    struct node shape = {.start = parent->end, .end = end, .variant = *variant};
+    struct node shape = {
+        .start = parent->end, .end = end, .variant = variant, .provenance = provenance};
     size_t token_bytes = (end - shape.start) * sizeof *tokens;
     size_t page_bytes = node_page_count(&shape) * sizeof *pages;
     struct node *node = malloc(sizeof *node);
@@ -87,8 +112,8 @@ static struct node *add_node(struct tree *tree, struct node *parent, uint32_t en
 /* Gives the node's first tokens to a new parent. */
 static struct node *split(struct tree *tree, struct node *node, uint32_t position)
 {
-    struct node *head =
-        add_node(tree, node->parent, position, &node->variant, node->tokens, node->pages);
+    struct node *head = add_node(tree, node->parent, position, node->variant, node->provenance,
+                                 node->tokens, node->pages);
     if (!head)
         return NULL;
     head->last_request = node->last_request;
@@ -154,7 +179,7 @@ static void tidy(struct tree *tree, struct node *node)
         struct node *parent = node->parent;
         struct node *child = LIST_FIRST(&node->children);
         if (child) {
-            if (!LIST_NEXT(child, siblings) && variant_equals(&child->variant, &node->variant))
+            if (!LIST_NEXT(child, siblings) && key_equals(child->variant, node->variant))
                 merge_into_child(tree, node);
             return;
         }
@@ -165,14 +190,14 @@ static void tidy(struct tree *tree, struct node *node)
 }
 
 struct node *tree_extend(struct tree *tree, struct node *base, const struct prefix *prefix,
-                         uint32_t position, const uint32_t *pages)
+                         uint32_t position, const uint32_t *pages, struct provenance provenance)
 {
     struct node *node = base;
     while (node->end < position) {
         uint32_t run = prefix_run_at(prefix, node->end);
         struct node *child = add_node(tree, node, MIN(position, prefix_run_end(prefix, run)),
-                                      &prefix->runs[run].variant, prefix->tokens + node->end,
-                                      pages + node->end / PAGE_TOKENS);
+                                      prefix->runs[run].variant, provenance,
+                                      prefix->tokens + node->end, pages + node->end / PAGE_TOKENS);
         if (!child) {
             tidy(tree, node);
             return NULL;
@@ -198,6 +223,7 @@ void tree_attach(struct tree *tree, struct node *node, struct checkpoint *checkp
     }
     node->checkpoint = checkpoint;
     tree->checkpoint_count++;
+    holdings_add(&tree->news, checkpoint->place);
 }
 
 void tree_release(struct tree *tree, struct node *node)
@@ -209,6 +235,8 @@ void tree_release(struct tree *tree, struct node *node)
 
 void tree_drop_checkpoint(struct tree *tree, struct node *node)
 {
+    node->checkpoint->place.gone = true;
+    holdings_add(&tree->news, node->checkpoint->place);
     checkpoint_free(node->checkpoint, tree->blocks);
     node->checkpoint = NULL;
     tree->checkpoint_count--;

@@ -14,12 +14,27 @@
 #include "proto/message.h"
 #include "worker/backend/layout.h"
 #include "worker/cache/blocks.h"
+#include "worker/cache/holdings.h"
 #include "worker/cache/prefix.h"
 
 /* Bytes that the engine wants back when a conversation returns. */
 struct note {
     uint64_t key; /* 0 if there is no note */
     struct text content;
+};
+
+static inline bool note_matches(const struct note *note, uint64_t key, struct text ending)
+{
+    struct text content = note->content;
+    return note->key == key && content.length >= ending.length &&
+           memcmp(content.bytes + content.length - ending.length, ending.bytes, ending.length) == 0;
+}
+
+enum { ARITHMETIC_MIXED = 0 };
+
+struct provenance {
+    uint64_t arithmetic;   /* a hash of the name of the one that made all the state so far */
+    uint64_t conversation; /* random, and handed on from turn to turn */
 };
 
 /* A sequence's state after its first `position` tokens. One allocation, with its note. */
@@ -29,6 +44,11 @@ struct checkpoint {
     uint32_t rounds; /* how many times its conversation had come back */
     uint32_t hits;
     uint64_t last_request; /* the cache's count of them when it was made or last resumed from */
+    uint64_t used_ms;      /* the time of day then */
+    struct key origin;
+    struct key steering; /* prefix_steering */
+    struct holding place;
+    bool parked; /* it has been handed to a slower tier, or came from one */
     struct note note;
     uint32_t block_count;
     uint32_t blocks[];
@@ -41,7 +61,8 @@ struct node {
 
     uint32_t start; /* the parent's end */
     uint32_t end;
-    struct variant variant;
+    struct key variant;
+    struct provenance provenance;
     uint32_t *tokens; /* [end - start] */
     uint32_t *pages;  /* from the page of the first token to that of the last */
 
@@ -61,6 +82,7 @@ struct tree {
     struct blocks *blocks;
     uint64_t checkpoint_count;
     uint64_t wasted_ahead_tokens;
+    struct holdings news;
 };
 
 struct match {
@@ -87,12 +109,14 @@ struct node *tree_next(const struct node *node, bool descend);
 struct match tree_match(struct tree *tree, const struct prefix *prefix);
 /* Fills the [pages_for(node->end)] pages of the node's path. */
 void tree_list_pages(const struct node *node, uint32_t *pages);
+/* The prefix that leads to the node, but for its origin. False when memory ran out. */
+bool tree_spell(const struct node *node, struct prefix *prefix, struct arena *arena);
 
 /* Each returns a node that ends at `position`, held for the caller, or NULL if memory ran out. */
 struct node *tree_hold_at(struct tree *tree, struct node *node, uint32_t position);
 /* Goes on from `base` along the prefix, whose page table is `pages`. */
 struct node *tree_extend(struct tree *tree, struct node *base, const struct prefix *prefix,
-                         uint32_t position, const uint32_t *pages);
+                         uint32_t position, const uint32_t *pages, struct provenance provenance);
 
 /* The node takes the checkpoint, unless it has one. */
 void tree_attach(struct tree *tree, struct node *node, struct checkpoint *checkpoint);

@@ -1,8 +1,24 @@
+#include <poll.h>
 #include <stdlib.h>
 
+#include "common/heartbeat.h"
+#include "worker/cache/survey.h"
 #include "worker/engine/state.h"
 
 enum { MAX_BACKGROUND_REQUESTS = 64 };
+
+static bool await_parking(void *tiers)
+{
+    return tiers_await(tiers);
+}
+
+static bool open_tiers(struct engine *engine, struct error *error)
+{
+    engine->tiers = tiers_create(engine->parts.settings, &engine->cache, error);
+    engine->cache.await_parking = await_parking;
+    engine->cache.context = engine->tiers;
+    return engine->tiers != NULL;
+}
 
 static bool set_up(struct engine *engine, struct error *error)
 {
@@ -19,7 +35,7 @@ static bool set_up(struct engine *engine, struct error *error)
     struct backend_limits limits =
         batcher_limits(budget, &model->layout, engine->parts.vectors->count);
     size_t parallel = budget->parallel;
-    engine->events = arena_alloc(arena, parallel * MAX_EVENTS_A_SEQUENCE, sizeof *engine->events);
+    engine->events = arena_alloc(arena, parallel * MAX_EVENTS_A_PLACE, sizeof *engine->events);
     engine->draws = arena_alloc(arena, parallel, sizeof *engine->draws);
     engine->results = arena_alloc(arena, parallel, sizeof *engine->results);
     if (!engine->events || !engine->draws || !engine->results ||
@@ -30,7 +46,8 @@ static bool set_up(struct engine *engine, struct error *error)
            model_prepare(model, limits, error) &&
            budget_plan_cache(budget, model, settings, error) &&
            cache_create(&engine->cache, model->backend, &model->layout, budget->block_count,
-                        budget->slot_count, error);
+                        budget->slot_count, error) &&
+           open_tiers(engine, error);
 }
 
 struct engine *engine_create(const struct engine_parts *parts, struct error *error)
@@ -42,6 +59,7 @@ struct engine *engine_create(const struct engine_parts *parts, struct error *err
     }
     engine->parts = *parts;
     TAILQ_INIT(&engine->running.list);
+    TAILQ_INIT(&engine->restoring.list);
     TAILQ_INIT(&engine->waiting.list);
     TAILQ_INIT(&engine->background.list);
     if (set_up(engine, error))
@@ -60,13 +78,19 @@ void engine_destroy(struct engine *engine)
 {
     if (!engine)
         return;
-    FOR_QUEUE (sequence, &engine->running)
-        schedule_retire(engine, sequence, CHECKPOINT_NONE);
+    tiers_destroy(engine->tiers);
+    TAILQ_CONCAT(&engine->running.list, &engine->restoring.list, link);
+    FOR_QUEUE (sequence, &engine->running) {
+        cache_end_lease(&engine->cache, &sequence->lease);
+        drop(&engine->running, sequence);
+    }
     FOR_QUEUE (sequence, &engine->waiting)
         drop(&engine->waiting, sequence);
     FOR_QUEUE (sequence, &engine->background)
         drop(&engine->background, sequence);
     cache_destroy(&engine->cache);
+    free(engine->news.items);
+    arena_free(&engine->step_arena);
     arena_free(&engine->arena);
     free(engine);
 }
@@ -79,6 +103,11 @@ const struct budget *engine_budget(const struct engine *engine)
 struct cache *engine_cache(struct engine *engine)
 {
     return &engine->cache;
+}
+
+struct tiers *engine_tiers(struct engine *engine)
+{
+    return engine->tiers;
 }
 
 /* Work that was meant to prepare for a request is of no use once that has come. */
@@ -100,10 +129,11 @@ bool engine_submit(struct engine *engine, const struct request *request, struct 
     struct sequence_rules rules = {
         .card = engine->parts.card,
         .lexicon = &engine->lexicon,
-        .vectors = engine->parts.vectors,
-        .history = engine->parts.settings->steering_keep_cache ? &engine->cache : NULL,
+        .steering = {engine->parts.identity, engine->parts.vectors,
+                     engine->parts.settings->steering_keep_cache ? &engine->cache : NULL,
+                     engine->tiers},
         .context_tokens = engine->budget.context_tokens,
-        .skip_cache = engine->budget.keeps_nothing,
+        .skip_cache = engine->budget.keeps_nothing && !tiers_keep_any(engine->tiers),
     };
     struct sequence *sequence = sequence_create(request, &rules, error);
     if (!sequence)
@@ -112,11 +142,20 @@ bool engine_submit(struct engine *engine, const struct request *request, struct 
     if (sequence->purpose != PURPOSE_REPLY) {
         if (engine->background.count >= MAX_BACKGROUND_REQUESTS)
             drop(&engine->background, TAILQ_FIRST(&engine->background.list));
-        sequence->cancelled = sequence->skip_cache;
+        sequence->cancelled = sequence->skip_cache || engine->budget.keeps_nothing;
         sequence->after_request = engine->cache.requests;
         queue_append(&engine->background, sequence);
         return true;
     }
+    /* At once, so that what others park meanwhile cannot push its conversation out. */
+    if (!sequence->skip_cache)
+        tiers_update_lead(engine->tiers, &sequence->lead, &sequence->prefix);
+    if (sequence->bookmark.bytes &&
+        !tiers_check_bookmark(engine->tiers, &sequence->lead, sequence->prefix.count, error)) {
+        sequence_destroy(sequence);
+        return false;
+    }
+    sequence->epoch = engine->epoch;
     if (!sequence->skip_cache) {
         cancel_overtaken(&engine->running, sequence, &request->lineage);
         cancel_overtaken(&engine->background, sequence, &request->lineage);
@@ -129,8 +168,7 @@ bool engine_submit(struct engine *engine, const struct request *request, struct 
 static void cancel_in(struct queue *queue, const uint64_t *id)
 {
     FOR_QUEUE (sequence, queue) {
-        if (sequence->purpose == PURPOSE_REPLY && !sequence->finished &&
-            (!id || sequence->id == *id))
+        if (sequence->purpose == PURPOSE_REPLY && !sequence->reason && (!id || sequence->id == *id))
             sequence->cancelled = true;
     }
 }
@@ -138,29 +176,92 @@ static void cancel_in(struct queue *queue, const uint64_t *id)
 void engine_cancel(struct engine *engine, uint64_t id)
 {
     cancel_in(&engine->running, &id);
+    cancel_in(&engine->restoring, &id);
     cancel_in(&engine->waiting, &id);
 }
 
 void engine_cancel_all(struct engine *engine)
 {
     cancel_in(&engine->running, NULL);
+    cancel_in(&engine->restoring, NULL);
     cancel_in(&engine->waiting, NULL);
+    engine->epoch++;
 }
 
 bool engine_has_work(const struct engine *engine)
 {
-    return engine->running.count + engine->waiting.count + engine->background.count > 0;
+    return engine->running.count + engine->restoring.count + engine->waiting.count +
+               engine->background.count + tiers_parking_count(engine->tiers) >
+           0;
+}
+
+bool engine_is_stalled(const struct engine *engine)
+{
+    return engine->stalled;
+}
+
+static struct events gather(struct engine *engine, bool afresh)
+{
+    engine->news.count = 0;
+    if (afresh)
+        survey_restart_news(&engine->cache);
+    holdings_move(&engine->news, &engine->cache.tree.news);
+    tiers_take_news(engine->tiers, &engine->news, afresh);
+    return (struct events){
+        .count = afresh ? 0 : engine->event_count,
+        .items = engine->events,
+        .statistics = engine_statistics(engine),
+        .holding_count = (uint32_t)engine->news.count,
+        .holdings = engine->news.items,
+    };
 }
 
 struct events engine_step(struct engine *engine)
 {
     engine->event_count = 0;
+    arena_free(&engine->step_arena);
+    tiers_acknowledge(engine->tiers);
+    parking_collect(engine);
     schedule_update(engine);
-    if (engine->running.count > 0)
+    if (engine->running.count > 0) {
         step_run(engine);
-    return (struct events){.count = engine->event_count,
-                           .items = engine->events,
-                           .statistics = engine_statistics(engine)};
+        heartbeat();
+    }
+    return gather(engine, false);
+}
+
+struct events engine_introduce(struct engine *engine)
+{
+    return gather(engine, true);
+}
+
+void engine_stop(struct engine *engine)
+{
+    tiers_start_stopping(engine->tiers);
+    engine_cancel_all(engine);
+    FOR_QUEUE (sequence, &engine->running)
+        sequence->cancelled |= sequence->purpose != PURPOSE_REPLY;
+    FOR_QUEUE (sequence, &engine->background)
+        sequence->cancelled = true;
+    while (engine_has_work(engine)) {
+        engine_step(engine);
+        if (engine->stalled)
+            poll(&(struct pollfd){tiers_descriptor(engine->tiers), POLLIN, 0}, 1, -1);
+    }
+}
+
+static uint64_t count_unread(const struct engine *engine)
+{
+    uint64_t tokens = 0;
+    FOR_QUEUE (sequence, &engine->running) {
+        if (sequence->purpose == PURPOSE_REPLY && sequence->lease.position < sequence->read_end)
+            tokens += sequence->read_end - sequence->lease.position;
+    }
+    FOR_QUEUE (sequence, &engine->restoring)
+        tokens += sequence->prefix.count - sequence->lead.position;
+    FOR_QUEUE (sequence, &engine->waiting)
+        tokens += sequence->prefix.count - sequence->lead.position;
+    return tokens;
 }
 
 struct statistics engine_statistics(const struct engine *engine)
@@ -169,7 +270,8 @@ struct statistics engine_statistics(const struct engine *engine)
     const struct sequence *first = TAILQ_FIRST(&engine->running.list);
     uint32_t in_background = first && first->purpose != PURPOSE_REPLY;
     struct statistics statistics = engine->totals;
-    statistics.running_requests = engine->running.count - in_background;
+    statistics.running_requests = engine->running.count + engine->restoring.count - in_background;
+    statistics.unread_tokens = count_unread(engine);
     statistics.waiting_requests = engine->waiting.count;
     statistics.background_requests = engine->background.count + in_background;
     statistics.checkpoints = cache->tree.checkpoint_count;
@@ -179,5 +281,6 @@ struct statistics engine_statistics(const struct engine *engine)
     statistics.read_ahead_used_tokens = cache->used_ahead_tokens;
     statistics.read_ahead_wasted_tokens = cache->tree.wasted_ahead_tokens;
     statistics.evictions = cache->evictions;
+    tiers_add_statistics(engine->tiers, &statistics);
     return statistics;
 }

@@ -1,12 +1,12 @@
-/* Runs requests to their end, many in each step. One thread. It deals in token ids, and does no
- * I/O.
+/* Runs requests to their end, many in each step. One thread. It deals in token ids, and leaves I/O
+ * to the tiers' threads.
  *
  * A step feeds one token of every reply, and a chunk of the prompts that are being read. When
  * memory runs short, requests wait or are put back, and none fails that would fit alone. Background
  * requests run only while there is no other, and give way between layers. */
 #pragma once
 
-#include "worker/cache/cache.h"
+#include "worker/cache/parked/tiers.h"
 #include "worker/engine/budget.h"
 #include "worker/model/control_vectors.h"
 
@@ -18,6 +18,7 @@ typedef void poll_function(void *context);
 /* Everything is borrowed for the engine's life. */
 struct engine_parts {
     struct model *model;
+    struct key identity;
     const struct model_card *card;
     const struct control_vectors *vectors;
     const struct settings *settings;
@@ -31,6 +32,7 @@ void engine_destroy(struct engine *engine);
 
 const struct budget *engine_budget(const struct engine *engine);
 struct cache *engine_cache(struct engine *engine);
+struct tiers *engine_tiers(struct engine *engine);
 
 /* These only take note, so the poll function may call them. A refused request yields no events. */
 bool engine_submit(struct engine *engine, const struct request *request, struct error *error);
@@ -39,6 +41,15 @@ void engine_cancel(struct engine *engine, uint64_t id);
 void engine_cancel_all(struct engine *engine);
 
 bool engine_has_work(const struct engine *engine);
+/* The last step found that all its work waits for the tiers' descriptor. */
+bool engine_is_stalled(const struct engine *engine);
 /* Blocks for one forward pass. The events are valid until the next step. */
 struct events engine_step(struct engine *engine);
+/* With no items, and all that is held. They are valid until the next step too. */
+struct events engine_introduce(struct engine *engine);
 struct statistics engine_statistics(const struct engine *engine);
+
+/* Ends every request, and blocks until what they leave is parked. --flush-limit starts here. */
+void engine_stop(struct engine *engine);
+/* Then this blocks until all that is worth keeping is on disk. */
+void engine_flush(struct engine *engine);

@@ -5,12 +5,17 @@
 
 /* Waiting for another sequence costs a step and a checkpoint. */
 enum { MIN_FOLLOWED_TOKENS = 16 };
+/* Each restore that fails has found a damaged entry, and the next goes round it. */
+enum { MAX_FAILED_RESTORES = 8 };
 
-static void stop_running(struct engine *engine, struct sequence *sequence,
-                         enum checkpoint_kind kind)
+static void save(struct engine *engine, struct sequence *sequence, enum checkpoint_kind kind)
 {
     if (kind != CHECKPOINT_NONE && !sequence->skip_cache)
         cache_save(&engine->cache, &sequence->lease, kind);
+}
+
+static void stop_running(struct engine *engine, struct sequence *sequence)
+{
     cache_end_lease(&engine->cache, &sequence->lease);
     queue_remove(&engine->running, sequence);
     FOR_QUEUE (follower, &engine->waiting) {
@@ -21,7 +26,9 @@ static void stop_running(struct engine *engine, struct sequence *sequence,
 
 void schedule_retire(struct engine *engine, struct sequence *sequence, enum checkpoint_kind kind)
 {
-    stop_running(engine, sequence, kind);
+    save(engine, sequence, kind);
+    parking_offer(engine, sequence);
+    stop_running(engine, sequence);
     sequence_destroy(sequence);
 }
 
@@ -36,15 +43,15 @@ void schedule_fail(struct engine *engine, struct sequence *sequence, const char 
 /* It will resume from whatever checkpoint of it is left by then. */
 static void put_back(struct engine *engine, struct sequence *sequence)
 {
-    if (sequence->finished) {
+    if (sequence->reason) {
         schedule_retire(engine, sequence, CHECKPOINT_REPLY);
         return;
     }
     bool foreground = sequence->purpose == PURPOSE_REPLY;
     struct queue *queue = foreground ? &engine->waiting : &engine->background;
-    stop_running(engine, sequence, CHECKPOINT_CANCEL);
-    TAILQ_INSERT_HEAD(&queue->list, sequence, link);
-    queue->count++;
+    save(engine, sequence, CHECKPOINT_CANCEL);
+    stop_running(engine, sequence);
+    queue_prepend(queue, sequence);
     engine->totals.preemptions += foreground;
 }
 
@@ -68,7 +75,7 @@ static void extend_running(struct engine *engine)
         }
         struct sequence *youngest = TAILQ_LAST(&engine->running.list, sequence_list);
         /* Alone, it lacks only the pages that it once copied, which its path still holds. */
-        sequence->cold |= engine->running.count == 1;
+        sequence->cold |= engine->running.count + engine->restoring.count == 1;
         if (youngest == sequence)
             sequence = NULL;
         put_back(engine, youngest);
@@ -83,6 +90,12 @@ static bool follow(struct engine *engine, struct sequence *sequence)
     sequence->leader = NULL;
     if (sequence->skip_cache || sequence->cold)
         return false;
+    FOR_QUEUE (other, &engine->restoring) {
+        uint32_t common = prefix_common_tokens(&sequence->prefix, &other->prefix);
+        if (MIN(common, other->lead.position) >=
+            cache_reusable_tokens(&engine->cache, &sequence->prefix) + MIN_FOLLOWED_TOKENS)
+            return true;
+    }
 
     struct sequence *leader = NULL;
     uint32_t position = 0;
@@ -96,7 +109,9 @@ static bool follow(struct engine *engine, struct sequence *sequence)
         }
     }
     uint32_t least_gain = position == sequence->prefix.count ? 1 : MIN_FOLLOWED_TOKENS;
-    if (!leader || position < cache_reusable_tokens(&engine->cache, &sequence->prefix) + least_gain)
+    if (!leader || position < MAX(cache_reusable_tokens(&engine->cache, &sequence->prefix),
+                                  sequence->lead.position) +
+                                  least_gain)
         return false;
 
     placements_insert(&leader->placements, (struct placement){position, CHECKPOINT_FORK});
@@ -139,6 +154,8 @@ static void report_start(struct engine *engine, struct sequence *sequence,
     sequence->started = true;
     engine_emit(engine, sequence, EVENT_STARTED)->cache = *report;
     engine->totals.reused_tokens += report->reused_tokens;
+    engine->totals.pool_reused_tokens += report->tier == TIER_POOL ? report->reused_tokens : 0;
+    engine->totals.disk_reused_tokens += report->tier == TIER_DISK ? report->reused_tokens : 0;
     if (sequence->steering.changed)
         log_info("the steering changed in a conversation, and %u cached tokens survived",
                  report->reused_tokens);
@@ -152,49 +169,131 @@ static uint32_t rounds_in_prompt(const struct sequence *sequence)
                                                  : 0;
 }
 
-static bool try_lease(struct engine *engine, struct sequence *sequence, struct cache_report *report)
+static bool is_worth_restoring(struct engine *engine, const struct sequence *sequence)
 {
+    const struct lead *lead = &sequence->lead;
+    return lead->tier != TIER_NONE && sequence->failed_restores < MAX_FAILED_RESTORES &&
+           (sequence->cold ||
+            lead->position > cache_reusable_tokens(&engine->cache, &sequence->prefix));
+}
+
+static bool try_lease(struct engine *engine, struct sequence *sequence)
+{
+    uint32_t others = engine->running.count + engine->restoring.count;
     struct claim claim = {
         .prefix = &sequence->prefix,
         .note = sequence->steering.note,
         .rounds = rounds_in_prompt(sequence),
         /* Without a page for each to grow into, it would be put back at once. */
-        .spare_blocks = engine->running.count > 0 ? engine->running.count + 1 : 0,
+        .spare_blocks = others > 0 ? others + 1 : 0,
         .cold = sequence->cold || sequence->skip_cache,
+        .precious = sequence->bookmark.bytes != NULL,
         .background = sequence->purpose != PURPOSE_REPLY,
         .after_request = sequence->after_request,
         .read_ahead = sequence->purpose == PURPOSE_READ_AHEAD,
     };
-    return cache_lease(&engine->cache, &sequence->lease, &claim, report);
+    /* Blocks that are being parked come back soon, and it would miss them for its checkpoints. */
+    if (tiers_parking_count(engine->tiers) > 0)
+        claim.spare_blocks += PARKED_A_TURN * engine->cache.state_blocks;
+    if (!claim.background && !sequence->skip_cache) {
+        tiers_update_lead(engine->tiers, &sequence->lead, &sequence->prefix);
+        if (is_worth_restoring(engine, sequence))
+            claim.parcel = &sequence->lead.parcel;
+    }
+    return cache_lease(&engine->cache, &sequence->lease, &claim, &sequence->report);
+}
+
+static void start_running(struct engine *engine, struct sequence *sequence)
+{
+    struct cache_report *report = &sequence->report;
+    if (sequence->lead.shared_tokens > report->shared_tokens) {
+        report->shared_tokens = sequence->lead.shared_tokens;
+        report->diverged = sequence->lead.diverged;
+    }
+    lead_drop(&sequence->lead);
+    queue_append(&engine->running, sequence);
+    sequence->read_end = sequence->prefix.count;
+    place_checkpoints(engine, sequence, report);
+    report_start(engine, sequence, report);
+}
+
+static bool is_transferring(const struct engine *engine)
+{
+    return engine->restoring.count > 0 || tiers_parking_count(engine->tiers) > 0;
 }
 
 /* False if it must wait for memory. Otherwise it has left its queue. */
 static bool admit(struct engine *engine, struct queue *queue, struct sequence *sequence)
 {
-    struct cache_report report;
-    bool leased = try_lease(engine, sequence, &report);
-    if (!leased && engine->running.count > 0)
+    bool may_wait = engine->running.count > 0 || is_transferring(engine);
+    bool leased = try_lease(engine, sequence);
+    if (!leased && may_wait)
         return false;
     if (!leased && sequence->purpose == PURPOSE_REPLY) {
         sequence->cold = true;
-        leased = try_lease(engine, sequence, &report);
+        leased = try_lease(engine, sequence);
     }
 
     queue_remove(queue, sequence);
     if (!leased) {
         schedule_fail(engine, sequence, "out of memory");
         sequence_destroy(sequence);
-        return false;
+    } else if (sequence->lease.claim.parcel) {
+        queue_append(&engine->restoring, sequence);
+        tiers_restore(engine->tiers, &sequence->restore, &sequence->lead, &sequence->lease);
+    } else {
+        start_running(engine, sequence);
     }
-    queue_append(&engine->running, sequence);
-    sequence->read_end = sequence->prefix.count;
-    place_checkpoints(engine, sequence, &report);
-    report_start(engine, sequence, &report);
-    return true;
+    return leased;
+}
+
+static void end_restore(struct engine *engine, struct sequence *sequence)
+{
+    const struct lead *lead = &sequence->lead;
+    queue_remove(&engine->restoring, sequence);
+    if (sequence->restore.state == RESTORE_FAILED ||
+        !cache_adopt(&engine->cache, &sequence->lease, lead->position, &sequence->report)) {
+        cache_end_lease(&engine->cache, &sequence->lease);
+        lead_drop(&sequence->lead);
+        sequence->failed_restores++;
+        queue_prepend(&engine->waiting, sequence);
+        return;
+    }
+    sequence->report.tier = lead->tier;
+    sequence->started |= sequence->cancelled; /* nobody is there to be told */
+    engine->totals.pool_restores += lead->tier == TIER_POOL;
+    engine->totals.disk_restores += lead->tier == TIER_DISK;
+    start_running(engine, sequence);
+}
+
+/* With no cache of its own, the device keeps a conversation only until it is parked. */
+static bool clear_device(struct engine *engine)
+{
+    if (!engine->budget.keeps_nothing || engine->running.count + engine->restoring.count > 0)
+        return true;
+    cache_drop(&engine->cache, NULL);
+    return !is_transferring(engine);
+}
+
+static void admit_waiting(struct engine *engine)
+{
+    FOR_QUEUE (sequence, &engine->waiting) {
+        if (engine->running.count + engine->restoring.count == engine->budget.parallel)
+            break;
+        if (!follow(engine, sequence) && !admit(engine, &engine->waiting, sequence))
+            break;
+    }
+    if (engine->running.count + engine->restoring.count + engine->waiting.count == 0 &&
+        engine->background.count > 0)
+        admit(engine, &engine->background, TAILQ_FIRST(&engine->background.list));
 }
 
 void schedule_update(struct engine *engine)
 {
+    FOR_QUEUE (sequence, &engine->restoring) {
+        if (sequence->restore.state != RESTORE_RUNNING)
+            end_restore(engine, sequence);
+    }
     drop_cancelled(&engine->waiting);
     drop_cancelled(&engine->background);
     FOR_QUEUE (sequence, &engine->running) {
@@ -204,13 +303,7 @@ void schedule_update(struct engine *engine)
             put_back(engine, sequence);
     }
     extend_running(engine);
-
-    FOR_QUEUE (sequence, &engine->waiting) {
-        if (engine->running.count == engine->budget.parallel)
-            break;
-        if (!follow(engine, sequence) && !admit(engine, &engine->waiting, sequence))
-            break;
-    }
-    if (engine->running.count + engine->waiting.count == 0 && engine->background.count > 0)
-        admit(engine, &engine->background, TAILQ_FIRST(&engine->background.list));
+    if (clear_device(engine))
+        admit_waiting(engine);
+    engine->stalled = engine->running.count == 0 && is_transferring(engine);
 }

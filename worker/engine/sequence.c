@@ -45,6 +45,10 @@ static bool check_request(const struct request *request, const struct sequence_r
     if (count > rules->context_tokens)
         return error_input(error, "the maximum context length is %u tokens, and there are %llu",
                            rules->context_tokens, (unsigned long long)count);
+    if (request->bookmark.bytes && (request->bookmark.length == 0 || request->skip_cache ||
+                                    request->bookmark.length > MAX_BOOKMARK_BYTES))
+        return error_input(error, "a bookmark needs the cache, and a name of 1 to %d bytes",
+                           MAX_BOOKMARK_BYTES);
     for (uint32_t i = 0; i < request->boundary_count; i++) {
         const struct boundary *boundary = &request->boundaries[i];
         if (boundary->kind != CHECKPOINT_ROOT && boundary->kind != CHECKPOINT_TURN)
@@ -66,6 +70,8 @@ static bool fill(struct sequence *sequence, const struct request *request,
     sequence->purpose = request->purpose;
     sequence->ignore_eos = request->ignore_eos;
     sequence->skip_cache = request->skip_cache || rules->skip_cache;
+    sequence->report_progress = request->report_progress;
+    sequence->bookmark = request->bookmark;
     sequence->conversation = request->lineage.digest;
     sequence->prompt_count = request->prompt_count;
     sequence->max_count = request->prompt_count + max_tokens;
@@ -73,13 +79,15 @@ static bool fill(struct sequence *sequence, const struct request *request,
     sequence->boundaries =
         arena_copy(arena, request->boundaries, request->boundary_count * sizeof(struct boundary));
     sequence->tokens = arena_alloc(arena, sequence->max_count, sizeof *sequence->tokens);
-    if (!sequence->boundaries || !sequence->tokens)
+    if (!sequence->boundaries || !sequence->tokens || !arena_keep(arena, &sequence->bookmark))
         return error_no_memory(error);
     if (foreground &&
         !sampler_create(&sequence->sampler, request, max_tokens, rules->lexicon, error))
         return false;
-    if (!steering_plan(&sequence->steering, request, rules->vectors,
-                       sequence->skip_cache ? NULL : rules->history, arena, error))
+    struct steering_rules steering = rules->steering;
+    if (sequence->skip_cache)
+        steering.cache = NULL;
+    if (!steering_plan(&sequence->steering, request, &steering, arena, error))
         return false;
 
     memcpy(sequence->tokens, request->prompt, request->prompt_count * sizeof *request->prompt);
@@ -90,6 +98,7 @@ static bool fill(struct sequence *sequence, const struct request *request,
         .count = request->prompt_count + request->reply_count,
         .runs = sequence->steering.runs,
         .run_count = sequence->steering.count,
+        .origin = sequence->steering.origin,
     };
     return true;
 }
@@ -110,6 +119,7 @@ void sequence_destroy(struct sequence *sequence)
 {
     if (!sequence)
         return;
+    lead_drop(&sequence->lead);
     sampler_destroy(&sequence->sampler);
     arena_free(&sequence->arena);
     free(sequence);

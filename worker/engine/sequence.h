@@ -7,9 +7,12 @@
 struct sequence {
     TAILQ_ENTRY(sequence) link;
     uint64_t id;
+    uint64_t epoch; /* the engine's, when it came */
     enum purpose purpose;
     bool ignore_eos;
     bool skip_cache;
+    bool report_progress;
+    struct text bookmark;
     uint64_t conversation;  /* the digest of its lineage */
     uint64_t after_request; /* see struct claim */
 
@@ -22,16 +25,23 @@ struct sequence {
     struct steering_plan steering;
     struct sampler sampler;
 
-    bool started;  /* the gateway has been told so */
-    bool finished; /* likewise; it may still run, to feed its last token */
+    bool started;    /* the gateway has been told so */
+    uint32_t reason; /* why it finished, or 0; it may still run, to feed its last token */
     bool cancelled;
-    bool cold; /* what it would reuse takes room that it needs */
+    bool cold; /* what it would reuse on the device takes room that it needs */
 
     /* While it waits: another sequence is about to checkpoint tokens that it needs. */
     const struct sequence *leader;
     uint32_t leader_position;
 
-    /* While it runs. */
+    struct lead lead;
+
+    /* While it is restored. */
+    struct restore restore;
+    struct cache_report report;
+    uint32_t failed_restores;
+
+    /* From then on. */
     struct lease lease;
     uint32_t read_end; /* where its prefill ends */
     struct placements placements;
@@ -42,8 +52,7 @@ struct sequence {
 struct sequence_rules {
     const struct model_card *card;
     const struct lexicon *lexicon;
-    const struct control_vectors *vectors;
-    struct cache *history; /* see steering_plan */
+    struct steering_rules steering;
     uint32_t context_tokens;
     bool skip_cache; /* whatever the request says */
 };

@@ -1,6 +1,6 @@
-/* The engine's insides, shared by its three files: engine.c takes requests, schedule.c decides
- * which run, and step.c runs them. A sequence is in exactly one queue, and has a lease only in
- * `running`. */
+/* The engine's insides, shared by its files: engine.c takes requests, schedule.c decides which run,
+ * step.c runs them, and parking.c sees to what they leave. A sequence is in exactly one queue, and
+ * has a lease only in `running` and `restoring`. */
 #pragma once
 
 #include "worker/engine/batcher.h"
@@ -17,23 +17,31 @@ struct engine {
     struct engine_parts parts;
     struct budget budget;
     struct cache cache;
+    struct tiers *tiers;
     struct batcher batcher;
     struct lexicon lexicon;
 
-    struct queue running; /* foreground sequences, or else one background sequence */
+    struct queue running;   /* foreground sequences, or else one background sequence */
+    struct queue restoring; /* each keeps a place among those */
     struct queue waiting;
     struct queue background;
+    bool stalled;   /* nothing can run until a restore or a park ends */
+    uint64_t epoch; /* counts the gateways, whose ids may repeat */
+    uint8_t parked_this_turn[256];
 
     struct request_event *events; /* of this step */
     uint32_t event_count;
+    struct arena step_arena;
+    struct holdings news;
     struct draw *draws;    /* [parallel] */
     struct drawn *results; /* [parallel] */
     struct statistics totals;
     struct arena arena;
 };
 
-/* A sequence's STARTED, TOKEN and FINISHED. */
-enum { MAX_EVENTS_A_SEQUENCE = 3 };
+/* For each place in the batch: a bookmark's late FINISHED, the last event of a sequence that leaves
+ * it, and STARTED, PROGRESS, TOKEN and FINISHED of the one that takes it. */
+enum { MAX_EVENTS_A_PLACE = 6 };
 
 /* Safe against removing `item` in the body. */
 #define FOR_QUEUE(item, queue)                                                                     \
@@ -43,6 +51,12 @@ enum { MAX_EVENTS_A_SEQUENCE = 3 };
 static inline void queue_append(struct queue *queue, struct sequence *sequence)
 {
     TAILQ_INSERT_TAIL(&queue->list, sequence, link);
+    queue->count++;
+}
+
+static inline void queue_prepend(struct queue *queue, struct sequence *sequence)
+{
+    TAILQ_INSERT_HEAD(&queue->list, sequence, link);
     queue->count++;
 }
 
@@ -68,3 +82,7 @@ void schedule_fail(struct engine *engine, struct sequence *sequence, const char 
 
 /* Some sequence must be running. */
 void step_run(struct engine *engine);
+
+/* The sequence is about to lose its lease. */
+void parking_offer(struct engine *engine, const struct sequence *sequence);
+void parking_collect(struct engine *engine);

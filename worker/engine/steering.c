@@ -1,13 +1,12 @@
 #include "worker/engine/steering.h"
 
 #include <math.h>
-#include <sodium.h>
 
 static bool resolve_scales(float *scales, const struct request *request,
                            const struct control_vectors *vectors, struct error *error)
 {
     for (uint32_t v = 0; v < vectors->count; v++)
-        scales[v] = vectors->defaults[v].scale + 0.0F; /* -0 must hash as 0 does */
+        scales[v] = vectors->defaults[v].scale + 0.0F; /* -0 must compare as 0 does, in a note */
     for (uint32_t i = 0; i < request->steering_count; i++) {
         const struct steering_scale *wanted = &request->steering[i];
         uint32_t v = 0;
@@ -21,65 +20,73 @@ static bool resolve_scales(float *scales, const struct request *request,
     return true;
 }
 
-/* Of the tenant's salt and something of a fixed size. */
-static struct variant salted_digest(struct text salt, const void *bytes, size_t length)
+/* A vector at scale 0 changes no bit, so it is as good as one that is not loaded. */
+static struct key variant_of(struct key origin, const struct control_vectors *vectors,
+                             const float *scales)
 {
-    struct variant variant;
-    crypto_generichash_state state;
-    crypto_generichash_init(&state, NULL, 0, sizeof variant.digest);
-    crypto_generichash_update(&state, bytes, length);
-    if (salt.length > 0)
-        crypto_generichash_update(&state, (const uint8_t *)salt.bytes, salt.length);
-    crypto_generichash_final(&state, variant.digest, sizeof variant.digest);
-    return variant;
+    for (uint32_t v = 0; v < vectors->count; v++) {
+        if (scales[v] != 0)
+            origin = key_mix(key_mix(origin, &vectors->digests[v], sizeof vectors->digests[v]),
+                             &scales[v], sizeof scales[v]);
+    }
+    return origin;
 }
 
-static uint64_t note_key(const struct request *request, uint64_t conversation)
+/* A note lists scales, which mean something only with the same vectors. */
+static uint64_t note_key(struct key origin, const struct control_vectors *vectors,
+                         uint64_t conversation)
 {
-    struct variant digest = salted_digest(request->salt, &conversation, sizeof conversation);
-    uint64_t key;
-    memcpy(&key, digest.digest, sizeof key);
-    return key | 1;
+    struct key key = key_mix(origin, vectors->digests, vectors->count * sizeof *vectors->digests);
+    return key_hash(key_mix(key, &conversation, sizeof conversation)) | 1;
+}
+
+static struct text find_note(const struct steering_rules *rules, uint64_t key, struct text ending,
+                             struct arena *arena)
+{
+    struct text note = cache_find_note(rules->cache, key, ending);
+    return note.bytes ? note : tiers_find_note(rules->tiers, key, ending, arena);
 }
 
 /* Conversations that differ only in their replies have one key, such as one question asked under
  * two steerings. The one that is steered as the request asks is taken to be its own. */
-static struct text find_phases(struct cache *history, uint64_t key,
-                               const struct steering_phase *current)
+static struct text find_phases(const struct steering_rules *rules, uint64_t key,
+                               const struct steering_phase *current, struct arena *arena)
 {
     struct text scales = {(const char *)current->scales, sizeof current->scales};
-    struct text phases = cache_find_note(history, key, scales);
-    return phases.bytes ? phases : cache_find_note(history, key, text_of(""));
+    struct text phases = find_note(rules, key, scales, arena);
+    return phases.bytes ? phases : find_note(rules, key, text_of(""), arena);
 }
 
 /* The phases of the conversation that the request continues, or absent. */
-static struct text recall(struct cache *history, const struct request *request,
-                          const struct steering_phase *current)
+static struct text recall(const struct steering_rules *rules, struct key origin,
+                          const struct lineage *lineage, const struct steering_phase *current,
+                          struct arena *arena)
 {
-    const struct lineage *lineage = &request->lineage;
-    if (!history || lineage->previous_digest == 0)
+    if (!rules->cache || lineage->previous_digest == 0)
         return (struct text){0};
-    struct text phases = find_phases(history, note_key(request, lineage->previous_digest), current);
+    struct text phases = find_phases(
+        rules, note_key(origin, rules->vectors, lineage->previous_digest), current, arena);
     /* An earlier try at this very turn knows them too. */
     return phases.bytes ? phases
-                        : find_phases(history, note_key(request, lineage->digest), current);
+                        : find_phases(rules, note_key(origin, rules->vectors, lineage->digest),
+                                      current, arena);
 }
 
 /* A phase replaces those that start no earlier, and is none if it changes nothing. */
 static void add_phase(struct steering_plan *plan, const struct request *request,
-                      const struct steering_phase *phase)
+                      const struct control_vectors *vectors, const struct steering_phase *phase)
 {
     const struct lineage *lineage = &request->lineage;
     struct variant_run run = {
         .start = phase->first_message < lineage->message_count
                      ? MIN(lineage->message_starts[phase->first_message], request->prompt_count)
                      : request->prompt_count,
-        .variant = salted_digest(request->salt, phase->scales, sizeof phase->scales),
+        .variant = variant_of(plan->origin, vectors, phase->scales),
     };
     while (plan->count > 0 && plan->runs[plan->count - 1].start >= run.start)
         plan->count--;
     plan->changed =
-        plan->count > 0 && !variant_equals(&plan->runs[plan->count - 1].variant, &run.variant);
+        plan->count > 0 && !key_equals(plan->runs[plan->count - 1].variant, run.variant);
     if (plan->count == 0)
         run.start = 0;
     else if (!plan->changed)
@@ -89,17 +96,19 @@ static void add_phase(struct steering_plan *plan, const struct request *request,
 }
 
 bool steering_plan(struct steering_plan *plan, const struct request *request,
-                   const struct control_vectors *vectors, struct cache *history,
-                   struct arena *arena, struct error *error)
+                   const struct steering_rules *rules, struct arena *arena, struct error *error)
 {
+    const struct control_vectors *vectors = rules->vectors;
+    struct key origin = key_origin(rules->identity, request->salt);
     struct steering_phase current = {.first_message = request->lineage.first_new_message};
     if (!resolve_scales(current.scales, request, vectors, error))
         return false;
 
-    struct text recalled = recall(history, request, &current);
+    struct text recalled = recall(rules, origin, &request->lineage, &current, arena);
     const struct steering_phase *earlier = (const void *)recalled.bytes;
     size_t earlier_count = recalled.length / sizeof *earlier;
     *plan = (struct steering_plan){
+        .origin = origin,
         .phases = arena_alloc(arena, earlier_count + 1, sizeof *plan->phases),
         .runs = arena_alloc(arena, earlier_count + 1, sizeof *plan->runs),
     };
@@ -107,12 +116,12 @@ bool steering_plan(struct steering_plan *plan, const struct request *request,
         return error_no_memory(error);
 
     for (size_t i = 0; i < earlier_count; i++)
-        add_phase(plan, request, &earlier[i]);
-    add_phase(plan, request, &current);
+        add_phase(plan, request, vectors, &earlier[i]);
+    add_phase(plan, request, vectors, &current);
     plan->phases[0].first_message = 0;
-    if (history && request->lineage.digest != 0)
+    if (rules->cache && request->lineage.digest != 0)
         plan->note =
-            (struct note){note_key(request, request->lineage.digest),
+            (struct note){note_key(origin, vectors, request->lineage.digest),
                           {(const char *)plan->phases, plan->count * sizeof *plan->phases}};
     return true;
 }

@@ -5,7 +5,7 @@
  * messages are planned as they were read before, which its checkpoints' notes remember. */
 #pragma once
 
-#include "worker/cache/cache.h"
+#include "worker/cache/parked/tiers.h"
 #include "worker/model/control_vectors.h"
 
 /* The steering from one message on. Messages, unlike positions, survive a template's rewriting. */
@@ -15,6 +15,7 @@ struct steering_phase {
 };
 
 struct steering_plan {
+    struct key origin;
     uint32_t count;
     struct steering_phase *phases; /* [count] */
     struct variant_run *runs;      /* [count] */
@@ -22,8 +23,14 @@ struct steering_plan {
     bool changed;                  /* this request starts a new phase */
 };
 
-/* `history` is the cache to look for the conversation in, or NULL to read all under one steering.
- * The plan lives in `arena`. */
+struct steering_rules {
+    struct key identity;
+    const struct control_vectors *vectors;
+    /* Where to look for the conversation; or NULL, to read all under one steering. */
+    struct cache *cache;
+    struct tiers *tiers;
+};
+
+/* The plan lives in `arena`. */
 bool steering_plan(struct steering_plan *plan, const struct request *request,
-                   const struct control_vectors *vectors, struct cache *history,
-                   struct arena *arena, struct error *error);
+                   const struct steering_rules *rules, struct arena *arena, struct error *error);

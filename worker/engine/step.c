@@ -62,8 +62,11 @@ static void count_reads(struct engine *engine)
         const struct sequence *sequence = engine->batcher.span_sequences[i];
         if (sequence->purpose == PURPOSE_READ_AHEAD)
             engine->totals.read_ahead_tokens += span->row_count;
-        else if (sequence->purpose == PURPOSE_REPLY && span->start_token < sequence->read_end)
-            engine->totals.read_tokens += span->row_count;
+        if (sequence->purpose != PURPOSE_REPLY || span->start_token >= sequence->read_end)
+            continue;
+        engine->totals.read_tokens += span->row_count;
+        if (sequence->report_progress && sequence->read_end == sequence->prompt_count)
+            engine_emit(engine, sequence, EVENT_PROGRESS)->position = sequence->lease.position;
     }
 }
 
@@ -99,7 +102,7 @@ static void checkpoint_reply(struct engine *engine, struct sequence *sequence)
     }
 
     sequence->placements.count = 0;
-    if (sequence->finished) {
+    if (sequence->reason) {
         placements_insert(&sequence->placements, (struct placement){count, CHECKPOINT_REPLY});
     } else if ((count - sequence->prompt_count) % ROLLING_PERIOD_TOKENS == 0) {
         cache_thin(cache, &sequence->lease, CHECKPOINT_ROLLING, ROLLING_KEPT - 1);
@@ -107,11 +110,14 @@ static void checkpoint_reply(struct engine *engine, struct sequence *sequence)
     }
 }
 
+/* With a bookmark, the gateway is told once that has been parked. */
 static void finish(struct engine *engine, struct sequence *sequence, enum finish_reason reason)
 {
-    if (!sequence->finished && sequence->purpose == PURPOSE_REPLY)
+    if (sequence->reason)
+        return;
+    sequence->reason = reason;
+    if (sequence->purpose == PURPOSE_REPLY && !sequence->bookmark.bytes)
         engine_emit(engine, sequence, EVENT_FINISHED)->reason = reason;
-    sequence->finished = true;
 }
 
 static void accept_token(struct engine *engine, struct sequence *sequence,
@@ -182,7 +188,7 @@ static void retire_complete(struct engine *engine)
 {
     FOR_QUEUE (sequence, &engine->running) {
         bool fed = sequence->lease.position == sequence->max_count;
-        if (fed || (sequence->finished && sequence->skip_cache)) {
+        if (fed || (sequence->reason && sequence->skip_cache)) {
             finish(engine, sequence, FINISH_LENGTH);
             schedule_retire(engine, sequence, CHECKPOINT_NONE);
         }

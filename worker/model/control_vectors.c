@@ -76,11 +76,13 @@ static bool read_direction(float *direction, const struct tensor *tensor, const 
     return true;
 }
 
-static bool read_file(struct directions *directions, uint32_t vector, const struct model *model,
-                      const struct model_files *files, struct error *error)
+static bool read_file(struct directions *directions, uint32_t vector, struct key *digest,
+                      const struct model *model, const struct model_files *files,
+                      struct error *error)
 {
     static const char prefix[] = "direction.";
     bool steers = false;
+    *digest = key_mix((struct key){0}, &model->steer_by_projection, sizeof(bool));
     for (size_t i = 0; i < files->tensor_count; i++) {
         const struct tensor *tensor = &files->tensors[i];
         unsigned long layer;
@@ -96,6 +98,8 @@ static bool read_file(struct directions *directions, uint32_t vector, const stru
         if (!read_direction(directions->values + row * model->width, tensor, model, error))
             return false;
         directions->used[layer] = steers = true;
+        *digest = key_mix(key_mix(*digest, &(uint64_t){layer}, sizeof(uint64_t)),
+                          directions->values + row * model->width, model->width * sizeof(float));
     }
     return steers || error_input(error, "it has no direction for layers %u-%u",
                                  directions->first_layer, directions->last_layer);
@@ -117,8 +121,9 @@ static bool add_vector(struct control_vectors *vectors, struct directions *direc
     if (!path)
         return error_no_memory(error);
     struct model_files files;
+    uint32_t index = vectors->count++;
     bool added = model_files_open(&files, path, error) &&
-                 (read_file(directions, vectors->count++, model, &files, error) ||
+                 (read_file(directions, index, &vectors->digests[index], model, &files, error) ||
                   error_context(error, "%s", path));
     model_files_close(&files);
     free(path);

@@ -10,6 +10,7 @@ enum { MAX_CONTROL_VECTORS = 8 };
 struct control_vectors {
     uint32_t count;
     struct steering_scale defaults[MAX_CONTROL_VECTORS]; /* in the order of a batch's scales */
+    struct key digests[MAX_CONTROL_VECTORS];             /* of what each does at scale 1 */
 };
 
 /* Gives the model's layers the directions that the settings name. The names borrow from them. */

@@ -1,4 +1,5 @@
 /* The forward pass, for every family and every backend. */
+#include "common/heartbeat.h"
 #include "common/log.h"
 #include "worker/model/model.h"
 
@@ -168,6 +169,7 @@ static void run_pass(void *context, const struct batch *batch)
             if (pass->abandoned)
                 return;
             run_layer(pass, &model->layers[i]);
+            heartbeat();
         }
     }
     run_head(pass);

@@ -1,0 +1,14 @@
+/* Threads for work in the background. */
+#pragma once
+
+#include <pthread.h>
+
+#include "common/error.h"
+
+/* `name` has at most 15 bytes, and shows in ps and debuggers. */
+bool thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *context,
+                  struct error *error);
+/* As pthread_cond_wait, for at most `ms`. */
+void thread_wait(pthread_cond_t *condition, pthread_mutex_t *mutex, uint32_t ms);
+/* From now on the calling thread gets about a tenth of a core that another wants too. */
+void thread_give_way(void);

@@ -1,0 +1,286 @@
+#include "worker/cache/parked/deposit.h"
+
+#include <math.h>
+#include <unistd.h>
+
+#include "common/log.h"
+
+/* Bounds both a writer's turn at the lock, and the pages that a branch keeps but does not need. */
+enum { MAX_ENTRY_BYTES = 64 * MIB, MAX_ENTRY_PAGES = 1024 };
+
+/* Making room */
+
+/* The checkpoint of least worth below `limit` that nobody holds. It comes seized. */
+static const struct resident *seize_victim(struct writer *writer, double limit)
+{
+    for (;;) {
+        struct resident *victim = NULL;
+        double least = limit;
+        for (size_t i = 0; i < writer->census.checkpoint_count; i++) {
+            struct resident *resident = &writer->census.residents[i];
+            double worth = resident->needed ? INFINITY : policy_worth(&resident->standing);
+            if (worth < limit && worth <= least) {
+                least = worth;
+                victim = resident;
+            }
+        }
+        if (!victim || ledger_seize(writer->fd, victim->item.id))
+            return victim;
+        victim->needed = true;
+    }
+}
+
+static bool make_room(struct writer *writer, uint64_t bytes, const struct resident *known,
+                      uint8_t *scratch, struct error *error)
+{
+    struct store *store = writer->store;
+    while (store->catalog.used_bytes + bytes > store->capacity_bytes) {
+        const struct resident *victim =
+            seize_victim(writer, known ? census_weigh_newcomer(&writer->census, known) : INFINITY);
+        if (!victim)
+            return error_input(error, "the %s is full of what must stay", store_name(store));
+        if (store->below && census_is_worth_writing(victim))
+            deposit_pass_down(store, victim, scratch);
+        bool removed = writer_remove(writer, victim, error);
+        ledger_release(writer->fd, victim->item.id);
+        if (!removed || !writer_sweep(writer, error))
+            return false;
+    }
+    return true;
+}
+
+/* Adding entries */
+
+static bool add_entry(struct writer *writer, const struct deposit *deposit,
+                      const struct entry *entry, const struct payload *payload, struct error *error)
+{
+    struct buffer head = {0};
+    entry_encode(entry, &head);
+    struct shelf_item item = {
+        .id = entry_id(entry),
+        .bytes = head.length + entry_payload_bytes(entry),
+        .used_ms = deposit->parcel->used_ms,
+    };
+    bool added = (!head.failed || error_no_memory(error)) &&
+                 make_room(writer, round_up(item.bytes, writer->store->shelf->unit_bytes),
+                           deposit->known, deposit->scratch, error) &&
+                 writer_add(writer, item, buffer_text(&head), payload, error);
+    buffer_free(&head);
+    return added;
+}
+
+static bool has_entry(struct store *store, struct key id)
+{
+    pthread_mutex_lock(&store->mutex);
+    bool has = catalog_entry(&store->catalog, id) != NULL;
+    pthread_mutex_unlock(&store->mutex);
+    return has;
+}
+
+struct progress {
+    struct store *store;
+    const struct deposit *deposit;
+    int hold_fd; /* keeps what has been found or written, between turns at the lock */
+    uint32_t next_page;
+    bool started;
+    bool done;
+};
+
+static void skip_present_pages(struct progress *progress)
+{
+    struct store *store = progress->store;
+    const struct parcel *parcel = progress->deposit->parcel;
+    const struct listed_page *last = NULL;
+    pthread_mutex_lock(&store->mutex);
+    for (const struct listed_page *page;
+         progress->next_page < parcel->end.pages_before &&
+         (page = catalog_page(&store->catalog, parcel->page_ids[progress->next_page]));
+         progress->next_page++)
+        last = page;
+    struct key id = last ? last->owner->item.id : (struct key){0};
+    pthread_mutex_unlock(&store->mutex);
+    if (last)
+        ledger_hold(progress->hold_fd, id);
+}
+
+/* Nothing is evicted or written for a parcel that would not fit in the end. */
+static bool check_fit(const struct writer *writer, const struct progress *progress,
+                      struct error *error)
+{
+    const struct store *store = writer->store;
+    const struct entry *end = &progress->deposit->parcel->end;
+    uint64_t page_bytes = PAGE_TOKENS * end->token_bytes + sizeof(struct page_record);
+    uint64_t present = progress->next_page * page_bytes;
+    uint64_t missing =
+        (end->pages_before - progress->next_page) * page_bytes + entry_payload_bytes(end);
+    uint64_t needed = missing + MAX(present, writer->census.bookmarked_bytes);
+    if (needed > store->capacity_bytes)
+        return error_input(error,
+                           "with the bookmarks it takes %zu KiB, and the %s has room for %zu",
+                           divide_up(needed, KIB), store_name(store), store->capacity_bytes / KIB);
+    return writer_may_write(writer, missing, error);
+}
+
+static bool add_pages(struct writer *writer, struct progress *progress, struct error *error)
+{
+    const struct deposit *deposit = progress->deposit;
+    const struct entry *end = &deposit->parcel->end;
+    uint64_t fitting = MAX_ENTRY_BYTES / MAX(PAGE_TOKENS * end->token_bytes, 1);
+    uint32_t first = progress->next_page;
+    struct entry entry = {
+        .kind = ENTRY_PAGES,
+        .conversation = end->conversation,
+        .created_ms = end->created_ms,
+        .arithmetic = end->arithmetic,
+        .token_bytes = end->token_bytes,
+        .pages_before = first,
+        .page_count =
+            (uint32_t)MIN(end->pages_before - first, MIN(MAX(fitting, 1), MAX_ENTRY_PAGES)),
+        .pages = deposit->parcel->pages + first,
+    };
+    struct payload payload = {&deposit->source, deposit->parcel, first, first + entry.page_count};
+    if (!add_entry(writer, deposit, &entry, &payload, error))
+        return false;
+    skip_present_pages(progress);
+    return progress->next_page > first || error_system(error, "what was written is not there");
+}
+
+/* Bookmarks */
+
+static bool is_namesake(struct store *store, const struct resident *resident,
+                        const struct bookmark *bookmark)
+{
+    pthread_mutex_lock(&store->mutex);
+    const struct listed *listed = catalog_item(&store->catalog, &resident->item);
+    bool same = listed && listed->entry.kind == ENTRY_BOOKMARK &&
+                text_equals(listed->entry.name, bookmark->name) &&
+                key_equals(listed->entry.origin, bookmark->origin);
+    pthread_mutex_unlock(&store->mutex);
+    return same;
+}
+
+/* The new one is on disk before the old ones go. */
+static bool add_bookmark(struct writer *writer, const struct deposit *deposit, struct key target,
+                         struct error *error)
+{
+    const struct bookmark *bookmark = deposit->bookmark;
+    const struct census *census = &writer->census;
+    struct entry entry = {
+        .kind = ENTRY_BOOKMARK,
+        .conversation = deposit->parcel->end.conversation,
+        .created_ms = deposit->parcel->used_ms,
+        .name = bookmark->name,
+        .origin = bookmark->origin,
+        .target = target,
+    };
+    struct key id = entry_id(&entry);
+    bool wanted = bookmark->replaces;
+    for (size_t i = census->checkpoint_count; !wanted && i < census->count; i++)
+        wanted = census->residents[i].conversation == entry.conversation &&
+                 is_namesake(writer->store, &census->residents[i], bookmark);
+    if (wanted && !has_entry(writer->store, id) && !add_entry(writer, deposit, &entry, NULL, error))
+        return false;
+
+    for (size_t i = census->checkpoint_count; bookmark->replaces && i < census->count; i++) {
+        const struct resident *old = &census->residents[i];
+        if (!key_equals(old->item.id, id) && is_namesake(writer->store, old, bookmark) &&
+            !writer_remove(writer, old, error))
+            return false;
+    }
+    return writer_sweep(writer, error);
+}
+
+/* Parcels */
+
+static bool take_turn(struct writer *writer, struct progress *progress, struct error *error)
+{
+    const struct deposit *deposit = progress->deposit;
+    const struct parcel *parcel = deposit->parcel;
+    struct key id = entry_id(&parcel->end);
+    if (has_entry(writer->store, id)) {
+        store_touch(writer->store, id, parcel->used_ms);
+    } else {
+        skip_present_pages(progress);
+        if (!progress->started && !check_fit(writer, progress, error))
+            return false;
+        progress->started = true;
+        if (progress->next_page < parcel->end.pages_before)
+            return add_pages(writer, progress, error);
+        struct payload payload = {&deposit->source, parcel, parcel->end.pages_before,
+                                  parcel_unit_count(parcel)};
+        if (!add_entry(writer, deposit, &parcel->end, &payload, error))
+            return false;
+    }
+    progress->done = true;
+    ledger_hold(progress->hold_fd, id);
+    return !deposit->bookmark || add_bookmark(writer, deposit, id, error);
+}
+
+static void note_trouble(struct store *store, const struct error *error)
+{
+    pthread_mutex_lock(&store->mutex);
+    if (error && strcmp(error->message, store->trouble.message) != 0)
+        log_warning("conversations are not being kept in %s: %s", store->shelf->path,
+                    error->message);
+    store->trouble = error ? *error : (struct error){0};
+    pthread_mutex_unlock(&store->mutex);
+}
+
+bool deposit_put(struct store *store, const struct deposit *deposit, struct error *error)
+{
+    struct progress progress = {
+        .store = store,
+        .deposit = deposit,
+        .hold_fd = store->shelf->table->open_ledger(store->shelf, true, error),
+    };
+    bool put = progress.hold_fd >= 0;
+    while (put && !progress.done) {
+        struct writer writer;
+        put = writer_begin(&writer, store, error);
+        if (put) {
+            put = take_turn(&writer, &progress, error);
+            writer_end(&writer);
+        }
+    }
+    if (progress.hold_fd >= 0)
+        close(progress.hold_fd);
+
+    if (put || error->kind != ERROR_INPUT || progress.hold_fd < 0 || store->capacity_bytes == 0)
+        note_trouble(store, put ? NULL : error);
+    else
+        log_debug("a checkpoint stays out of the %s: %s", store_name(store), error->message);
+    return put;
+}
+
+void deposit_pass_down(struct store *store, const struct resident *resident, uint8_t *scratch)
+{
+    struct parcel parcel;
+    struct error error;
+    struct store_reader reader = {store, scratch};
+    struct deposit deposit = {&parcel, {store_pour, &reader}, scratch, resident, NULL};
+    if (store_make_parcel(store, resident->item.id, &parcel))
+        deposit_put(store->below, &deposit, &error);
+    arena_free(&parcel.arena);
+}
+
+void deposit_tidy(struct store *store, uint8_t *scratch)
+{
+    struct census census;
+    bool untidy = false;
+    if (!store_census(store, &census))
+        return;
+    for (size_t i = 0; i < census.count; i++)
+        untidy |= census_is_junk(&census.residents[i], store->shelf->max_age_ms);
+    pthread_mutex_lock(&store->mutex);
+    untidy |= store->catalog.used_bytes > MAX(store->capacity_bytes, census.bookmarked_bytes) ||
+              store->seen_unfinished;
+    pthread_mutex_unlock(&store->mutex);
+    census_free(&census);
+
+    struct writer writer;
+    struct error error;
+    if (untidy && writer_begin(&writer, store, &error)) {
+        make_room(&writer, 0, NULL, scratch, &error);
+        writer_end(&writer);
+    }
+}

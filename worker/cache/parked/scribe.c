@@ -1,0 +1,186 @@
+/* The scribe: it keeps the catalogs current and the stores tidy, writes the pool's conversations to
+ * disk when they are due, and runs errands. Every worker has one, and whichever comes first to a
+ * shared pool does the work. */
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "common/clock.h"
+#include "common/thread.h"
+#include "worker/cache/parked/crew.h"
+
+enum { ROUND_MS = 100, TIDY_MS = 1000, QUIET_TIDY_MS = 10000 };
+
+enum urgency {
+    WHEN_IDLE,
+    NOW,      /* busy conversations too */
+    STOPPING, /* also what another checkpoint stands in for, or the disk has declined before */
+};
+
+struct due {
+    const struct resident *resident;
+    double worth;
+};
+
+/* Leaves first: the others then add only their state. */
+static int compare_dues(const void *left, const void *right)
+{
+    const struct due *a = left;
+    const struct due *b = right;
+    if (a->resident->standing.leaf != b->resident->standing.leaf)
+        return a->resident->standing.leaf ? -1 : 1;
+    return (a->worth < b->worth) - (a->worth > b->worth);
+}
+
+static void mark_offered(struct store *pool, const struct resident *resident)
+{
+    pthread_mutex_lock(&pool->mutex);
+    struct listed *listed = catalog_item(&pool->catalog, &resident->item);
+    if (listed)
+        listed->offered_ms = resident->item.used_ms;
+    pthread_mutex_unlock(&pool->mutex);
+}
+
+static void write_dues(struct tiers *tiers, struct due *dues, size_t count, uint8_t *scratch)
+{
+    qsort(dues, count, sizeof *dues, compare_dues);
+    for (size_t i = 0; i < count && !tiers_out_of_time(tiers); i++) {
+        int hold_fd = store_hold(tiers->pool, dues[i].resident->item.id);
+        deposit_pass_down(tiers->pool, dues[i].resident, scratch);
+        if (hold_fd >= 0)
+            close(hold_fd);
+        mark_offered(tiers->pool, dues[i].resident);
+        tiers_wake_engine(tiers);
+    }
+}
+
+/* Returns how long from now the next conversation falls idle, if that is before `longest_ms`. */
+static uint64_t write_pool(struct tiers *tiers, enum urgency urgency, uint64_t longest_ms,
+                           uint8_t *scratch)
+{
+    struct census census;
+    if (!tiers->pool || !tiers->disk || !store_census(tiers->pool, &census))
+        return longest_ms;
+    struct due *dues = calloc(census.checkpoint_count + 1, sizeof *dues);
+    size_t count = 0;
+    uint64_t now_ms = clock_wall_ms();
+    for (size_t i = 0; dues && i < census.checkpoint_count; i++) {
+        const struct resident *resident = &census.residents[i];
+        uint64_t idle_at_ms = resident->conversation_used_ms + tiers->settings->disk_idle_ms;
+        bool wanted = urgency == STOPPING ? !census_is_one_off(resident)
+                                          : !resident->offered && census_is_worth_writing(resident);
+        if (wanted && urgency == WHEN_IDLE && idle_at_ms > now_ms)
+            longest_ms = MIN(longest_ms, idle_at_ms - now_ms);
+        else if (wanted)
+            dues[count++] = (struct due){resident, policy_worth(&resident->standing)};
+    }
+    if (dues)
+        write_dues(tiers, dues, count, scratch);
+    free(dues);
+    census_free(&census);
+    return longest_ms;
+}
+
+void tiers_flush(struct tiers *tiers)
+{
+    uint8_t *scratch = malloc(WINDOW_BYTES);
+    if (tiers->pool && scratch) {
+        store_doubt(tiers->pool);
+        write_pool(tiers, STOPPING, 0, scratch);
+    }
+    free(scratch);
+}
+
+/* When each chore is next due. A census costs as much as the catalog is large, so one that has not
+ * changed is left alone. */
+struct agenda {
+    double period_ms;
+    double idle_ms;
+    double tidy_ms;
+    uint64_t written_version;
+    uint64_t tidied_version;
+};
+
+static void write_on_time(struct hand *hand, struct agenda *agenda, double now_ms)
+{
+    struct tiers *tiers = hand->tiers;
+    const struct settings *settings = tiers->settings;
+    /* What has just come cannot fall idle any sooner. */
+    if (tiers->pool->catalog.version != agenda->written_version)
+        agenda->idle_ms = MIN(agenda->idle_ms, now_ms + (double)settings->disk_idle_ms);
+    agenda->written_version = tiers->pool->catalog.version;
+
+    bool periodic = now_ms >= agenda->period_ms;
+    if (periodic)
+        agenda->period_ms = now_ms + (double)settings->disk_period_ms;
+    if (periodic || now_ms >= agenda->idle_ms)
+        agenda->idle_ms =
+            now_ms + (double)write_pool(tiers, periodic ? NOW : WHEN_IDLE, settings->disk_period_ms,
+                                        hand->mover.scratch);
+}
+
+static void do_round(struct hand *hand, struct agenda *agenda)
+{
+    struct tiers *tiers = hand->tiers;
+    double now_ms = clock_now_ms();
+    uint64_t version = 0;
+    FOR_STORES(store, tiers)
+    {
+        store_refresh(store);
+        version += store->catalog.version;
+    }
+    if (now_ms - agenda->tidy_ms >= (version != agenda->tidied_version ? TIDY_MS : QUIET_TIDY_MS)) {
+        FOR_STORES(store, tiers)
+        deposit_tidy(store, hand->mover.scratch);
+        agenda->tidy_ms = now_ms;
+        agenda->tidied_version = version;
+    }
+    if (tiers->pool)
+        write_on_time(hand, agenda, now_ms);
+
+    FOR_STORES(store, tiers)
+    {
+        pthread_mutex_lock(&store->mutex);
+        bool has_news =
+            store->catalog.version != store->announced_version || store->catalog.news.count > 0;
+        store->announced_version = store->catalog.version;
+        pthread_mutex_unlock(&store->mutex);
+        if (has_news)
+            tiers_wake_engine(tiers);
+    }
+}
+
+/* Under the mutex. */
+static struct errand *await_errand(struct tiers *tiers)
+{
+    if (STAILQ_EMPTY(&tiers->errands))
+        thread_wait(&tiers->for_scribe, &tiers->mutex, ROUND_MS);
+
+    struct errand *errand = STAILQ_FIRST(&tiers->errands);
+    if (errand)
+        STAILQ_REMOVE_HEAD(&tiers->errands, link);
+    return errand;
+}
+
+void *scribe_run(void *context)
+{
+    struct hand *hand = context;
+    struct tiers *tiers = hand->tiers;
+    struct agenda agenda = {.period_ms = clock_now_ms() + (double)tiers->settings->disk_period_ms};
+    thread_give_way();
+    pthread_mutex_lock(&tiers->mutex);
+    while (!tiers->closing) {
+        struct errand *errand = await_errand(tiers);
+        pthread_mutex_unlock(&tiers->mutex);
+        if (errand)
+            errand_run(errand, tiers, hand->mover.scratch);
+        else if (!tiers_out_of_time(tiers))
+            do_round(hand, &agenda);
+        pthread_mutex_lock(&tiers->mutex);
+        if (errand) {
+            STAILQ_INSERT_TAIL(&tiers->done_errands, errand, link);
+            tiers_wake_engine(tiers);
+        }
+    }
+    pthread_mutex_unlock(&tiers->mutex);
+    return NULL;
+}

@@ -1,0 +1,162 @@
+#include "worker/cache/parked/writer.h"
+
+#include <unistd.h>
+
+#include "common/clock.h"
+
+enum { DAY_MS = 24 * 60 * 60 * 1000 };
+
+/* Whoever sees an odd stamp lists the shelf again, so nothing is missed if this writer dies. */
+static bool start_writing(struct writer *writer, struct error *error)
+{
+    struct store *store = writer->store;
+    struct ledger *ledger = &writer->ledger;
+    uint64_t today = clock_wall_ms() / DAY_MS;
+    *ledger = ledger_read(writer->fd);
+    store->shelf->table->tidy(store->shelf);
+
+    pthread_mutex_lock(&store->refreshing);
+    store->writing = store_catch_up(store, ledger->stamp, error);
+    bool caught_up = store->writing;
+    pthread_mutex_unlock(&store->refreshing);
+
+    ledger->stamp |= 1;
+    if (ledger->day != today)
+        *ledger = (struct ledger){.stamp = ledger->stamp, .day = today};
+    /* On a disk too full for even this, removing entries is the cure. */
+    struct error ignored;
+    ledger_write(writer->fd, ledger, &ignored);
+    return caught_up;
+}
+
+bool writer_begin(struct writer *writer, struct store *store, struct error *error)
+{
+    *writer = (struct writer){.store = store,
+                              .fd = store->shelf->table->open_ledger(store->shelf, true, error)};
+    if (writer->fd < 0)
+        return false;
+    if (!ledger_lock(writer->fd, LOCK_NEXT_WRITER, error) ||
+        !ledger_lock(writer->fd, LOCK_WRITER, error)) {
+        close(writer->fd);
+        return false;
+    }
+    ledger_unlock(writer->fd, LOCK_NEXT_WRITER);
+    if (start_writing(writer, error) && writer_sweep(writer, error))
+        return true;
+    writer_end(writer);
+    return false;
+}
+
+void writer_end(struct writer *writer)
+{
+    struct store *store = writer->store;
+    struct error ignored;
+    writer->ledger.stamp++;
+    ledger_write(writer->fd, &writer->ledger, &ignored);
+    pthread_mutex_lock(&store->refreshing);
+    if (store->writing)
+        store->seen_stamp = writer->ledger.stamp;
+    store->writing = false;
+    pthread_mutex_unlock(&store->refreshing);
+    close(writer->fd);
+    census_free(&writer->census);
+}
+
+bool writer_remove(struct writer *writer, const struct resident *resident, struct error *error)
+{
+    struct store *store = writer->store;
+    if (!store->shelf->table->remove(store->shelf, &resident->item, error))
+        return false;
+    pthread_mutex_lock(&store->mutex);
+    struct listed *listed = catalog_item(&store->catalog, &resident->item);
+    if (listed)
+        catalog_remove(&store->catalog, listed);
+    pthread_mutex_unlock(&store->mutex);
+    return true;
+}
+
+/* One pass over the census. Pages come deepest first, so one that is held keeps those before it. */
+static bool sweep_once(struct writer *writer, size_t *removed_count, struct error *error)
+{
+    uint64_t max_age_ms = writer->store->shelf->max_age_ms;
+    for (size_t i = 0; i < writer->census.count; i++) {
+        struct resident *resident = &writer->census.residents[i];
+        bool seized = false;
+        if (!census_is_junk(resident, max_age_ms))
+            continue;
+        if (resident->kind != 0 && !resident->broken &&
+            !(seized = ledger_seize(writer->fd, resident->item.id))) {
+            census_mark_needed(resident->parent);
+            continue;
+        }
+        bool removed = writer_remove(writer, resident, error);
+        if (seized)
+            ledger_release(writer->fd, resident->item.id);
+        if (!removed)
+            return false;
+        ++*removed_count;
+    }
+    return true;
+}
+
+bool writer_sweep(struct writer *writer, struct error *error)
+{
+    size_t removed_count;
+    do {
+        removed_count = 0;
+        census_free(&writer->census);
+        if (!store_census(writer->store, &writer->census))
+            return error_no_memory(error);
+        if (!sweep_once(writer, &removed_count, error))
+            return false;
+    } while (removed_count > 0);
+    return true;
+}
+
+bool writer_may_write(const struct writer *writer, uint64_t bytes, struct error *error)
+{
+    uint64_t limit = writer->store->shelf->daily_written_bytes;
+    return bytes <= limit - MIN(limit, writer->ledger.written_bytes) ||
+           error_system(error, "today's --disk-write-limit is used up");
+}
+
+struct writing {
+    struct store *store;
+    struct shelf_cursor cursor;
+    uint64_t offset;
+};
+
+static bool append(void *context, UNUSED uint32_t index, UNUSED size_t offset, const uint8_t *bytes,
+                   size_t length, struct error *error)
+{
+    struct writing *writing = context;
+    struct shelf *shelf = writing->store->shelf;
+    if (store_out_of_time(writing->store))
+        return error_system(error, "--flush-limit has passed");
+    writing->offset += length;
+    return shelf->table->write(shelf, &writing->cursor, writing->offset - length, bytes, length,
+                               error);
+}
+
+bool writer_add(struct writer *writer, struct shelf_item item, struct text head,
+                const struct payload *payload, struct error *error)
+{
+    struct store *store = writer->store;
+    struct shelf *shelf = store->shelf;
+    struct writing writing = {.store = store, .cursor = {.item = item}};
+    if (!writer_may_write(writer, item.bytes, error) ||
+        !shelf->table->create(shelf, &writing.cursor, error))
+        return false;
+    bool added = append(&writing, 0, 0, (const uint8_t *)head.bytes, head.length, error) &&
+                 (!payload || payload->source->pour(payload->source->context, payload->parcel,
+                                                    payload->first_unit, payload->end_unit, append,
+                                                    &writing, error)) &&
+                 shelf->table->publish(shelf, &writing.cursor, error);
+    shelf->table->close(shelf, &writing.cursor);
+    if (!added)
+        shelf->table->tidy(shelf);
+
+    writer->ledger.written_bytes += writing.offset;
+    store->written_bytes += writing.offset;
+    return added && store_load(store, &writing.cursor.item, error);
+}

@@ -1,0 +1,121 @@
+/* Hands checkpoints to the pool and the disk: a few as each sequence ends, and the rest at a stop. */
+#include <stdlib.h>
+
+#include "common/log.h"
+#include "worker/cache/evict.h"
+#include "worker/engine/state.h"
+
+static bool park(struct engine *engine, const struct parking *parking)
+{
+    if (parking->node_count == 0 || !tiers_park(engine->tiers, parking))
+        return false;
+    for (uint32_t i = 0; i < parking->node_count; i++)
+        parking->nodes[i]->checkpoint->parked = true;
+    return true;
+}
+
+/* A turn's follow-ups share its allowance. Conversations that collide here only share one too. */
+static uint8_t *spent_on(struct engine *engine, const struct sequence *sequence)
+{
+    return &engine->parked_this_turn[sequence->conversation % COUNT_OF(engine->parked_this_turn)];
+}
+
+static void choose(struct parking *parking, struct engine *engine, const struct sequence *sequence)
+{
+    const struct node *nodes[MAX_PLACEMENTS];
+    struct parkable path[MAX_PLACEMENTS];
+    uint32_t boundary_count = sequence->boundary_count;
+    struct ending ending = {
+        .path = path,
+        .prompt_tokens = sequence->prompt_count,
+        .last_message = boundary_count > 1 ? sequence->boundaries[boundary_count - 2].position : 0,
+        .purpose = sequence->purpose,
+        .bookmarked = parking->bookmark.bytes != NULL,
+    };
+    for (const struct node *node = sequence->lease.base; node && ending.count < MAX_PLACEMENTS;
+         node = node->parent) {
+        if (node->checkpoint) {
+            nodes[ending.count] = node;
+            path[ending.count++] =
+                (struct parkable){node->end, node->checkpoint->kind, node->checkpoint->parked};
+        }
+    }
+
+    uint8_t *spent = spent_on(engine, sequence);
+    if (sequence->purpose == PURPOSE_REPLY)
+        *spent = 0;
+    if (*spent >= PARKED_A_TURN && !ending.bookmarked)
+        return;
+    uint32_t chosen[PARKED_A_TURN];
+    parking->node_count = policy_park(chosen, &ending);
+    for (uint32_t i = 0; i < parking->node_count; i++) {
+        parking->nodes[i] = nodes[chosen[i]];
+        *spent += !path[chosen[i]].parked;
+    }
+}
+
+static void emit_receipt(struct engine *engine, const struct receipt *receipt)
+{
+    if (receipt->epoch != engine->epoch)
+        return;
+    struct request_event *event = &engine->events[engine->event_count++];
+    const char *failure = receipt->error.message;
+    *event = (struct request_event){
+        .id = receipt->request_id, .kind = EVENT_FINISHED, .reason = receipt->reason};
+    if (*failure) {
+        const char *copy = arena_format(&engine->step_arena, "%s", failure);
+        event->failure = text_of(copy ? copy : "out of memory");
+    }
+}
+
+void parking_offer(struct engine *engine, const struct sequence *sequence)
+{
+    const struct lease *lease = &sequence->lease;
+    bool foreground = sequence->purpose == PURPOSE_REPLY;
+    if (sequence->skip_cache || !tiers_keep_any(engine->tiers) || (!foreground && !sequence->reason))
+        return;
+
+    /* A request that broke off before its reply must not replace a good bookmark. */
+    struct receipt receipt = {sequence->id, sequence->epoch, sequence->reason, {0}};
+    bool owed = foreground && sequence->reason && sequence->bookmark.bytes;
+    bool at_end = lease->base->checkpoint && lease->base->end >= sequence->prompt_count &&
+                  (sequence->reason || sequence->cancelled);
+    struct parking parking = {
+        .bookmark = at_end ? sequence->bookmark : (struct text){0},
+        .replaces_bookmark = foreground,
+        .receipt = owed && at_end ? &receipt : NULL,
+    };
+    choose(&parking, engine, sequence);
+    if ((!park(engine, &parking) || !at_end) && owed) {
+        error_system(&receipt.error, "the device had no room for the conversation's checkpoint");
+        emit_receipt(engine, &receipt);
+    }
+}
+
+void parking_collect(struct engine *engine)
+{
+    struct receipt receipt;
+    tiers_collect(engine->tiers);
+    for (uint32_t i = 0; i < engine->budget.parallel && tiers_take_receipt(engine->tiers, &receipt);
+         i++)
+        emit_receipt(engine, &receipt);
+}
+
+void engine_flush(struct engine *engine)
+{
+    struct tiers *tiers = engine->tiers;
+    if (!tiers_keep_any(tiers))
+        return;
+    /* The pool has each conversation's end, which matters more than all the rest. */
+    tiers_flush(tiers);
+    struct ranked *ranking = evict_rank(&engine->cache);
+    for (size_t i = 0; ranking && ranking[i].node && !tiers_out_of_time(tiers); i++) {
+        struct parking parking = {.nodes = {ranking[i].node}, .node_count = 1};
+        if (!tiers_hold(tiers, ranking[i].node->checkpoint) && park(engine, &parking))
+            tiers_await(tiers);
+    }
+    free(ranking);
+    tiers_flush(tiers);
+    if (tiers_out_of_time(tiers))
+        log_warning("--flush-limit passed before everything was on disk");
+}

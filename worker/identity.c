@@ -1,0 +1,121 @@
+#include "worker/identity.h"
+
+#include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "common/log.h"
+#include "common/paths.h"
+#include "worker/cache/checksum.h"
+
+enum {
+    REMEMBERED_BYTES = 16 * MIB, /* less is summed as fast as it is looked up */
+    STRIDE_BYTES = 64 * MIB,
+    SETTLED_S = 2, /* a file that changed more recently might change again within the same tick */
+};
+
+/* Whoever rewrites a file changes its ctime, which cannot be set back. */
+struct memo {
+    uint64_t facts[5];
+    struct key digest;
+    struct key checksum;
+};
+
+static struct memo make_memo(const struct stat *status, struct key digest)
+{
+    struct memo memo = {
+        .facts = {status->st_size, status->st_mtim.tv_sec, status->st_mtim.tv_nsec,
+                  status->st_ctim.tv_sec, status->st_ctim.tv_nsec},
+        .digest = digest,
+    };
+    memo.checksum = checksum_of(&memo, offsetof(struct memo, checksum));
+    return memo;
+}
+
+static bool recall(struct key *digest, const char *path, const struct stat *status)
+{
+    struct memo stored = {0};
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return false;
+    bool whole = read(fd, &stored, sizeof stored) == sizeof stored;
+    close(fd);
+    struct memo expected = make_memo(status, stored.digest);
+    *digest = stored.digest;
+    return whole && memcmp(&stored, &expected, sizeof stored) == 0;
+}
+
+static void remember(const char *path, struct memo memo)
+{
+    struct error error;
+    int fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
+    if (fd < 0)
+        return;
+    file_write_at(fd, 0, &memo, sizeof memo, &error);
+    close(fd);
+}
+
+static struct key sum_file(const struct mapping *file)
+{
+    XXH3_state_t sum;
+    XXH3_128bits_reset(&sum);
+    for (size_t at = 0; at < file->length; at += STRIDE_BYTES) {
+        size_t bytes = MIN(file->length - at, STRIDE_BYTES);
+        XXH3_128bits_update(&sum, file->bytes + at, bytes);
+        madvise((void *)(file->bytes + at), bytes, MADV_DONTNEED);
+    }
+    return checksum_spell(XXH3_128bits_digest(&sum));
+}
+
+struct key identity_of_file(const struct mapping *file, const char *cache_dir)
+{
+    if (file->length < REMEMBERED_BYTES)
+        return sum_file(file);
+
+    const struct stat *status = &file->status;
+    char folder[PATH_MAX];
+    char path[PATH_MAX + 40];
+    struct key digest;
+    struct error error;
+    snprintf(folder, sizeof folder, "%s/digests", cache_dir);
+    snprintf(path, sizeof path, "%s/%jx-%jx", folder, (uintmax_t)status->st_dev,
+             (uintmax_t)status->st_ino);
+    if (recall(&digest, path, status))
+        return digest;
+
+    bool settled = time(NULL) - status->st_ctim.tv_sec >= SETTLED_S;
+    log_debug("summing %zu MiB of weights", file->length / MIB);
+    digest = sum_file(file);
+    if (settled && paths_make_private_directory(folder, &error))
+        remember(path, make_memo(status, digest));
+    return digest;
+}
+
+bool identity_find(struct key *identity, const struct model_files *files,
+                   const struct layout *layout, const char *cache_dir, struct error *error)
+{
+    *identity = (struct key){0};
+    for (size_t i = 0; i < files->mapping_count; i++) {
+        struct key digest = identity_of_file(&files->mappings[i], cache_dir);
+        *identity = key_mix(*identity, &digest, sizeof digest);
+    }
+    /* GGUF has its settings, RoPE's among them, inside its files. */
+    if (files->layout == LAYOUT_HUGGING_FACE) {
+        char *config = json_dumps(files->config, JSON_COMPACT | JSON_SORT_KEYS);
+        if (!config)
+            return error_no_memory(error);
+        *identity = key_mix(*identity, config, strlen(config));
+        free(config);
+    }
+    for (uint32_t i = 0; i < layout->segment_count; i++) {
+        const struct segment *segment = &layout->segments[i];
+        const uint64_t facts[] = {segment->layer, segment->kind, segment->bytes};
+        *identity =
+            key_mix(key_mix(*identity, facts, sizeof facts), segment->name, strlen(segment->name));
+    }
+    return true;
+}
