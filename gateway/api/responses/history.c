@@ -1,9 +1,8 @@
 /* The items of a request, with those of stored responses in place of their ids. */
+#include "gateway/api/fields.h"
 #include "gateway/api/responses/output.h"
 #include "gateway/api/responses/request.h"
 #include "gateway/api/responses/store.h"
-
-enum { MAX_ITEMS = 100000 };
 
 static json_t *load_items(struct param blamed, struct text id, enum item_span span)
 {
@@ -52,7 +51,7 @@ static bool expand_input(struct param *input)
     }
     if (input->json && !json_is_array(input->json))
         return param_refuse(*input, "must be a string or an array of items");
-    if (!param_array(*input, MAX_ITEMS))
+    if (!param_array(*input, MAX_MESSAGES))
         return false;
     for (size_t i = 0; i < json_array_size(input->json); i++) {
         if (!resolve_reference(param_item(input, i)))

@@ -61,8 +61,7 @@ static bool is_replying(const struct draft *draft)
     return draft->open && last_message(draft)->role == ROLE_ASSISTANT;
 }
 
-/* `tolerant` is for what a tool returned. An agent sends that again in every later request, so
- * refusing it would end the conversation for good. */
+/* `tolerant` is for what a tool returned. */
 static bool append_part(struct buffer *out, struct param part, bool tolerant)
 {
     static const char *const types[] = {"input_text",     "output_text",  "text",
