@@ -181,6 +181,13 @@ def test_a_named_tool_is_called_once_even_if_its_schema_cannot_all_be_enforced(c
     assert [calls_of(reply) for reply in replies] == [["write"]] * 4
 
 
+def test_a_nullable_argument_comes_back_as_null(caller):
+    tool = function("f", record(mode={"enum": ["a"], "nullable": True}))
+    replies = ask(caller, tools=[tool], tool_choice="required", parallel_tool_calls=False, n=16)
+    calls = [reply["message"]["tool_calls"][0]["function"] for reply in replies]
+    assert {json.loads(call["arguments"])["mode"] for call in calls} == {"a", None}
+
+
 def test_text_is_free_until_a_strict_call_opens(caller):
     replies = ask(caller, {models.TOKEN["<tool_call>"]: 2}, tools=TOOLS[1:], n=24)
     calling = [reply for reply in replies if reply["finish_reason"] != "stop"]

@@ -36,7 +36,7 @@ static unsigned combine(struct walk *walk, const json_t *schema, reader *read)
             any |= combine(walk, json_array_get(branches, j), read);
         types &= any ? any : ARGUMENT_ANY;
     }
-    return types;
+    return json_is_true(json_object_get(schema, "nullable")) ? types | ARGUMENT_NULL : types;
 }
 
 static unsigned type_named(const json_t *name)

@@ -1,15 +1,14 @@
 /* A keyword whose value is malformed reads as absent here, which is what a lenient reader needs. */
 #include "gateway/prompt/constraint/shape.h"
 
-#include <curl/curl.h>
 #include <math.h>
-#include <stdlib.h>
 #include <utf8proc.h>
 
 #include "common/buffer.h"
 #include "gateway/prompt/constraint/keywords.h"
+#include "gateway/prompt/reference.h"
 
-enum { PART_WORK = 32, MAX_NAMED_STEPS = 12, MAX_NAMED_BYTES = 64, MAX_REFERENCE_BYTES = 1024 };
+enum { PART_WORK = 32, MAX_NAMED_STEPS = 12, MAX_NAMED_BYTES = 64 };
 
 static const struct part ANYTHING = {.keyword = "#"};
 
@@ -90,35 +89,12 @@ const struct part *part_numbered(struct schema_reader *reader, const struct part
                                       keyword, arena_format(&reader->arena, "%zu", index)});
 }
 
-/* Follows one step of a JSON Pointer, which it unescapes in place. */
-static json_t *descend(json_t *value, char *step)
-{
-    char *end = step;
-    for (const char *at = step; *at; at++) {
-        bool escape = at[0] == '~' && (at[1] == '0' || at[1] == '1');
-        *end++ = escape ? "~/"[*++at - '0'] : *at;
-    }
-    *end = '\0';
-    if (!json_is_array(value))
-        return json_object_get(value, step);
-    size_t index = strtoul(step, &end, 10);
-    return end > step && *end == '\0' ? json_array_get(value, index) : NULL;
-}
-
 const struct part *part_referent(struct schema_reader *reader, const struct part *part)
 {
-    struct text reference = text_of_json(part_get(part, "$ref"));
-    if (reference.length == 0 || reference.length > MAX_REFERENCE_BYTES ||
-        reference.bytes[0] != '#')
-        return NULL;
-    char *pointer = curl_easy_unescape(NULL, reference.bytes, 0, NULL);
-    reader->builder->failed |= !pointer;
-    char *rest = pointer;
-    json_t *value = pointer && strcmp(strsep(&rest, "/"), "#") == 0 ? reader->root : NULL;
-    while (value && rest)
-        value = descend(value, strsep(&rest, "/"));
-    curl_free(pointer);
-    return value ? keep(reader, (struct part){value, .keyword = reference.bytes}) : NULL;
+    json_t *reference = part_get(part, "$ref");
+    json_t *value = reference_follow(reader->root, reference, &reader->builder->failed);
+    return value ? keep(reader, (struct part){value, .keyword = json_string_value(reference)})
+                 : NULL;
 }
 
 static void check_part(struct schema_reader *reader, const struct part *part)
