@@ -1,6 +1,7 @@
 """A worker on a GPU: the emulated ones, or the card that tests/gpu/run names."""
 
 import re
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,7 +11,7 @@ import pytest
 from support import models
 from support.devices import EMULATED, GPUS
 from support.oracle import assert_close, random_tokens, reference_logits
-from support.servers import program, refusal, serve
+from support.servers import Cluster, program, refusal, serve
 from support.shapes import SHAPES
 
 
@@ -53,6 +54,44 @@ def test_a_chat_is_served_and_cached(gpu, zoo):
     assert second["choices"] == cold["choices"]
 
 
+def test_a_conversation_moves_between_two_workers_on_one_card(gpu, zoo):
+    model = zoo.folder("tiny")
+    options = ["--device", gpu.name, "--device-cache", "8M", "--numerics", "exact"]
+    options += ["--pool-size", "16M", "--disk-size", "16M"]
+    prompt = random_tokens(300)
+    fields = {"max_tokens": 4, "seed": 1, "logprobs": 20, "ignore_eos": True}
+    with Cluster() as cluster:
+        gateway = cluster.start_gateway()
+
+        def start(name):
+            return cluster.start_worker(model, *options, name=name, worker=gpu.worker)
+
+        def take_turn():
+            """Returns the tier that it resumed from."""
+            gateway.wait_until_ready()
+            reply = gateway.complete(prompt=prompt, **fields)
+            turns.append((list(prompt), reply["choices"]))
+            prompt.extend(reply["choices"][0]["logprobs"]["token_ids"] + random_tokens(9))
+            assert len(turns) == 1 or reply["cache"]["reused"] >= 300
+            return reply["cache"]["tier"]
+
+        turns = []
+        first = start("first")
+        take_turn()
+        second = start("second")
+        first.stop()
+        assert take_turn() == "pool"
+
+        second.stop()
+        shutil.rmtree(cluster.pool_dir)
+        start("first")
+        assert take_turn() == "disk"
+        for asked, choices in turns[1:]:
+            assert (
+                gateway.complete(prompt=asked, cache_prompt=False, **fields)["choices"] == choices
+            )
+
+
 def test_streams_that_share_steps_get_their_own_replies(gpu, zoo):
     with serve_on(gpu, zoo.folder("tiny"), "--numerics", "exact") as gateway:
 
@@ -82,7 +121,7 @@ def test_a_missing_card_is_named(gpu, zoo):
 
 
 @pytest.mark.parametrize("emulated", EMULATED[1:], ids=lambda device: device.label)
-def test_a_card_is_found_by_its_uuid(emulated, zoo):
+def test_a_gpu_is_found_by_its_uuid(emulated, zoo):
     by_uuid = replace(emulated, name="cuda:GPU-90919293-9495-9697-9899-9A9B9C9D9E9F")
     with serve_on(by_uuid, zoo.folder("tiny")) as gateway:
         assert "cuda sm_75" in gateway.cluster.workers[0].log()

@@ -58,6 +58,35 @@ def test_the_cache_outlives_a_gateway_and_the_service_a_worker(serve, zoo):
     assert answer(service) == (text, 0)
 
 
+def test_a_frozen_worker_is_replaced_and_its_request_answered(serve, zoo):
+    service = serve(zoo.folder("tiny"), "--devices=cpu", "--hang-limit=2s")
+    text, _ = answer(service)
+    os.kill(service.pid_of("worker cpu"), signal.SIGSTOP)
+    assert answer(service) == (text, 0)
+    assert "worker cpu has been frozen" in service.log()
+
+
+def test_a_clean_stop_trades_the_default_pool_for_the_disk(services, zoo):
+    def start():
+        command = [program("gateway/dogear"), "serve", "--model", zoo.folder("tiny"), "--port=0"]
+        service = services.start(command, "--devices=cpu,cpu", "--pool-size=8M", "--disk-size=8M")
+        service.connect()
+        service.wait_until_ready()
+        return service
+
+    services.worker_places = lambda: ["--cache-dir", services.cache_dir]
+    request = REQUEST | {"prompt": REQUEST["prompt"] * 12, "logprobs": 1}
+    service = start()
+    first = service.complete(**request)
+    pool_dir = Path(options_of(service.pid_of("worker cpu"))["pool-dir"])
+    assert pool_dir.parent == Path("/dev/shm") and list(pool_dir.iterdir())
+    service.stop()
+    assert not pool_dir.exists()
+
+    again = start().complete(**request)
+    assert (again["choices"], again["cache"]["tier"]) == (first["choices"], "disk")
+
+
 def test_two_cpu_workers_share_a_download(serve, zoo, tmp_path, monkeypatch):
     with Hub() as hub:
         hub.files = {path.name: path.read_bytes() for path in zoo.folder("tiny").iterdir()}
