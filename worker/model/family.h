@@ -18,6 +18,9 @@ void describe_trunk(struct loader *loader);
 /* Makes `index` the layer whose tensors are being named, and loads the norm before its mixer. */
 struct layer *describe_layer(struct loader *loader, uint32_t index);
 
+/* Fails unless the heads share evenly, and have a size that the operations take. */
+void check_heads(struct loader *loader, uint32_t heads, uint32_t shared_heads, uint32_t dim);
+
 struct attention_features {
     bool gated;
     bool head_norms;

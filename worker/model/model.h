@@ -5,8 +5,6 @@
 #include "common/model_files.h"
 #include "worker/backend/backend.h"
 
-enum mixer_kind { MIXER_ATTENTION, MIXER_DELTA };
-
 /* Each operation is filled in at load, but for its activations. */
 struct attention_mixer {
     struct matrix query; /* [query_heads * head_dim, twice that if gated; width] */
@@ -32,7 +30,8 @@ struct feed_forward {
 };
 
 struct layer {
-    enum mixer_kind kind;
+    const struct half_layer *mixing;
+    const struct half_layer *feeding;
     const float *mixer_norm; /* [width] */
     union {
         struct attention_mixer attention;

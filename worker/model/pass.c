@@ -1,0 +1,43 @@
+#include "worker/model/pass.h"
+
+float *pass_take(struct pass *pass, size_t width)
+{
+    float *part = pass->unused_inner;
+    pass->unused_inner += round_up(pass->batch->row_count * width, PART_ALIGNMENT_VALUES);
+    return part;
+}
+
+void pass_normalise(struct pass *pass, const float *in, const float *weight, uint32_t row_count)
+{
+    const struct model *model = pass->model;
+    struct norm_op op = {
+        model->activations.normed, in, weight, row_count, model->width, model->epsilon};
+    pass->backend->table->norm(pass->backend, &op);
+}
+
+void pass_read_residual(struct pass *pass, const float *norm, uint32_t count,
+                        const struct matrix *const matrices[], float *out[])
+{
+    const struct activations *activations = &pass->model->activations;
+    struct matmul_op op = {
+        .in = activations->normed, .row_count = pass->batch->row_count, .product_count = count};
+    pass->unused_inner = activations->inner;
+    for (uint32_t i = 0; i < count; i++) {
+        out[i] = pass_take(pass, matrices[i]->rows);
+        op.products[i] = (struct product){out[i], matrices[i]};
+    }
+    pass_normalise(pass, activations->residual, norm, op.row_count);
+    pass->backend->table->matmul(pass->backend, &op);
+}
+
+void pass_add_to_residual(struct pass *pass, const struct matrix *matrix, const float *in)
+{
+    struct matmul_op op = {
+        .in = in,
+        .row_count = pass->batch->row_count,
+        .product_count = 1,
+        .products = {{pass->model->activations.residual, matrix}},
+        .accumulate = true,
+    };
+    pass->backend->table->matmul(pass->backend, &op);
+}

@@ -1,0 +1,34 @@
+/* A forward pass under way, as the halves of a layer see it. Each half reads the residual through a
+ * norm, works in `inner`, and adds its result to the residual. */
+#pragma once
+
+#include "worker/model/model.h"
+
+/* Keeps each part of `inner` aligned for the widest loads. A half takes at most MAX_PARTS. */
+enum { PART_ALIGNMENT_VALUES = SEGMENT_ALIGNMENT / sizeof(float), MAX_PARTS = 8 };
+
+struct pass {
+    const struct model *model;
+    struct backend *backend;
+    const struct batch *batch;
+    float *unused_inner;
+    abandon_function *abandon;
+    void *context;
+    bool abandoned;
+};
+
+/* One kind of mixer or feed-forward. Each has a file in layers/. */
+struct half_layer {
+    void (*run)(struct pass *pass, const struct layer *layer);
+    /* Raises `limits` to what `run` asks of the backend, and returns what it takes for a row. */
+    size_t (*measure)(const struct layer *layer, struct backend_limits *limits);
+};
+
+/* Room for `width` values a row, until the next half of a layer starts. */
+float *pass_take(struct pass *pass, size_t width);
+/* Into activations.normed. */
+void pass_normalise(struct pass *pass, const float *in, const float *weight, uint32_t row_count);
+/* Starts half a layer: out[i] = matrices[i] times the normed residual. */
+void pass_read_residual(struct pass *pass, const float *norm, uint32_t count,
+                        const struct matrix *const matrices[], float *out[]);
+void pass_add_to_residual(struct pass *pass, const struct matrix *matrix, const float *in);
