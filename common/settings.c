@@ -73,6 +73,11 @@ static const struct option table[] = {
     OPTION("max-context", COUNT, max_context, FOR_WORKER, "N",
            "tokens in a prompt and its reply (default: the model's, or what fits)", .least = 1,
            .most = 1 << 30),
+    OPTION("rope-scaling", CHOICE, rope_scaling, FOR_WORKER, "yarn",
+           "stretch the model's positions, for a longer context"),
+    OPTION("rope-scale", COUNT, rope_scale, FOR_WORKER, "N",
+           "how many times longer, such as 2 or 4; implies --rope-scaling yarn", .least = 2,
+           .most = 128),
     OPTION("parallel", COUNT, parallel, FOR_WORKER, "N", "requests that a worker runs at once",
            .least = 1, .most = 1024),
     OPTION("chunk", COUNT, chunk, FOR_WORKER, "N", "tokens that a worker reads in one step",
@@ -320,6 +325,8 @@ static bool complete_model(struct settings *settings, struct error *error)
     if (!settings->model)
         return error_input(error, "--model is missing: give a GGUF file, a Hugging Face folder, "
                                   "or hf:ORG/NAME[:QUANT]");
+    if (settings->rope_scaling && settings->rope_scale == 0)
+        return error_input(error, "--rope-scaling needs --rope-scale, such as 2 or 4");
     if (!settings->model_name)
         settings->model_name = default_model_name(settings->model, &settings->arena);
     if (!settings->model_name)

@@ -95,8 +95,8 @@ struct key identity_of_file(const struct mapping *file, const char *cache_dir)
     return digest;
 }
 
-bool identity_find(struct key *identity, const struct model_files *files,
-                   const struct layout *layout, const char *cache_dir, struct error *error)
+bool identity_find(struct key *identity, const struct model_files *files, const struct model *model,
+                   const char *cache_dir, struct error *error)
 {
     *identity = (struct key){0};
     for (size_t i = 0; i < files->mapping_count; i++) {
@@ -111,6 +111,12 @@ bool identity_find(struct key *identity, const struct model_files *files,
         *identity = key_mix(*identity, config, strlen(config));
         free(config);
     }
+    if (model->options.yarn_factor > 0) {
+        char scaling[32];
+        int length = snprintf(scaling, sizeof scaling, "yarn %u", model->options.yarn_factor);
+        *identity = key_mix(*identity, scaling, (size_t)length);
+    }
+    const struct layout *layout = &model->layout;
     for (uint32_t i = 0; i < layout->segment_count; i++) {
         const struct segment *segment = &layout->segments[i];
         const uint64_t facts[] = {segment->layer, segment->kind, segment->bytes};

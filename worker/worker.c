@@ -15,13 +15,21 @@ struct backend *worker_open_backend(const struct settings *settings, struct erro
     return backend_open(&options, error);
 }
 
+struct model_options worker_model_options(const struct settings *settings)
+{
+    return (struct model_options){
+        .yarn_factor = settings->rope_scale,
+    };
+}
+
 static bool load_model(struct worker *worker, const char *path, struct error *error)
 {
     struct model_files files;
     bool loaded = model_files_open(&files, path, error) &&
-                  model_load(&worker->model, &files, worker->backend, error) &&
+                  model_load(&worker->model, &files, worker_model_options(worker->settings),
+                             worker->backend, error) &&
                   model_card_load(&worker->card, &files, &worker->arena, error) &&
-                  identity_find(&worker->identity, &files, &worker->model.layout,
+                  identity_find(&worker->identity, &files, &worker->model,
                                 worker->settings->cache_dir, error);
     model_files_close(&files);
     /* The tokenizer's file, parsed, took tens of megabytes in small pieces. */

@@ -15,6 +15,7 @@ struct worker {
 };
 
 struct backend *worker_open_backend(const struct settings *settings, struct error *error);
+struct model_options worker_model_options(const struct settings *settings);
 
 /* Borrows the settings. `path` is the model's. Close the worker whether or
  * not this succeeds. */

@@ -184,7 +184,7 @@ static bool load(struct backend *backend, const struct settings *settings, struc
 {
     struct model_files files;
     bool loaded = model_files_open(&files, settings->model, error) &&
-                  model_load(&run.model, &files, backend, error) &&
+                  model_load(&run.model, &files, worker_model_options(settings), backend, error) &&
                   control_vectors_load(&run.vectors, &run.model, settings, error);
     model_files_close(&files);
     if (!loaded)

@@ -49,8 +49,10 @@ static bool describe(struct model *model, const struct family *family,
                      const struct model_files *files, struct backend *backend, bool checking,
                      struct error *error)
 {
+    struct model_options options = model->options;
     model_free(model);
     model->backend = backend;
+    model->options = options;
     model->family = family->model_type;
     struct loader loader = {
         .model = model,
@@ -77,10 +79,10 @@ static bool check_fit(const struct model *model, struct error *error)
                        divide_up(model->weight_bytes - free_bytes, MIB));
 }
 
-bool model_load(struct model *model, const struct model_files *files, struct backend *backend,
-                struct error *error)
+bool model_load(struct model *model, const struct model_files *files, struct model_options options,
+                struct backend *backend, struct error *error)
 {
-    *model = (struct model){0};
+    *model = (struct model){.options = options};
     const struct family *family = find_family(files, error);
     return (family && describe(model, family, files, backend, true, error) &&
             check_fit(model, error) && describe(model, family, files, backend, false, error)) ||

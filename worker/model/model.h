@@ -52,8 +52,14 @@ struct activations {
     float *logits;   /* [outputs, embedding.rows] */
 };
 
+/* How the user wants a model run. Zeros run it as its files say. */
+struct model_options {
+    uint32_t yarn_factor;
+};
+
 struct model {
     struct backend *backend;
+    struct model_options options;
     const char *family;
     uint32_t width;
     uint32_t context_tokens; /* that it was made for */
@@ -75,8 +81,8 @@ struct model {
 
 /* Checks every setting and tensor before it loads any. The files may be closed afterwards. Free the
  * model whether or not this succeeds. */
-bool model_load(struct model *model, const struct model_files *files, struct backend *backend,
-                struct error *error);
+bool model_load(struct model *model, const struct model_files *files, struct model_options options,
+                struct backend *backend, struct error *error);
 /* The device memory goes when the backend closes. */
 void model_free(struct model *model);
 

@@ -48,8 +48,9 @@ static float read_factor(struct loader *loader)
 
 static float read_original_context(struct loader *loader)
 {
+    float stated = loader_real(loader, NAME("max_position_embeddings", "context_length"), REQUIRED);
     return rope_real(loader, "original_max_position_embeddings",
-                     "rope.scaling.original_context_length", (float)loader->model->context_tokens);
+                     "rope.scaling.original_context_length", stated);
 }
 
 /* Slows a frequency by `factor` where `share` is 1 or more, and not at all where it is 0 or less.
@@ -66,9 +67,12 @@ static double pair_with_turns(const struct spectrum *spectrum, double turns, dou
     return spectrum->count * log(context / (turns * 2 * M_PI)) / log((double)spectrum->theta);
 }
 
+/* The user's factor replaces the files', and with it what they derived from theirs. */
 static void stretch_yarn(struct loader *loader, struct spectrum *spectrum)
 {
-    float factor = read_factor(loader);
+    struct model *model = loader->model;
+    bool chosen = model->options.yarn_factor > 0;
+    float factor = chosen ? (float)model->options.yarn_factor : read_factor(loader);
     float context = read_original_context(loader);
     float fast = rope_real(loader, "beta_fast", "rope.scaling.yarn_beta_fast", 32);
     float slow = rope_real(loader, "beta_slow", "rope.scaling.yarn_beta_slow", 1);
@@ -81,12 +85,14 @@ static void stretch_yarn(struct loader *loader, struct spectrum *spectrum)
     for (uint32_t i = 0; i < spectrum->count; i++)
         spectrum->frequencies[i] =
             stretch(spectrum->frequencies[i], factor, (float)((i - low) / fmax(high - low, 1e-3)));
-    spectrum->magnitude = rope_real(loader, "attention_factor", "rope.scaling.yarn_attn_factor",
-                                    1 + 0.1F * logf(fmaxf(factor, 1)));
+    spectrum->magnitude = 1 + 0.1F * logf(fmaxf(factor, 1));
+    if (!chosen)
+        spectrum->magnitude = rope_real(loader, "attention_factor", "rope.scaling.yarn_attn_factor",
+                                        spectrum->magnitude);
 
     /* Positions past 2^24 have no exact f32. */
-    struct model *model = loader->model;
-    model->context_tokens = MAX(model->context_tokens, (uint32_t)fminf(factor * context, 0x1p24F));
+    uint32_t stretched = (uint32_t)fminf(factor * context, 0x1p24F);
+    model->context_tokens = chosen ? stretched : MAX(model->context_tokens, stretched);
 }
 
 static void stretch_llama3(struct loader *loader, struct spectrum *spectrum)
@@ -102,15 +108,26 @@ static void stretch_llama3(struct loader *loader, struct spectrum *spectrum)
     }
 }
 
+static void refuse_second_stretch(struct loader *loader, const char *type)
+{
+    if (loader->model->options.yarn_factor > 0)
+        loader_fail(loader, "--rope-scale cannot add to the model's own RoPE scaling, of type %s",
+                    type);
+}
+
 static void stretch_as_configured(struct loader *loader, struct spectrum *spectrum)
 {
     const json_t *setting = rope_setting(loader, "rope_type", "rope.scaling.type");
     const char *type = json_string_value(setting ? setting : rope_setting(loader, "type", NULL));
-    if (!type || strcmp(type, "default") == 0 || strcmp(type, "none") == 0)
+    bool plain = !type || strcmp(type, "default") == 0 || strcmp(type, "none") == 0;
+    if (plain && loader->model->options.yarn_factor == 0)
         return;
-    if (strcmp(type, "yarn") == 0) {
+    if (plain || strcmp(type, "yarn") == 0) {
         stretch_yarn(loader, spectrum);
-    } else if (strcmp(type, "llama3") == 0) {
+        return;
+    }
+    refuse_second_stretch(loader, type);
+    if (strcmp(type, "llama3") == 0) {
         stretch_llama3(loader, spectrum);
     } else if (strcmp(type, "linear") == 0) {
         for (uint32_t i = 0; i < spectrum->count; i++)
@@ -126,6 +143,7 @@ static void stretch_as_stored(struct loader *loader, struct spectrum *spectrum)
     struct name name = NAME(NULL, "rope_freqs.weight");
     if (!loader_find(loader, name))
         return;
+    refuse_second_stretch(loader, "llama3");
     const float *divisors = loader_floats(loader, name, 1, spectrum->count);
     for (uint32_t i = 0; divisors && i < spectrum->count; i++)
         spectrum->frequencies[i] /= divisors[i];
