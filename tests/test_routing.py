@@ -179,6 +179,15 @@ def test_a_reply_that_was_complete_is_not_sent_again(cluster, later, tokens, rea
     assert future.result()["choices"][0]["finish_reason"] == reason
 
 
+def test_a_bookmark_that_died_with_its_worker_is_not_reported_as_kept(cluster, later):
+    gateway, worker = start(cluster)
+    future = later(gateway.http.post, CHAT, json={"messages": HI, "cache_bookmark": "plan"})
+    worker.take().start().say([97, END])
+    catch_up(gateway, worker)
+    worker.die()
+    assert "lost before the bookmark was on disk" in future.result().text
+
+
 def test_the_wait_for_a_worker_is_bounded(cluster, later):
     gateway, worker = start(cluster, "--failover-wait", "500ms")
     whole = later(gateway.http.post, CHAT, json={"messages": HI})
@@ -393,6 +402,19 @@ def test_a_request_waits_for_its_own_model_and_for_no_other(cluster, later):
     for _ in range(2):
         other.take().start().say("other").finish()
     assert said(early.result()) == said(late.result()) == "other"
+
+
+def test_a_name_does_not_fall_to_another_model_while_a_worker_is_slow_to_answer(cluster, later):
+    gateway, first = start(cluster)
+    first.says("first")
+    slow = StandIn(cluster.runtime_dir, "slow", deaf_hellos=10**6, model_name="other")
+    cluster.enter_context(slow).says("other")
+    wait_for_state(gateway, "slow", "connected")
+    future = later(gateway.chat, HI, model="other")
+    wait_for_waiting(gateway, 1)
+    assert said(gateway.chat(HI, model="scripted")) == "first"
+    slow.deaf_hellos = 0
+    assert said(future.result()) == "other"
 
 
 def test_two_versions_of_a_model_never_mix(cluster):

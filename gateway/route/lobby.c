@@ -50,6 +50,16 @@ static bool has_newcomer(const struct fleet *fleet)
     return false;
 }
 
+/* A worker answers between its steps, which can take longer than a newcomer is waited for. */
+static bool has_stranger(const struct fleet *fleet)
+{
+    FOR_WORKERS (worker, fleet) {
+        if (worker->state == WORKER_GREETED && !worker->profile.model_name.bytes)
+            return true;
+    }
+    return false;
+}
+
 /* A gateway that has just started expects workers that it has not seen yet. */
 static bool expects_any(const struct fleet *fleet)
 {
@@ -82,6 +92,8 @@ static bool judge(struct admission *admission, const struct fleet *fleet, struct
 
     struct text name = guest->model_name;
     guest->matched |= catalog_has(fleet, name);
+    if (!guest->matched && patient && has_stranger(fleet))
+        return false;
     if (!guest->matched && !find_only_name(fleet, &name)) {
         refuse_name(admission, fleet, guest->model_name);
         return true;
