@@ -27,7 +27,7 @@ class Pair:
 
     def compare(self, path, fields):
         reply = self.warm.post(path, **fields)
-        expected = self.cold.post(path, **fields, cache_prompt=False)
+        expected = self.cold.post(path, **fields | {"cache_prompt": False, "cache_bookmark": None})
         assert expected["cache"]["reused"] == 0 and reply["cache"]["exact"]
         assert reply["choices"][0]["logprobs"] and reply["choices"] == expected["choices"]
         return reply

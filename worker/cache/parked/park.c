@@ -44,6 +44,7 @@ static bool describe_stop(struct stop *stop, const struct node *node, const stru
 {
     const struct checkpoint *checkpoint = node->checkpoint;
     const struct layout *layout = tiers->cache->layout;
+    bool resumed = checkpoint->hits > (checkpoint->kind == CHECKPOINT_FORK); /* born with one */
     *stop = (struct stop){
         .position = node->end,
         .entry = {.kind = ENTRY_CHECKPOINT,
@@ -55,7 +56,7 @@ static bool describe_stop(struct stop *stop, const struct node *node, const stru
                   .state_bytes = packing_state_bytes(layout),
                   .model_name = text_of(tiers->settings->model_name),
                   .checkpoint_kind = checkpoint->kind,
-                  .rounds = MAX(checkpoint->rounds, checkpoint->hits > 0),
+                  .rounds = MAX(checkpoint->rounds, resumed),
                   .note_key = checkpoint->note.key,
                   .note = checkpoint->note.content},
         .state_blocks =

@@ -173,7 +173,7 @@ void *scribe_run(void *context)
         pthread_mutex_unlock(&tiers->mutex);
         if (errand)
             errand_run(errand, tiers, hand->mover.scratch);
-        else if (!tiers_out_of_time(tiers))
+        if (!tiers_out_of_time(tiers))
             do_round(hand, &agenda);
         pthread_mutex_lock(&tiers->mutex);
         if (errand) {

@@ -1,0 +1,277 @@
+"""When the disk is written, the limits of both tiers, bookmarks, and file systems that fail."""
+
+import os
+import stat
+import subprocess
+import time
+from contextlib import contextmanager
+
+from support.chats import DEFAULTS, content_of
+from support.isolated import isolated
+from support.parked import EXACT, Host, host_for, question, tier_of
+from support.scripted import CHAT, assistant, wait_for_state
+from support.servers import Cluster, refusal, wait_for
+
+
+def bookmarks_of(host):
+    return sorted(name for each in host.conversations() for name in each["bookmarks"])
+
+
+def test_an_idle_conversation_is_written_and_outlasts_a_crash(zoo):
+    with host_for(zoo.folder("tiny"), *EXACT, "--disk-idle", "100ms") as host:
+        messages = host.converse(0)
+        answered = host.count(messages[:-2])
+        wait_for(lambda: host.tokens_on_disk() > answered, "the idle write")
+        assert stat.S_IMODE(host.folder.stat().st_mode) == 0o700
+        files = [*host.entries(), *host.cluster.pool_dir.iterdir()]
+        assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o600}
+        host.restart("crash")
+        assert tier_of(host.chat(messages)) == "disk"
+
+
+def test_a_busy_conversation_is_written_each_period_and_not_before(zoo):
+    with host_for(zoo.folder("tiny"), "--disk-idle", "1h") as host:
+        host.converse(0)
+        host.settle()
+        assert host.tokens_on_disk() == 0
+        host.restart("kill", "--disk-period", "200ms")
+        host.converse(1, length=600)
+        wait_for(lambda: host.tokens_on_disk() > 600, "the periodic write")
+
+
+def test_what_the_pool_drops_is_written_first(zoo):
+    with host_for(zoo.folder("tiny"), *EXACT, "--pool-size", "400K", "--disk-idle", "1h") as host:
+        conversations = [host.converse(seed) for seed in range(8)]
+        host.restart("kill")
+        replies = [host.chat(messages) for messages in conversations]
+        assert {tier_of(reply) for reply in replies} >= {"disk"}
+        assert min(reply["cache"]["reused"] for reply in replies) > 280
+
+
+def test_a_conversation_larger_than_the_pool_goes_straight_to_disk(zoo):
+    with host_for(zoo.folder("tiny"), *EXACT, "--pool-size", "128K", "--disk-idle", "1h") as host:
+        messages = host.converse(0, length=3000)
+        host.restart("kill")
+        reply = host.chat(messages)
+        assert tier_of(reply) == "disk" and reply["cache"]["reused"] > 3000
+
+
+def test_short_one_off_prompts_are_not_written(zoo):
+    with host_for(zoo.folder("tiny")) as host:
+        host.chat([question(0, 30)])
+        host.restart("reboot")
+        assert host.entries() == []
+        messages = host.converse(1, length=20)
+        host.restart("reboot")
+        assert tier_of(host.chat(messages)) == "disk"
+
+
+def test_workers_that_share_a_folder_keep_its_budget(zoo):
+    budget = 2**20
+    options = ["--pool-size", "0", "--disk-size", f"{budget}B", "--parallel", "1"]
+    with host_for(zoo.folder("tiny"), *options) as host:
+        host.cluster.start_worker(host.model, *options, name="other")
+        wait_for_state(host.gateway, "other", "ready")
+        for seed in range(12):
+            prompts = [[seed, turn, *range(200)] for turn in range(2)]
+            host.gateway.complete(prompt=prompts, max_tokens=3)
+            sizes = subprocess.run(
+                ["du", "-sb", host.folder], capture_output=True, text=True
+            ).stdout
+            assert int(sizes.split()[0]) <= budget + 2 * 4096  # the folder itself, and the ledger
+        host.settle()
+        assert host.gateway.metric("disk_written_bytes_total") > 2 * budget
+        assert "warning" not in host.worker.log()
+
+
+def test_a_smaller_budget_keeps_the_most_valuable(zoo):
+    with host_for(zoo.folder("tiny"), *EXACT) as host:
+        valuable = host.converse("long", length=1500)
+        for seed in range(10):
+            host.chat([question(seed)])
+        host.restart("reboot", "--disk-size", "400K")
+        wait_for(lambda: host.gateway.metric("disk_used_bytes") <= 400 * 1024, "eviction")
+        assert host.chat(valuable)["cache"]["reused"] > 1500
+
+
+def test_old_conversations_expire_but_bookmarks_do_not(zoo):
+    with host_for(zoo.folder("tiny"), *EXACT) as host:
+        old, marked = host.converse(0), host.converse(1, cache_bookmark="plan")
+        host.end("reboot")
+        for path in host.entries():
+            os.utime(path, (0, time.time() - 3 * 86400))
+        host.start("--disk-max-age", "2d")
+        wait_for(lambda: len(host.conversations()) == 1, "the sweep")
+        assert (tier_of(host.chat(old)), tier_of(host.chat(marked))) == ("none", "disk")
+
+
+def test_the_daily_write_limit_outlasts_a_restart(zoo):
+    limit = 300 * 1024
+    with host_for(zoo.folder("tiny"), "--disk-write-limit", f"{limit}B") as host:
+        day = time.time() // 86400
+        for seed in range(2):
+            host.converse(seed, turns=4)
+            host.end("reboot")
+            assert host.worker.log().count("--disk-write-limit is used up") >= 1
+            host.start()
+        assert 0 < host.disk_bytes() <= limit * (1 + time.time() // 86400 - day)
+
+
+def test_a_bookmark_is_on_disk_when_its_reply_ends_and_is_never_evicted(zoo):
+    with host_for(zoo.folder("tiny"), *EXACT, "--pool-size", "0", "--disk-size", "600K") as host:
+        messages = [question("kept")]
+        reply = host.gateway.chat(messages, **DEFAULTS, cache_bookmark="plan")
+        assert reply["cache"]["bookmark"] == {"name": "plan", "kept": True}
+        host.worker.kill()
+        host.start()
+        for seed in range(6):
+            host.converse(seed, length=600)
+        host.restart("crash")
+        reply = host.chat([*messages, assistant(content_of(reply)), question("next", 40)])
+        assert tier_of(reply) == "disk" and reply["cache"]["reused"] > 200
+
+
+def test_a_bookmark_moves_to_the_latest_use_of_its_name(zoo):
+    with host_for(zoo.folder("tiny")) as host:
+        host.converse(0, cache_bookmark="plan")
+        host.converse(1, length=500, cache_bookmark="plan", stop="7")
+        host.converse(2, cache_bookmark="plan", cache_salt="another tenant")
+        host.settle()
+        marked = [each["tokens"] > 500 for each in host.conversations() if each["bookmarks"]]
+        assert sorted(marked) == [False, True]
+
+
+def test_a_bookmark_that_cannot_be_kept_is_refused(zoo):
+    def refusal_of(host, length):
+        fields = DEFAULTS | {"messages": [question(length, length)], "cache_bookmark": "big"}
+        response = host.gateway.http.post(CHAT, json=fields)
+        assert response.status_code == 400
+        return response.json()["error"]["message"]
+
+    with host_for(zoo.folder("tiny"), "--disk-size", "400K") as host:
+        host.converse(0, turns=1, cache_bookmark="first")
+        host.settle()
+        assert "raise --disk-size" in refusal_of(host, 5000)
+        assert bookmarks_of(host) == ["first"]
+        host.restart("stop", "--disk-size", "0")
+        assert "keeps nothing on disk" in refusal_of(host, 10)
+
+
+def test_dropping_and_purging_reach_every_tier(zoo):
+    with host_for(zoo.folder("tiny"), *EXACT) as host:
+        dropped, kept = host.converse(0, cache_bookmark="plan"), host.converse(1)
+        host.restart("stop")
+        host.chat(dropped)
+        host.settle()
+        latest, _ = host.conversations()
+        assert [copy["tier"] for copy in latest["copies"]] == ["device", "pool", "disk"]
+        assert host.admin("drop", conversation="plan")["removed_checkpoints"] > 3
+        assert len(host.conversations()) == 1
+        assert host.chat(dropped)["cache"]["reused"] < 20
+        assert host.chat(kept)["cache"]["reused"] > 280
+        host.settle()
+        host.admin("purge")
+        host.restart("stop")
+        assert host.conversations() == host.entries() == []
+        assert host.gateway.metric("pool_used_bytes") == 0
+
+
+def test_a_deleted_folder_is_made_again(zoo):
+    with host_for(zoo.folder("tiny"), *EXACT, "--pool-size", "0") as host:
+        messages = host.converse(0)
+        host.restart("stop")
+        host.cluster.cache_dir.rename(host.cluster.directory / "trash")
+        assert tier_of(host.chat(messages)) == "none"
+        host.restart("stop")
+        assert tier_of(host.chat(messages)) == "disk"
+
+
+def test_a_pool_keeps_its_size_while_it_is_in_use(zoo):
+    with host_for(zoo.folder("tiny")) as host:
+        other = host.cluster.start_worker(host.model, "--pool-size", "8M", name="other")
+        assert "a pool of 16 MiB, which stays that size" in other.log()
+        other.stop()
+        host.restart("stop", "--pool-size", "8M")
+        assert [path.stat().st_size for path in host.cluster.pool_dir.iterdir()] == [8 * 2**20]
+
+
+def test_a_pool_that_cannot_fit_is_refused(zoo):
+    assert "does not fit" in refusal(zoo.folder("tiny"), "--pool-size", "500T")
+
+
+@contextmanager
+def small_file_system(path, size):
+    path.mkdir(exist_ok=True)
+    subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", f"size={size},mode=700", "none", path], check=True
+    )
+    try:
+        yield
+    finally:
+        subprocess.run(["umount", "--lazy", path], check=True)
+
+
+def fill(path):
+    subprocess.run(["dd", "if=/dev/zero", f"of={path}", "bs=4k"], capture_output=True)
+
+
+@isolated
+def test_with_a_container_s_64_megabytes_conversations_go_straight_to_disk(zoo):
+    with Cluster() as cluster, small_file_system(cluster.pool_dir, "64M"):
+        host = Host(cluster, zoo.folder("tiny"), EXACT)
+        host.end("stop")
+        host.worker = cluster.start_worker(host.model, *EXACT, tiers=())
+        assert "there is no pool, so conversations are parked straight to disk" in host.worker.log()
+        messages = host.converse(0)
+        host.restart("kill", "--pool-size", "32M")
+        assert tier_of(host.chat(messages)) == "disk"
+
+
+@isolated
+def test_a_pool_whose_file_system_has_filled_is_a_warning(zoo):
+    with Cluster() as cluster, small_file_system(cluster.pool_dir, "20M"):
+        host = Host(cluster, zoo.folder("tiny"), EXACT)
+        host.end("stop")
+        (pool,) = cluster.pool_dir.iterdir()
+        subprocess.run(["fallocate", "--punch-hole", "-o", "1M", "-l", "14M", pool], check=True)
+        fill(cluster.pool_dir / "filler")
+        host.start()
+        host.worker.wait_for_log("of the pool could be reserved: No space left")
+        messages = host.converse(0)
+        host.restart("kill")
+        assert tier_of(host.chat(messages)) == "disk"
+
+
+@isolated
+def test_a_tenth_of_the_disk_stays_free_and_a_full_one_is_a_warning(zoo):
+    with Cluster() as cluster, small_file_system(cluster.cache_dir, "1M"):
+        options = (*EXACT, "--pool-size", "0", "--disk-write-limit", "1G")
+        host = Host(cluster, zoo.folder("tiny"), options)
+        for seed in range(8):
+            messages = host.converse(seed)
+        host.restart("stop")
+        space = os.statvfs(cluster.cache_dir)
+        assert space.f_blocks * 0.1 <= space.f_bavail + 1 < space.f_blocks * 0.3
+        assert tier_of(host.chat(messages)) == "disk"
+        host.settle()
+        host.admin("purge")
+        fill(cluster.cache_dir / "filler")
+        assert tier_of(host.chat(host.converse("full"))) == "device"
+        host.worker.wait_for_log("conversations are not being kept in")
+
+
+@isolated
+def test_a_read_only_disk_is_read_and_is_a_warning(zoo):
+    with Cluster() as cluster, small_file_system(cluster.cache_dir, "64M"):
+        host = Host(cluster, zoo.folder("tiny"), (*EXACT, "--pool-size", "0"))
+        messages = host.converse(0)
+        host.end("stop")
+        subprocess.run(["mount", "-o", "remount,ro", cluster.cache_dir], check=True)
+        host.start()
+        assert tier_of(host.chat(messages)) == "disk"
+        bookmark = host.gateway.chat(messages, **DEFAULTS, cache_bookmark="plan")["cache"][
+            "bookmark"
+        ]
+        assert not bookmark["kept"] and "Read-only file system" in bookmark["reason"]
+        host.settle()
+        assert host.worker.log().count("conversations are not being kept in") == 1
