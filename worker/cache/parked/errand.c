@@ -63,11 +63,11 @@ static void verify_entry(struct errand *errand, struct store_reader *reader,
 {
     struct parcel parcel;
     struct error error;
-    if (store_make_parcel(reader->store, resident->item.id, &parcel)) {
-        if (store_pour(reader, &parcel, resident->pages_before, parcel_unit_count(&parcel), NULL,
-                       NULL, &error))
-            errand->report.checked_bytes += resident->item.bytes;
-    }
+    if (store_make_parcel(reader->store, resident->item.id, &parcel)
+            ? store_pour(reader, &parcel, resident->pages_before, parcel_unit_count(&parcel), NULL,
+                         NULL, &error)
+            : resident->kind == ENTRY_BOOKMARK)
+        errand->report.checked_bytes += resident->item.bytes;
     arena_free(&parcel.arena);
 }
 
