@@ -17,11 +17,11 @@ from support.chaos import CHILDREN, Users, Vandal, sizes_under
 from support.servers import program, serve, wait_for
 from support.service import Services
 
-KILLS = int(os.environ.get("DOGEAR_CHAOS_KILLS", "20"))
+KILLS = int(os.environ.get("DOGEAR_CHAOS_KILLS", "12"))
 SEED = int(os.environ.get("DOGEAR_CHAOS_SEED", "1"))
 USERS = 4
 MIB = 1 << 20
-BUDGETS = {"device": 1 * MIB, "pool": 3 * MIB, "disk": 12 * MIB}
+BUDGETS = {"device": 1 * MIB, "pool": 3 * MIB, "disk": 8 * MIB}
 EXACT = ["--numerics=exact", "--threads=1", "--max-context=4096"]
 TIERS = [
     f"--device-cache={BUDGETS['device']}B",
@@ -36,9 +36,13 @@ def tiers_of_ready_workers(service):
     return [worker["tiers"] for worker in workers if worker["state"] == "ready"]
 
 
+def bytes_under(directory):
+    return sum(sizes_under(directory).values())
+
+
 def check_budgets(service, places):
-    assert sum(sizes_under(places.pool_dir).values()) <= BUDGETS["pool"]
-    assert sum(sizes_under(places.cache_dir).values()) <= BUDGETS["disk"]
+    assert bytes_under(places.pool_dir) <= BUDGETS["pool"]
+    assert bytes_under(places.cache_dir) <= BUDGETS["disk"]
     for tiers in tiers_of_ready_workers(service):
         for name, tier in tiers.items():
             assert tier["used_bytes"] <= BUDGETS[name], name
@@ -54,7 +58,11 @@ def rampage(service, places, users, vandal, conversing):
         enough = len(users.attempts) + replies
         wait_for(finished, "the users, who seem to hang")
 
-    let_users_finish(30)
+    def is_nearly_full():
+        let_users_finish(1)
+        return bytes_under(places.cache_dir) > 0.75 * BUDGETS["disk"]
+
+    wait_for(is_nearly_full, "the disk to fill, so that its budget is put to the test")
     while vandal.deeds["kills"] < KILLS:
         time.sleep(vandal.chance.random() * 0.05)
         vandal.strike()

@@ -16,9 +16,8 @@ import httpx
 
 from support.servers import events_of, wait_for
 
-WORKERS = ["worker cpu", "worker cpu.2"]
-CHILDREN = ["the gateway", *WORKERS]
-LONGEST_TOKENS = 1500
+CHILDREN = ["the gateway", "worker cpu", "worker cpu.2"]
+LONGEST_TOKENS = 1000
 CONVERSATIONS = 16
 POOL_HEAD_BYTES = 16 << 10
 
@@ -50,7 +49,7 @@ class Users:
 
     def __init__(self, service, seed):
         self.service, self.seed = service, seed
-        self.preamble = random.Random(seed).choices(range(256), k=300)
+        self.preamble = random.Random(seed).choices(range(256), k=200)
         self.conversations = [self.preamble] * CONVERSATIONS
         self.attempts = []
         self.leaving = threading.Event()
@@ -59,7 +58,7 @@ class Users:
         return Counter(attempt.outcome for attempt in self.attempts)
 
     def next_prompt(self, chance, earlier):
-        fresh = chance.choices(range(256), k=chance.randint(1, 300))
+        fresh = chance.choices(range(256), k=chance.randint(1, 200))
         if len(earlier) > LONGEST_TOKENS:
             return self.preamble + fresh
         branch = earlier[: chance.randint(len(earlier) // 2, len(earlier))] + fresh
@@ -100,7 +99,7 @@ class Users:
             # Some are busy, and others lie long enough to leave the pool.
             index = min(chance.randrange(CONVERSATIONS), chance.randrange(CONVERSATIONS))
             prompt = self.next_prompt(chance, self.conversations[index])
-            fields = {"prompt": prompt, "max_tokens": chance.randint(1, 100), "logprobs": 3}
+            fields = {"prompt": prompt, "max_tokens": chance.randint(1, 60), "logprobs": 3}
             fields |= {"seed": chance.getrandbits(31), "ignore_eos": True}
             self.conversations[index] = prompt + self.ask(fields)
 
@@ -155,14 +154,9 @@ class Vandal:
                 self.deeds["flips in the pool"] += 1
 
     def truncate_pool(self):
-        """That would be SIGBUS for whoever has it mapped, so the workers are killed with it."""
-        for worker in WORKERS:
-            os.kill(self.pid_of(worker), signal.SIGSTOP)
         for path, size in sizes_under(self.places.pool_dir).items():
             os.truncate(path, self.chance.randint(0, size))
             self.deeds["truncations of the pool"] += 1
-        for worker in WORKERS:
-            self.kill(worker)
 
     def damage_disk(self):
         files = [item for item in sizes_under(self.places.cache_dir).items() if item[1] > 0]
@@ -179,7 +173,6 @@ class Vandal:
         for _ in range(2):
             self.flip_pool()
             self.damage_disk()
-        if self.deeds["kills"] % 10 == 5:
+        if self.deeds["kills"] % 6 == 3:
             self.truncate_pool()
-        else:
-            self.kill(self.chance.choice(CHILDREN))
+        self.kill(self.chance.choice(CHILDREN))
