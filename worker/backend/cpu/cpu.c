@@ -6,6 +6,8 @@
 #include <sys/mman.h>
 #if defined(__x86_64__)
 #include <emmintrin.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 #include "common/buffer.h"
@@ -100,6 +102,26 @@ static void *cpu_allocate(struct backend *backend, size_t bytes, struct error *e
     return memory;
 }
 
+void *cpu_allocate_weights(struct backend *backend, size_t bytes, struct error *error)
+{
+    enum { SLAB_BYTES = 256 * MIB, SMALL_BYTES = 128 * KIB, LARGE_BYTES = SLAB_BYTES / 8 };
+    struct cpu *cpu = cpu_of(backend);
+    if (bytes < SMALL_BYTES || bytes > LARGE_BYTES)
+        return cpu_allocate(backend, bytes, error);
+
+    bytes = round_up(bytes, SEGMENT_ALIGNMENT);
+    if (bytes > cpu->slab_bytes) {
+        uint8_t *slab = cpu_allocate(backend, SLAB_BYTES, error);
+        if (!slab)
+            return NULL;
+        cpu->slab = slab;
+        cpu->slab_bytes = SLAB_BYTES;
+    }
+    cpu->slab += bytes;
+    cpu->slab_bytes -= bytes;
+    return cpu->slab - bytes;
+}
+
 static void cpu_copy(UNUSED struct backend *backend, void *to, const void *from, size_t bytes)
 {
     memcpy(to, from, bytes);
@@ -162,6 +184,8 @@ static struct instruction_set choose_instructions(const char *wanted)
         /* Every processor with these two also converts halves. */
         {"avx2", &cpu_kernels_avx2,
          __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")},
+#elif defined(__aarch64__)
+        {"neon", &cpu_kernels_neon, (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0},
 #endif
         {"portable", &cpu_kernels_portable, true},
     };

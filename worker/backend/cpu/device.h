@@ -13,6 +13,8 @@ struct cpu {
     void **allocations;
     size_t allocation_count;
     size_t allocation_capacity;
+    uint8_t *slab; /* what matrices have left of the latest */
+    size_t slab_bytes;
 
     uint8_t *matmul_scratch;
     uint8_t *sample_scratch; /* [thread_count, sample_scratch_bytes] */
@@ -25,7 +27,11 @@ static inline struct cpu *cpu_of(struct backend *backend)
 }
 
 /* Each has only the entries that compute. */
-extern const struct backend_table cpu_kernels_portable, cpu_kernels_avx2, cpu_kernels_avx512;
+extern const struct backend_table cpu_kernels_portable, cpu_kernels_avx2, cpu_kernels_avx512,
+    cpu_kernels_neon;
+
+/* Like `allocate`, but packs matrices together, so that huge pages cover them whole. */
+void *cpu_allocate_weights(struct backend *backend, size_t bytes, struct error *error);
 
 typedef void row_function(const void *op, const struct batch *batch, size_t row);
 

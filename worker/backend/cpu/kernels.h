@@ -11,6 +11,7 @@ enum { SECOND_LEVEL_CACHE = 2 };
 #define cpu_embed SIMD_NAME(cpu_embed)
 #define cpu_norm SIMD_NAME(cpu_norm)
 #define cpu_matmul SIMD_NAME(cpu_matmul)
+#define cpu_matmul_several SIMD_NAME(cpu_matmul_several)
 #define cpu_matmul_scratch_bytes SIMD_NAME(cpu_matmul_scratch_bytes)
 #define cpu_swiglu SIMD_NAME(cpu_swiglu)
 #define cpu_attention SIMD_NAME(cpu_attention)
@@ -36,6 +37,9 @@ void cpu_delta(struct backend *backend, const struct batch *batch, const struct 
 void cpu_steer(struct backend *backend, const struct batch *batch, const struct steer_op *op);
 void cpu_collect(struct backend *backend, const struct batch *batch, const struct collect_op *op);
 void cpu_sample(struct backend *backend, const struct sample_op *op);
+
+/* Independent products over as many columns, as one job. The scratch must hold all their rows. */
+void cpu_matmul_several(struct backend *backend, const struct matmul_op *ops, size_t count);
 
 size_t cpu_matmul_scratch_bytes(size_t rows, size_t columns);
 /* For one thread. */

@@ -1,6 +1,7 @@
 # The kernels are compiled once for each instruction set, and cpu.c picks among them at run time.
 kernel_sources = files('attention.c', 'convolution.c', 'delta.c', 'kernels.c', 'matmul.c', 'rows.c',
   'sample.c', 'strips.c')
+kernel_sources += files('inputs.c', 'tiles.c')
 
 instruction_sets = {'portable': []}
 if host_machine.cpu_family() == 'x86_64'
@@ -9,6 +10,8 @@ if host_machine.cpu_family() == 'x86_64'
     'avx2': ['-DSIMD_AVX2', avx2],
     'avx512': ['-DSIMD_AVX512', avx2, '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mavx512vnni'],
   }
+elif host_machine.cpu_family() == 'aarch64'
+  instruction_sets += {'neon': ['-DSIMD_NEON', '-march=armv8.2-a+dotprod']}
 endif
 
 cpu_kernels = []

@@ -1,5 +1,5 @@
 /* Vectors for the kernels, which are written once and compiled for each instruction set: AVX-512
- * with VNNI, AVX2, and plain GNU vectors for every other processor.
+ * with VNNI, AVX2, NEON with dot products, and plain GNU vectors for every other processor.
  *
  * Loads and stores take a count, and pad a short vector with zeros. So a row's tail goes through
  * the same instructions as its body, and rounds as it does. */
@@ -17,6 +17,10 @@ enum { LANES = 16 };
 #include <immintrin.h>
 #define SIMD_NAME(name) name##_avx2
 enum { LANES = 8 };
+#elif defined(SIMD_NEON)
+#include <arm_neon.h>
+#define SIMD_NAME(name) name##_neon
+enum { LANES = 4 };
 #else
 #define SIMD_NAME(name) name##_portable
 enum { LANES = 4 };
@@ -80,6 +84,8 @@ PRIMITIVE vint vint_load_bytes(const int8_t *from)
     return (vint)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)from));
 #elif defined(SIMD_AVX2)
     return (vint)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)from));
+#elif defined(SIMD_NEON)
+    return vmovl_s16(vget_low_s16(vmovl_s8(vget_low_s8((int8x16_t)vint_load_repeated(from)))));
 #else
     return (vint){from[0], from[1], from[2], from[3]};
 #endif
@@ -134,6 +140,8 @@ PRIMITIVE vfloat vfloat_load_halves(const uint16_t *from, ptrdiff_t count)
     return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)from));
 #elif defined(SIMD_AVX2)
     return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from));
+#elif defined(SIMD_NEON)
+    return vcvt_f32_f16((float16x4_t)vld1_u16(from));
 #else
     return (vfloat){half_to_float(from[0]), half_to_float(from[1]), half_to_float(from[2]),
                     half_to_float(from[3])};
@@ -147,6 +155,8 @@ PRIMITIVE void vfloat_store_halves(uint16_t *to, vfloat vector, ptrdiff_t count)
     _mm256_storeu_si256((__m256i *)halves, _mm512_cvtps_ph(vector, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(SIMD_AVX2)
     _mm_storeu_si128((__m128i *)halves, _mm256_cvtps_ph(vector, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(SIMD_NEON)
+    vst1_u16(halves, (uint16x4_t)vcvt_f16_f32(vector));
 #else
     for (int lane = 0; lane < LANES; lane++)
         halves[lane] = half_from_float(vector[lane]);
@@ -163,6 +173,8 @@ PRIMITIVE vfloat vfloat_load_bfloats(const uint16_t *from)
     return (vfloat)((vuint)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from)) << 16);
 #elif defined(SIMD_AVX2)
     return (vfloat)((vuint)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)from)) << 16);
+#elif defined(SIMD_NEON)
+    return (vfloat)vshll_n_u16(vld1_u16(from), 16);
 #else
     return (vfloat)((vuint){from[0], from[1], from[2], from[3]} << 16);
 #endif
@@ -187,6 +199,8 @@ PRIMITIVE vfloat vfloat_fma(vfloat a, vfloat b, vfloat c)
     return _mm512_fmadd_ps(a, b, c);
 #elif defined(SIMD_AVX2)
     return _mm256_fmadd_ps(a, b, c);
+#elif defined(SIMD_NEON)
+    return vfmaq_f32(c, a, b);
 #else
     return a * b + c;
 #endif

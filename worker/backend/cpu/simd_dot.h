@@ -6,9 +6,19 @@
 
 #include "worker/backend/cpu/simd.h"
 
+/* The tokens whose partial sums for a strip fit in the registers. */
+#if defined(SIMD_AVX512)
+enum { TILE_TOKENS = 8 };
+#else
+enum { TILE_TOKENS = 4 };
+#endif
+
 #if defined(SIMD_AVX2)
 
-/* Partial sums are pairs of 16-bit numbers, and each step adds two products to each. */
+/* Pairs of 16-bit numbers, and each step adds two products to each. They may wrap on the way, so
+ * long as the result fits. */
+typedef uint16_t vpartial __attribute__((vector_size(VECTOR_BYTES)));
+
 PRIMITIVE size_t dot_max_steps(uint32_t bits)
 {
     return bits == 8 ? 1 : 128U >> bits;
@@ -20,7 +30,7 @@ PRIMITIVE bool dot_removes_zero(uint32_t bits)
     return bits == 8;
 }
 
-PRIMITIVE vint dot_step(vint partial, vint quants, vint inputs, uint32_t bits)
+PRIMITIVE vpartial dot_step(vpartial partial, vint quants, vint inputs, uint32_t bits)
 {
     __m256i left = (__m256i)quants;
     __m256i right = (__m256i)inputs;
@@ -29,14 +39,14 @@ PRIMITIVE vint dot_step(vint partial, vint quants, vint inputs, uint32_t bits)
         right = _mm256_sign_epi8(right, left);
         left = _mm256_abs_epi8(left);
     }
-    partial = (vint)_mm256_add_epi16((__m256i)partial, _mm256_maddubs_epi16(left, right));
+    partial += (vpartial)_mm256_maddubs_epi16(left, right);
     /* Otherwise gcc regroups the sums into a tree, and runs out of registers. */
     __asm__("" : "+x"(partial));
     return partial;
 }
 
 /* `scales` fit in 16 bits. */
-PRIMITIVE vint dot_finish(vint partial, vint scales)
+PRIMITIVE vint dot_finish(vpartial partial, vint scales)
 {
     vuint doubled = ((vuint)scales & 0xffff) | (vuint)scales << 16;
     return (vint)_mm256_madd_epi16((__m256i)partial, (__m256i)doubled);
@@ -44,14 +54,21 @@ PRIMITIVE vint dot_finish(vint partial, vint scales)
 
 #else
 
+typedef vint vpartial;
+
 PRIMITIVE size_t dot_max_steps(UNUSED uint32_t bits)
 {
     return SIZE_MAX;
 }
 
+/* NEON multiplies signed bytes, which the smaller quants already are. */
 PRIMITIVE bool dot_removes_zero(UNUSED uint32_t bits)
 {
+#if defined(SIMD_NEON)
+    return bits == 8;
+#else
     return false;
+#endif
 }
 
 PRIMITIVE vint vint_low_shorts(vint vector)
@@ -59,10 +76,13 @@ PRIMITIVE vint vint_low_shorts(vint vector)
     return (vint)((vuint)vector << 16) >> 16;
 }
 
-PRIMITIVE vint dot_step(vint partial, vint quants, vint inputs, UNUSED uint32_t bits)
+PRIMITIVE vpartial dot_step(vpartial partial, vint quants, vint inputs, UNUSED uint32_t bits)
 {
 #if defined(SIMD_AVX512)
     return (vint)_mm512_dpbusd_epi32((__m512i)partial, (__m512i)quants, (__m512i)inputs);
+#elif defined(SIMD_NEON)
+    int8x16_t left = (int8x16_t)quants;
+    return vdotq_s32(partial, dot_removes_zero(bits) ? left ^ INT8_MIN : left, (int8x16_t)inputs);
 #else
     vint even = (vint)(((vshort)quants & 0xff) * ((vshort)((vuint)inputs << 8) >> 8));
     vint odd = (vint)(((vshort)quants >> 8 & 0xff) * ((vshort)inputs >> 8));
@@ -70,7 +90,7 @@ PRIMITIVE vint dot_step(vint partial, vint quants, vint inputs, UNUSED uint32_t 
 #endif
 }
 
-PRIMITIVE vint dot_finish(vint partial, vint scales)
+PRIMITIVE vint dot_finish(vpartial partial, vint scales)
 {
     return partial * scales;
 }
@@ -84,6 +104,9 @@ PRIMITIVE vint dot_shorts(vint a, vint b)
     return (vint)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 #elif defined(SIMD_AVX2)
     return (vint)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#elif defined(SIMD_NEON)
+    return vpaddq_s32(vmull_s16(vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b)),
+                      vmull_high_s16((int16x8_t)a, (int16x8_t)b));
 #else
     return vint_low_shorts(a) * vint_low_shorts(b) + (a >> 16) * (b >> 16);
 #endif

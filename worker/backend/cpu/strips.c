@@ -114,7 +114,7 @@ bool cpu_load_matrix(struct backend *backend, struct matrix *matrix, const struc
     };
     size_t strip_count = divide_up(matrix->rows, STRIP_ROWS);
     matrix->bytes = strip_count * strip_bytes(matrix);
-    matrix->data = backend->table->allocate(backend, matrix->bytes, error);
+    matrix->data = cpu_allocate_weights(backend, matrix->bytes, error);
     if (!matrix->data)
         return false;
     struct pack_job job = {matrix, tensor->data};

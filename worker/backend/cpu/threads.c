@@ -1,5 +1,8 @@
 /* The caller waits for tasks, never for threads, so one that the system has put aside delays
- * nothing unless it holds a task. */
+ * nothing unless it holds a task.
+ *
+ * Each thread starts on its own share of consecutive tasks, so that what it prefetches at the end
+ * of one is what it reads in the next. Then it helps with the others' shares. */
 #include "worker/backend/cpu/threads.h"
 
 #include <limits.h>
@@ -19,13 +22,16 @@ enum { SPINS_BETWEEN_YIELDS = 256 };
 /* Longer than the gap between two decode steps. */
 static const double SPIN_MS = 1;
 
+struct member {
+    _Alignas(CACHE_LINE_BYTES) _Atomic int64_t unclaimed; /* of its share */
+    int64_t share_end;
+    pthread_t thread; /* but for the first member, which is the caller */
+};
+
 struct threads {
-    /* The job. Only a thread that has claimed one of its tasks reads these. */
+    /* The job. Only a thread that has claimed one of its tasks reads these, or a share's end. */
     task_function *function;
     const void *context;
-    int64_t task_count;
-
-    _Alignas(CACHE_LINE_BYTES) _Atomic int64_t unclaimed;
     _Atomic int64_t unfinished;
 
     _Alignas(CACHE_LINE_BYTES) _Atomic uint32_t job_number;
@@ -33,8 +39,9 @@ struct threads {
     _Atomic bool stopping;
 
     _Atomic uint32_t last_number;
-    uint32_t helper_count;
-    pthread_t helpers[];
+    uint32_t started_count;
+    uint32_t count;
+    struct member members[];
 };
 
 /* Returns whether it gave up the core. */
@@ -46,15 +53,21 @@ static bool spin(unsigned round)
     }
 #if defined(__x86_64__)
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
 #endif
     return false;
 }
 
 static void work(struct threads *threads, uint32_t thread)
 {
-    for (int64_t left; (left = atomic_fetch_sub(&threads->unclaimed, 1)) > 0;) {
-        threads->function(threads->context, (uint32_t)(threads->task_count - left), thread);
-        atomic_fetch_sub(&threads->unfinished, 1);
+    for (uint32_t i = 0; i < threads->count; i++) {
+        struct member *owner = &threads->members[(thread + i) % threads->count];
+        int64_t done = 0;
+        for (int64_t left; owner->unclaimed > 0 && (left = owner->unclaimed--) > 0; done++)
+            threads->function(threads->context, (uint32_t)(owner->share_end - left), thread);
+        if (done > 0)
+            threads->unfinished -= done;
     }
 }
 
@@ -92,16 +105,18 @@ static void *help(void *context)
 
 struct threads *threads_start(uint32_t count, struct error *error)
 {
-    size_t bytes = round_up(sizeof(struct threads) + count * sizeof(pthread_t), CACHE_LINE_BYTES);
+    size_t bytes = sizeof(struct threads) + count * sizeof(struct member);
     struct threads *threads = aligned_alloc(CACHE_LINE_BYTES, bytes);
     if (!threads) {
         error_no_memory(error);
         return NULL;
     }
     memset(threads, 0, bytes);
+    threads->count = count;
 
-    for (; threads->helper_count + 1 < count; threads->helper_count++) {
-        int status = pthread_create(&threads->helpers[threads->helper_count], NULL, help, threads);
+    for (threads->started_count = 1; threads->started_count < count; threads->started_count++) {
+        pthread_t *thread = &threads->members[threads->started_count].thread;
+        int status = pthread_create(thread, NULL, help, threads);
         if (status != 0) {
             error_system(error, "cannot start %u threads: %s", count, strerror(status));
             threads_stop(threads);
@@ -115,8 +130,8 @@ void threads_stop(struct threads *threads)
 {
     threads->stopping = true;
     announce_job(threads);
-    for (uint32_t i = 0; i < threads->helper_count; i++)
-        pthread_join(threads->helpers[i], NULL);
+    for (uint32_t i = 1; i < threads->started_count; i++)
+        pthread_join(threads->members[i].thread, NULL);
     free(threads);
 }
 
@@ -129,9 +144,15 @@ void threads_run(struct threads *threads, size_t task_count, task_function *func
     }
     threads->function = function;
     threads->context = context;
-    threads->task_count = (int64_t)task_count;
     threads->unfinished = (int64_t)task_count;
-    threads->unclaimed = (int64_t)task_count;
+    int64_t start = 0;
+    for (uint32_t i = 0; i < threads->count; i++) {
+        struct member *member = &threads->members[i];
+        int64_t end = (int64_t)divide_up(task_count * (i + 1), threads->count);
+        member->share_end = end;
+        atomic_store_explicit(&member->unclaimed, end - start, memory_order_release);
+        start = end;
+    }
     announce_job(threads);
 
     work(threads, 0);

@@ -1,0 +1,69 @@
+/* Rounds a token's inputs to bytes, with one scale for each block. */
+#include "worker/backend/cpu/inputs.h"
+
+enum { LANES_OF_16_BYTES = 16 / STEP_COLUMNS };
+
+/* Returns the scale, which is NaN if any input is not finite. */
+KERNEL float round_to_bytes(int8_t *values, const float *in, size_t count)
+{
+    vfloat largest = {0};
+    vfloat taint = {0};
+    for (size_t i = 0; i < count; i += LANES) {
+        vfloat x = vfloat_load(in + i, LANES);
+        largest = vfloat_max(largest, vfloat_max(x, -x));
+        taint += x * 0.0F;
+    }
+    float range = vfloat_max_across(largest, 1)[0];
+    float inverse = range > 1e-30F ? INT8_MAX / range : 0;
+    for (size_t i = 0; i < count; i += LANES)
+        vint_store_bytes(values + i, vint_from_floats(vfloat_load(in + i, LANES) * inverse));
+    return range / INT8_MAX + vfloat_sum_across(taint, 1)[0];
+}
+
+static void round_narrow(struct narrow_input *input, const float *in)
+{
+    input->scale = round_to_bytes(input->values, in, RUN_COLUMNS);
+    int16_t sum = 0;
+    for (size_t i = 0; i < RUN_COLUMNS; i++)
+        sum = (int16_t)(sum + input->values[i]);
+    input->sum = sum;
+}
+
+static void round_wide(struct wide_input *input, const float *in)
+{
+    input->scale = round_to_bytes(input->values, in, QUANT_MAX_VALUES);
+    for (size_t i = 0; i < QUANT_MAX_VALUES; i += VECTOR_BYTES) {
+        vpartial partial =
+            dot_step((vpartial){0}, vint_of(0x01010101), vint_load(input->values + i), 1);
+        partial += (vpartial)vfloat_exchange((vfloat)partial, 1);
+        partial += (vpartial)vfloat_exchange((vfloat)partial, 2);
+        vint sums = dot_finish(partial, vint_of(1));
+        vint centring = (vint)(-partial * CENTRED_ZERO);
+        UNROLL
+        for (size_t lane = 0; lane < LANES; lane += LANES_OF_16_BYTES) {
+            size_t group = i / 16 + lane / LANES_OF_16_BYTES;
+            input->sums_of_16[group] = (int16_t)sums[lane];
+            input->centring[group] = centring[lane];
+        }
+    }
+    for (size_t g = 0; g < COUNT_OF(input->sums_of_32); g++)
+        input->sums_of_32[g] = (int16_t)(input->sums_of_16[2 * g] + input->sums_of_16[2 * g + 1]);
+}
+
+void inputs_round(const struct inputs *inputs, size_t row)
+{
+    size_t first = row - row % TILE_TOKENS;
+    while (first + tile_tokens(inputs->row_count - first) <= row)
+        first += tile_tokens(inputs->row_count - first);
+    size_t tokens = tile_tokens(inputs->row_count - first);
+    const float *in = inputs->floats + row * inputs->columns;
+
+    size_t count = inputs->narrow ? inputs->columns / RUN_COLUMNS : 0;
+    for (size_t b = 0; b < count; b++)
+        round_narrow(&inputs->narrow[input_index(first, tokens, b, count) + row - first],
+                     in + b * RUN_COLUMNS);
+    count = inputs->wide ? inputs->columns / QUANT_MAX_VALUES : 0;
+    for (size_t b = 0; b < count; b++)
+        round_wide(&inputs->wide[input_index(first, tokens, b, count) + row - first],
+                   in + b * QUANT_MAX_VALUES);
+}
