@@ -21,6 +21,7 @@ extern struct backend *backend;
 int test_memory(void);
 int test_rows(void);
 int test_matmul(void);
+int test_experts(void);
 int test_attention(void);
 int test_recurrence(void);
 int test_sample(void);

@@ -13,6 +13,7 @@ static const struct {
     {"memory", test_memory},         {"rows", test_rows},
     {"matmul", test_matmul},         {"attention", test_attention},
     {"recurrence", test_recurrence}, {"sample", test_sample},
+    {"experts", test_experts},
 };
 
 int main(int count, char **arguments)

@@ -15,6 +15,11 @@ static void issue_swiglu(void *op, const struct batch *batch)
     backend->table->swiglu(backend, batch, op);
 }
 
+static void issue_multiply(void *op, const struct batch *batch)
+{
+    backend->table->multiply(backend, batch, op);
+}
+
 static void issue_steer(void *op, const struct batch *batch)
 {
     backend->table->steer(backend, batch, op);
@@ -85,6 +90,27 @@ static void swiglu_matches(UNUSED void **state)
                                widths[i]};
         run_rows(issue_swiglu, &op, ROWS);
         assert_near(floats_from_device(op.gate, count), expected, count, FLOAT_TOLERANCE);
+    }
+}
+
+static void multiply_matches(UNUSED void **state)
+{
+    start();
+    for (size_t i = 0; i < COUNT_OF(widths); i++) {
+        size_t count = (size_t)ROWS * widths[i];
+        const float *values = random_floats(count, 1);
+        const float *factors = i & 1 ? random_floats(count, 1) : NULL;
+        const float *gates = i & 2 ? random_floats(ROWS, 2) : NULL;
+        double *expected = widen(values, count);
+        for (size_t j = 0; j < count; j++)
+            expected[j] *= (factors ? factors[j] : 1) *
+                           (gates ? reference_sigmoid(gates[j / widths[i]]) : 1) * 0.75;
+
+        struct multiply_op op = {floats_to_device(values, count),
+                                 factors ? floats_to_device(factors, count) : NULL,
+                                 gates ? floats_to_device(gates, ROWS) : NULL, 0.75F, widths[i]};
+        run_rows(issue_multiply, &op, ROWS);
+        assert_near(floats_from_device(op.values, count), expected, count, FLOAT_TOLERANCE);
     }
 }
 
@@ -167,6 +193,7 @@ int test_rows(void)
     const struct CMUnitTest tests[] = {
         TEST(norm_matches),
         TEST(swiglu_matches),
+        TEST(multiply_matches),
         TEST(steer_matches),
         TEST(collect_reads_stored_rows_first),
     };

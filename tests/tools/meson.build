@@ -15,7 +15,8 @@ foreach name, sources : engine_suites
 endforeach
 
 operations_sources = []
-foreach name : ['attention', 'fixture', 'main', 'matmul', 'memory', 'mixer', 'recurrence', 'rows',
+foreach name : ['attention', 'experts',
+    'fixture', 'main', 'matmul', 'memory', 'mixer', 'recurrence', 'rows',
     'sample']
   operations_sources += files('../operations' / name + '.c')
 endforeach

@@ -9,6 +9,7 @@
 
 #include "common/error.h"
 #include "worker/backend/batch.h"
+#include "worker/backend/experts.h"
 #include "worker/backend/operations.h"
 
 enum numerics { NUMERICS_DEFAULT, NUMERICS_EXACT, NUMERICS_FAST };
@@ -32,6 +33,7 @@ struct backend_limits {
     uint32_t query_heads; /* of any attention */
     uint32_t head_dim;
     uint32_t logits; /* in a row */
+    struct expert_shape experts;
 };
 
 struct backend {
@@ -97,6 +99,10 @@ struct backend_table {
     void (*norm)(struct backend *backend, const struct norm_op *op);
     void (*matmul)(struct backend *backend, const struct matmul_op *op);
     void (*swiglu)(struct backend *backend, const struct batch *batch, const struct swiglu_op *op);
+    void (*multiply)(struct backend *backend, const struct batch *batch,
+                     const struct multiply_op *op);
+    void (*route)(struct backend *backend, const struct route_op *op);
+    void (*experts)(struct backend *backend, const struct experts_op *op);
     void (*attention)(struct backend *backend, const struct batch *batch,
                       const struct attention_op *op);
     void (*convolution)(struct backend *backend, const struct batch *batch,

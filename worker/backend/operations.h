@@ -50,6 +50,15 @@ struct swiglu_op {
     uint32_t width;
 };
 
+/* values = values * factors * (sigmoid(gates) * scale), each of the two where it is given. */
+struct multiply_op {
+    float *values;        /* [rows, width] */
+    const float *factors; /* [rows, width], or NULL */
+    const float *gates;   /* [rows], or NULL */
+    float scale;
+    uint32_t width;
+};
+
 /* Pair i of a head turns by the f32 product position * frequencies[i]. */
 struct rope {
     const float *frequencies; /* [pair_count] */

@@ -17,6 +17,7 @@ struct cpu {
     size_t slab_bytes;
 
     uint8_t *matmul_scratch;
+    struct expert_space *expert_space;
     uint8_t *sample_scratch; /* [thread_count, sample_scratch_bytes] */
     size_t sample_scratch_bytes;
 };

@@ -11,7 +11,8 @@ static bool prepare(struct backend *backend, const struct backend_limits *limits
     cpu->sample_scratch_bytes = cpu_sample_scratch_bytes(limits->logits);
     cpu->sample_scratch =
         cpu->table.allocate(backend, cpu->thread_count * cpu->sample_scratch_bytes, error);
-    return cpu->matmul_scratch && cpu->sample_scratch;
+    return cpu->matmul_scratch && cpu->sample_scratch &&
+           cpu_prepare_experts(backend, limits, error);
 }
 
 const struct backend_table SIMD_NAME(cpu_kernels) = {
@@ -21,6 +22,9 @@ const struct backend_table SIMD_NAME(cpu_kernels) = {
     .norm = cpu_norm,
     .matmul = cpu_matmul,
     .swiglu = cpu_swiglu,
+    .multiply = cpu_multiply,
+    .route = cpu_route,
+    .experts = cpu_experts,
     .attention = cpu_attention,
     .convolution = cpu_convolution,
     .delta = cpu_delta,

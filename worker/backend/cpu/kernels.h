@@ -14,6 +14,10 @@ enum { SECOND_LEVEL_CACHE = 2 };
 #define cpu_matmul_several SIMD_NAME(cpu_matmul_several)
 #define cpu_matmul_scratch_bytes SIMD_NAME(cpu_matmul_scratch_bytes)
 #define cpu_swiglu SIMD_NAME(cpu_swiglu)
+#define cpu_multiply SIMD_NAME(cpu_multiply)
+#define cpu_route SIMD_NAME(cpu_route)
+#define cpu_experts SIMD_NAME(cpu_experts)
+#define cpu_prepare_experts SIMD_NAME(cpu_prepare_experts)
 #define cpu_attention SIMD_NAME(cpu_attention)
 #define cpu_convolution SIMD_NAME(cpu_convolution)
 #define cpu_delta SIMD_NAME(cpu_delta)
@@ -29,6 +33,11 @@ void cpu_embed(struct backend *backend, const struct batch *batch, float *out,
 void cpu_norm(struct backend *backend, const struct norm_op *op);
 void cpu_matmul(struct backend *backend, const struct matmul_op *op);
 void cpu_swiglu(struct backend *backend, const struct batch *batch, const struct swiglu_op *op);
+void cpu_multiply(struct backend *backend, const struct batch *batch, const struct multiply_op *op);
+void cpu_route(struct backend *backend, const struct route_op *op);
+void cpu_experts(struct backend *backend, const struct experts_op *op);
+bool cpu_prepare_experts(struct backend *backend, const struct backend_limits *limits,
+                         struct error *error);
 void cpu_attention(struct backend *backend, const struct batch *batch,
                    const struct attention_op *op);
 void cpu_convolution(struct backend *backend, const struct batch *batch,

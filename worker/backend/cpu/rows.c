@@ -30,6 +30,25 @@ void cpu_swiglu(struct backend *backend, const struct batch *batch, const struct
     cpu_for_rows(backend, swiglu_row, op, batch, batch->row_count, op->width);
 }
 
+static void multiply_row(const void *context, UNUSED const struct batch *batch, size_t row)
+{
+    const struct multiply_op *op = context;
+    ptrdiff_t width = op->width;
+    float *values = op->values + row * width;
+    float scale = op->gates ? op->scale / (1 + expf(-op->gates[row])) : op->scale;
+    for (ptrdiff_t i = 0; i < width; i += LANES) {
+        vfloat value = vfloat_load(values + i, width - i);
+        if (op->factors)
+            value *= vfloat_load(op->factors + row * width + i, width - i);
+        vfloat_store(values + i, value * scale, width - i);
+    }
+}
+
+void cpu_multiply(struct backend *backend, const struct batch *batch, const struct multiply_op *op)
+{
+    cpu_for_rows(backend, multiply_row, op, batch, batch->row_count, op->width);
+}
+
 static void steer_row(const void *context, const struct batch *batch, size_t row)
 {
     const struct steer_op *op = context;

@@ -99,6 +99,9 @@ static bool allocate_scratch(struct cuda *cuda, struct error *error)
 {
     const struct backend_limits *limits = &cuda->limits;
     size_t rows = MAX(limits->rows, limits->outputs);
+    struct expert_space *experts = &cuda->expert_space;
+    size_t pairs = (size_t)limits->rows * limits->experts.chosen;
+    size_t pair_pitch = round_up(MAX(limits->experts.width, limits->experts.inner), TILE_COLUMNS);
     const struct scratch parts[] = {
         {(void **)&cuda->workspace, cuda->workspace_bytes},
         {(void **)&cuda->split_space.arrivals, cuda->split_space.cell_count * sizeof(uint32_t)},
@@ -107,6 +110,14 @@ static bool allocate_scratch(struct cuda *cuda, struct error *error)
         {(void **)&cuda->rounded.values,
          rows * round_up(limits->columns, TILE_COLUMNS) * sizeof(uint16_t)},
         {(void **)&cuda->rounded.scales, rows * sizeof(float)},
+        {(void **)&experts->places, pairs * sizeof(uint32_t)},
+        {(void **)&experts->sources, pairs * sizeof(uint32_t)},
+        {(void **)&experts->groups, pairs * sizeof(struct token_group)},
+        {(void **)&experts->rounded.values, pairs * pair_pitch * sizeof(uint16_t)},
+        {(void **)&experts->rounded.scales, pairs * sizeof(float)},
+        {(void **)&experts->gate, pairs * limits->experts.inner * sizeof(float)},
+        {(void **)&experts->up, pairs * limits->experts.inner * sizeof(float)},
+        {(void **)&experts->results, pairs * limits->experts.width * sizeof(float)},
         {(void **)&cuda->draws, limits->outputs * sizeof(struct draw)},
         {(void **)&cuda->adjustments, limits->logits * sizeof(struct adjustment)},
         {(void **)&cuda->masks, limits->outputs * divide_up(limits->logits, 32) * sizeof(uint32_t)},

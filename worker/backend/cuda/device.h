@@ -51,6 +51,7 @@ struct cuda {
     size_t workspace_bytes;
     struct split_space split_space;
     struct attention_space attention_space;
+    struct expert_space expert_space;
     struct rounded rounded;
     struct draw *draws;
     struct adjustment *adjustments; /* [limits.logits] */

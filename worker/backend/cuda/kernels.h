@@ -11,6 +11,7 @@ extern "C" {
 
 #include "worker/backend/batch.h"
 #include "worker/backend/cuda/tiles.h"
+#include "worker/backend/experts.h"
 #include "worker/backend/operations.h"
 
 struct queue {
@@ -39,6 +40,8 @@ void launch_round(const struct queue *queue, const float *in, uint32_t row_count
 void launch_norm(const struct queue *queue, const struct norm_op *op, struct rounded rounded);
 void launch_swiglu(const struct queue *queue, const struct swiglu_op *op, uint32_t row_count,
                    struct rounded rounded);
+void launch_multiply(const struct queue *queue, const struct multiply_op *op, uint32_t row_count,
+                     struct rounded rounded);
 
 void launch_steer(const struct queue *queue, const struct batch *batch, const struct steer_op *op);
 void launch_collect(const struct queue *queue, const struct batch *batch,
@@ -78,6 +81,41 @@ struct tile_product {
 void launch_matmul(const struct queue *queue, const struct tile_product *products,
                    uint32_t product_count, struct rounded in, uint32_t token_count, bool accumulate,
                    struct split_space space);
+
+/* What one block of a product takes, in a small batch and in a middling one. */
+enum { FEW_TOKENS = 8, SOME_TOKENS = 32 };
+
+/* Neighbouring tokens that meet one expert's part of a stack. It may have none. */
+struct token_group {
+    uint32_t expert;
+    uint32_t first_token;
+    uint32_t token_count;
+};
+
+struct grouping {
+    const struct token_group *groups; /* [count] */
+    uint32_t count;
+    uint32_t tokens; /* the most in a group: FEW_TOKENS or SOME_TOKENS */
+};
+
+/* Each product's tiles are a stack, with the `rows` of one expert. */
+void launch_grouped_matmul(const struct queue *queue, const struct tile_product *products,
+                           uint32_t product_count, struct rounded in, struct grouping grouping);
+
+/* All but `places` are in the order of experts. */
+struct expert_space {
+    uint32_t *places;           /* [pairs]: where each lies in that order */
+    uint32_t *sources;          /* [pairs]: the row of each */
+    struct token_group *groups; /* [pairs] */
+    struct rounded rounded;     /* [pairs, width or inner] */
+    float *gate;                /* [pairs, inner] */
+    float *up;                  /* [pairs, inner] */
+    float *results;             /* [pairs, width] */
+};
+
+void launch_route(const struct queue *queue, const struct route_op *op);
+void launch_experts(const struct queue *queue, const struct experts_op *op,
+                    struct expert_space space);
 
 enum { SEGMENT_KEYS = 512, STINT_ROWS = 64, STRETCH_ROWS = 16 };
 

@@ -32,6 +32,7 @@ struct Job {
     uint32_t token_count;
     bool accumulate;
     split_space space;
+    const token_group *groups; /* if not null, each block along x takes one */
 };
 
 /* A block has a warp for each of its tiles of rows. With SPREAD 2, two warps share two tiles and
@@ -99,6 +100,8 @@ struct Band {
     const Product &product;
     uint32_t index;
     uint32_t first_token;
+    uint32_t end_token;
+    uint32_t first_tile_row; /* of an expert in a stack */
     uint32_t first_step;
     uint32_t step_count;
 
@@ -120,7 +123,7 @@ struct Band {
         const uint4 *from = reinterpret_cast<const uint4 *>(job.in.values) +
                             size_t{first_token} * pitch + (first_step + step) * STEP_CHUNKS;
         copy_rows<BITS, Shape::TOKENS, Shape::THREADS>(inputs(stage), from, pitch,
-                                                       job.token_count - first_token, threadIdx.x);
+                                                       end_token - first_token, threadIdx.x);
     }
 
     template <uint32_t BITS>
@@ -132,7 +135,7 @@ struct Band {
             return;
         uint32_t tile_chunks = tiles.tile_bytes / sizeof(uint4);
         const uint4 *from = reinterpret_cast<const uint4 *>(tiles.data) +
-                            size_t{tile_row} * tiles.steps * tile_chunks;
+                            size_t{first_tile_row + tile_row} * tiles.steps * tile_chunks;
         uint8_t *to = weights(stage, warp_index());
         if constexpr (BITS == FLOAT_BITS) {
             copy_rows<BITS, TILE_ROWS, WARP>(to, from + (first_step + step) * STEP_CHUNKS,
@@ -266,7 +269,7 @@ struct Band {
             return reinterpret_cast<float4 *>(job.space.cells) + threadIdx.x +
                    size_t{first_cell + of_slice * Shape::TOKEN_TILES + t} * Shape::THREADS;
         };
-        auto is_used = [&](uint32_t t) { return token_at(t, 0) < job.token_count; };
+        auto is_used = [&](uint32_t t) { return token_at(t, 0) < end_token; };
         UNROLL
         for (uint32_t t = 0; t < Shape::TOKEN_TILES; t++) {
             const float(&own)[4] = totals.values[0][t];
@@ -320,7 +323,7 @@ struct Band {
                 uint32_t row = index * Shape::ROWS + (first_tile_of_warp() + r) * TILE_ROWS +
                                i / 2 * 8 + lane_index() / 4;
                 uint32_t token = token_at(t, i);
-                if (row < product.tiles.rows && token < job.token_count)
+                if (row < product.tiles.rows && token < end_token)
                     function(product.out[size_t{token} * product.tiles.rows + row],
                              totals.values[r][t][i], token);
             });
@@ -353,8 +356,24 @@ __global__ void __launch_bounds__(Shape::THREADS, Shape::BLOCKS)
     uint32_t first_step = slice * tiles.slice_steps;
     uint32_t step_count =
         product.splits > 1 ? min(tiles.slice_steps, tiles.steps - first_step) : tiles.steps;
-    const Band<Shape> band = {
-        job, product, block / product.splits, blockIdx.x * Shape::TOKENS, first_step, step_count};
+    token_group group = {0, blockIdx.x * Shape::TOKENS,
+                         job.token_count - blockIdx.x * Shape::TOKENS};
+    if (job.groups) {
+        wait_for_previous_kernel();
+        group = job.groups[blockIdx.x];
+        if (group.token_count == 0)
+            return;
+    }
+    uint32_t first_tile_row = group.expert * count_units(tiles.rows, STACK_ALIGNMENT_ROWS) *
+                              (STACK_ALIGNMENT_ROWS / TILE_ROWS);
+    const Band<Shape> band = {job,
+                              product,
+                              block / product.splits,
+                              group.first_token,
+                              group.first_token + group.token_count,
+                              first_tile_row,
+                              first_step,
+                              step_count};
 
     Sums<Shape> totals = {};
     with_bits(tiles, [&](auto bits) { band.template multiply<decltype(bits)::value>(totals); });
@@ -396,11 +415,23 @@ void launch_shape(const queue *queue, Job job, const tile_product *products, uin
 void launch_matmul(const queue *queue, const tile_product *products, uint32_t product_count,
                    rounded in, uint32_t token_count, bool accumulate, split_space space)
 {
-    const Job job = {{}, in, token_count, accumulate, space};
+    const Job job = {{}, in, token_count, accumulate, space, nullptr};
     if (token_count <= Few::TOKENS)
         launch_shape<Few>(queue, job, products, product_count);
     else if (token_count <= Many::TOKENS)
         launch_shape<Some>(queue, job, products, product_count);
     else
         launch_shape<Many>(queue, job, products, product_count);
+}
+
+/* With no split space, a block keeps all its slices. */
+void launch_grouped_matmul(const queue *queue, const tile_product *products, uint32_t product_count,
+                           rounded in, grouping grouping)
+{
+    static_assert(Few::TOKENS == FEW_TOKENS && Some::TOKENS == SOME_TOKENS);
+    const Job job = {{}, in, grouping.count * grouping.tokens, false, {}, grouping.groups};
+    if (grouping.tokens == FEW_TOKENS)
+        launch_shape<Few>(queue, job, products, product_count);
+    else
+        launch_shape<Some>(queue, job, products, product_count);
 }

@@ -109,6 +109,25 @@ static void cuda_swiglu(struct backend *backend, const struct batch *batch,
                   round_along(cuda, op->gate, batch->row_count, op->width));
 }
 
+static void cuda_multiply(struct backend *backend, const struct batch *batch,
+                          const struct multiply_op *op)
+{
+    struct cuda *cuda = begin(backend);
+    launch_multiply(&cuda->queue, op, batch->row_count,
+                    round_along(cuda, op->values, batch->row_count, op->width));
+}
+
+static void cuda_route(struct backend *backend, const struct route_op *op)
+{
+    launch_route(&begin(backend)->queue, op);
+}
+
+static void cuda_experts(struct backend *backend, const struct experts_op *op)
+{
+    struct cuda *cuda = begin(backend);
+    launch_experts(&cuda->queue, op, cuda->expert_space);
+}
+
 static void cuda_attention(struct backend *backend, const struct batch *batch,
                            const struct attention_op *op)
 {
@@ -204,6 +223,9 @@ void cuda_add_operations(struct backend_table *table)
     table->norm = cuda_norm;
     table->matmul = cuda_matmul;
     table->swiglu = cuda_swiglu;
+    table->multiply = cuda_multiply;
+    table->route = cuda_route;
+    table->experts = cuda_experts;
     table->attention = cuda_attention;
     table->convolution = cuda_convolution;
     table->delta = cuda_delta;

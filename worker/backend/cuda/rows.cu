@@ -53,6 +53,18 @@ __global__ void __launch_bounds__(MAX_BLOCK_THREADS) swiglu_rows(const Rounding<
                    [&](uint32_t column) { return silu(gate[column]) * up[column]; });
 }
 
+__global__ void __launch_bounds__(MAX_BLOCK_THREADS) multiply_rows(const Rounding<multiply_op> job)
+{
+    begin_kernel();
+    const multiply_op &op = job.op;
+    size_t first = size_t{blockIdx.x} * op.width;
+    float *values = op.values + first;
+    float scale = op.gates ? sigmoid(op.gates[blockIdx.x]) * op.scale : op.scale;
+    make_row<true>(values, op.width, job.rounded, [&](uint32_t column) {
+        return values[column] * (op.factors ? op.factors[first + column] : 1.0F) * scale;
+    });
+}
+
 template <typename Op>
 struct Batched {
     struct batch batch;
@@ -153,6 +165,12 @@ void launch_swiglu(const queue *queue, const swiglu_op *op, uint32_t row_count, 
 {
     launch(queue, "SwiGLU", swiglu_rows, row_count, row_threads(op->width), REDUCE_SHARED_BYTES,
            {*op, rounded});
+}
+
+void launch_multiply(const queue *queue, const multiply_op *op, uint32_t row_count, rounded rounded)
+{
+    launch(queue, "multiplying rows", multiply_rows, row_count, row_threads(op->width),
+           REDUCE_SHARED_BYTES, {*op, rounded});
 }
 
 void launch_steer(const queue *queue, const batch *batch, const steer_op *op)

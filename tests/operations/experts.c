@@ -1,0 +1,200 @@
+/* Routing, and the experts. Types of weights are the matrix product's concern. */
+#include "tests/operations/fixture.h"
+
+static void issue_route(void *op, UNUSED const struct batch *batch)
+{
+    backend->table->route(backend, op);
+}
+
+static void issue_experts(void *op, UNUSED const struct batch *batch)
+{
+    backend->table->experts(backend, op);
+}
+
+/* `op` has the host's logits and bias. */
+static const struct choice *route(struct route_op op)
+{
+    size_t bytes = (size_t)op.row_count * op.chosen * sizeof *op.choices;
+    struct batch batch = plain_batch(op.row_count);
+    op.choices = to_device(NULL, bytes);
+    op.logits = floats_to_device(op.logits, (size_t)op.row_count * op.count);
+    op.bias = op.bias ? floats_to_device(op.bias, op.count) : NULL;
+    backend->table->run(backend, &batch, issue_route, &op);
+    return from_device(op.choices, bytes);
+}
+
+static void check_choices(const struct choice *choices, const struct route_op *op,
+                          const float *logits)
+{
+    double *scores = widen(logits, op->count);
+    double *ranks = widen(logits, op->count);
+    double total = 0;
+    for (size_t i = 0; i < op->count; i++) {
+        scores[i] = op->sigmoid ? reference_sigmoid(scores[i]) : exp(scores[i]);
+        ranks[i] = scores[i] + (op->bias ? op->bias[i] : 0);
+        total += scores[i];
+    }
+
+    double expected[MAX_CHOSEN_EXPERTS] = {0};
+    float weights[MAX_CHOSEN_EXPERTS] = {0};
+    double chosen_total = 0;
+    size_t found = 0;
+    for (size_t i = 0; i < op->count; i++) {
+        size_t ahead = 0;
+        for (size_t j = 0; j < op->count; j++)
+            ahead += ranks[j] > ranks[i] || (ranks[j] == ranks[i] && j < i);
+        if (ahead >= op->chosen)
+            continue;
+        assert_int_equal(choices[found].expert, i);
+        weights[found] = choices[found].weight;
+        expected[found++] = scores[i];
+        chosen_total += scores[i];
+    }
+    total = op->sigmoid ? 1 : total;
+    for (size_t i = 0; i < found; i++)
+        expected[i] *= op->scale / (op->normalise ? chosen_total : total);
+    assert_near(weights, expected, op->chosen, FLOAT_TOLERANCE);
+}
+
+/* Logits are whole numbers, so that many tie. */
+static void routes_match(UNUSED void **state)
+{
+    static const uint32_t shapes[][2] = {
+        {1, 1}, {7, 7}, {70, 3}, {MAX_EXPERTS, MAX_CHOSEN_EXPERTS}};
+    open_backend(NUMERICS_EXACT);
+    prepare_backend((struct backend_limits){0});
+    for (size_t i = 0; i < 4 * COUNT_OF(shapes); i++) {
+        struct route_op op = {.row_count = 2,
+                              .count = shapes[i / 4][0],
+                              .chosen = shapes[i / 4][1],
+                              .sigmoid = i & 1,
+                              .normalise = i & 2,
+                              .scale = 2.5F};
+        float *logits = random_floats((size_t)op.row_count * op.count, 2);
+        for (size_t j = 0; j < (size_t)op.row_count * op.count; j++)
+            logits[j] = roundf(logits[j]);
+        op.logits = logits;
+        op.bias = op.sigmoid && op.normalise ? random_floats(op.count, 0.3F) : NULL;
+        const struct choice *choices = route(op);
+        for (size_t row = 0; row < op.row_count; row++)
+            check_choices(choices + row * op.chosen, &op, logits + row * op.count);
+    }
+}
+
+static void logits_that_are_not_finite_choose_real_experts(UNUSED void **state)
+{
+    const float logits[][4] = {{NAN, NAN, NAN, NAN},
+                               {1, -NAN, INFINITY, NAN},
+                               {-INFINITY, -INFINITY, -INFINITY, -INFINITY}};
+    open_backend(NUMERICS_EXACT);
+    prepare_backend((struct backend_limits){0});
+    const struct choice *choices = route((struct route_op){
+        .logits = *logits, .row_count = COUNT_OF(logits), .count = 4, .chosen = 2, .scale = 1});
+    for (size_t row = 0; row < COUNT_OF(logits); row++)
+        assert_in_range(choices[2 * row + 1].expert, choices[2 * row].expert + 1, 3);
+}
+
+struct stack {
+    struct matrix matrix;
+    const float *values;
+    size_t rows;
+};
+
+static struct stack load_stack(size_t count, size_t rows, size_t columns)
+{
+    size_t all_rows = count * stack_pitch_rows(rows);
+    struct stack stack = {.values = random_floats(all_rows * columns, 0.1F), .rows = rows};
+    const struct tensor tensor = {
+        .name = "stack",
+        .type = TENSOR_F32,
+        .rank = 2,
+        .shape = {all_rows, columns},
+        .data = (const uint8_t *)stack.values,
+        .bytes = all_rows * columns * sizeof(float),
+    };
+    struct error error;
+    if (!backend->table->load_matrix(backend, &stack.matrix, &tensor, &error))
+        fail_msg("%s", error.message);
+    return stack;
+}
+
+static double *reference_product(const struct stack *stack, size_t expert, const double *in)
+{
+    size_t columns = stack->matrix.columns;
+    const float *weights = stack->values + expert * stack_pitch_rows(stack->rows) * columns;
+    double *out = host_array(stack->rows, sizeof *out);
+    for (size_t i = 0; i < stack->rows * columns; i++)
+        out[i / columns] += weights[i] * in[i % columns];
+    return out;
+}
+
+static void add_reference(double *out, const struct stack stacks[3], struct choice choice,
+                          const double *in)
+{
+    const double *gate = reference_product(&stacks[0], choice.expert, in);
+    double *up = reference_product(&stacks[1], choice.expert, in);
+    for (size_t i = 0; i < stacks[1].rows; i++)
+        up[i] *= reference_silu(gate[i]);
+    const double *result = reference_product(&stacks[2], choice.expert, up);
+    for (size_t i = 0; i < stacks[2].rows; i++)
+        out[i] += choice.weight * result[i];
+}
+
+/* `op` has the host's arrays, of which some rows are taken. The results are added to the inputs. */
+static const float *run_experts(struct experts_op op, size_t first_row, uint32_t row_count)
+{
+    size_t count = (size_t)row_count * op.shape.width;
+    struct batch batch = plain_batch(row_count);
+    op.row_count = row_count;
+    op.out = floats_to_device(op.in + first_row * op.shape.width, count);
+    op.in = floats_to_device(op.in + first_row * op.shape.width, count);
+    op.choices = to_device(op.choices + first_row * op.shape.chosen,
+                           (size_t)row_count * op.shape.chosen * sizeof *op.choices);
+    backend->table->run(backend, &batch, issue_experts, &op);
+    return floats_from_device(op.out, count);
+}
+
+/* Every row takes the first expert, none the second, and they share the rest. */
+static void experts_match_in_any_batch(UNUSED void **state)
+{
+    enum { ROWS = 45, WIDTH = 650 };
+    const struct expert_shape shape = {.count = 5, .chosen = 2, .width = WIDTH, .inner = 70};
+    open_backend(NUMERICS_EXACT);
+    struct stack stacks[3];
+    for (size_t i = 0; i < COUNT_OF(stacks); i++)
+        stacks[i] =
+            load_stack(shape.count, i < 2 ? shape.inner : WIDTH, i < 2 ? WIDTH : shape.inner);
+    prepare_backend((struct backend_limits){.rows = ROWS, .columns = WIDTH, .experts = shape});
+
+    const float *in = random_floats((size_t)ROWS * WIDTH, 1);
+    double *expected = widen(in, (size_t)ROWS * WIDTH);
+    struct choice choices[ROWS * 2];
+    for (size_t i = 0; i < COUNT_OF(choices); i++) {
+        choices[i] =
+            (struct choice){i % 2 ? 2 + random_bits() % 3 : 0, 1 + *random_floats(1, 0.1F)};
+        add_reference(expected + i / 2 * WIDTH, stacks, choices[i],
+                      widen(in + i / 2 * WIDTH, WIDTH));
+    }
+    const struct experts_op op = {.in = in,
+                                  .choices = choices,
+                                  .shape = shape,
+                                  .gate = &stacks[0].matrix,
+                                  .up = &stacks[1].matrix,
+                                  .down = &stacks[2].matrix};
+    const float *out = run_experts(op, 0, ROWS);
+    /* A GPU rounds both sides of three products to f16. */
+    assert_near(out, expected, (size_t)ROWS * WIDTH, backend->host_memory ? FLOAT_TOLERANCE : 6e-3);
+    for (uint32_t count = 1; count < 12; count += 10)
+        assert_memory_equal(run_experts(op, 7, count), out + (size_t)7 * WIDTH,
+                            sizeof *out * count * WIDTH);
+}
+
+int test_experts(void)
+{
+    const struct CMUnitTest tests[] = {
+        TEST(routes_match),
+        TEST(logits_that_are_not_finite_choose_real_experts),
+        TEST(experts_match_in_any_batch),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

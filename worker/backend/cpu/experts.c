@@ -1,0 +1,183 @@
+/* Mixtures of experts. A pair is a row and one of its choices. Pairs are sorted by expert, so that
+ * each expert's weights are read once, by an ordinary product over its own rows. */
+#include "worker/backend/cpu/kernels.h"
+
+struct expert_space {
+    uint32_t *places;      /* [pairs]: where each lies once sorted */
+    float *rows;           /* [pairs, width], sorted: the inputs, and later the results */
+    float *gate;           /* [pairs, inner], sorted */
+    float *up;             /* likewise */
+    struct matmul_op *ops; /* [count] */
+    struct matrix *views;  /* [count, 2]: the matrices of those */
+};
+
+/* A softmax ranks by logits, since rounding may make unequal scores equal. */
+static void score_row(float *scores, float *ranks, const struct route_op *op, const float *logits)
+{
+    ptrdiff_t count = op->count;
+    float highest = -INFINITY;
+    for (ptrdiff_t i = 0; i < count; i++)
+        highest = MAX(highest, logits[i]);
+    for (ptrdiff_t i = 0; i < count; i += LANES) {
+        vfloat logit = vfloat_load(logits + i, count - i);
+        vfloat score = op->sigmoid ? vfloat_sigmoid(logit) : vfloat_exp(logit - highest);
+        vfloat rank = op->sigmoid ? score : logit;
+        if (op->bias)
+            rank += vfloat_load(op->bias + i, count - i);
+        vfloat_store(scores + i, score, count - i);
+        vfloat_store(ranks + i, rank, count - i);
+    }
+}
+
+/* Keeps `best` in order of rank as the experts pass. A NaN only ever stays where it came in. */
+static void choose(uint32_t *best, const float *ranks, const struct route_op *op)
+{
+    for (uint32_t expert = 0; expert < op->count; expert++) {
+        uint32_t place = MIN(expert, op->chosen);
+        for (; place > 0 && ranks[expert] > ranks[best[place - 1]]; place--)
+            best[place] = best[place - 1];
+        best[place] = expert;
+    }
+}
+
+static void route_row(const void *context, UNUSED const struct batch *batch, size_t row)
+{
+    const struct route_op *op = context;
+    float scores[MAX_EXPERTS];
+    float ranks[MAX_EXPERTS];
+    uint32_t best[MAX_CHOSEN_EXPERTS + 1] = {0};
+    score_row(scores, ranks, op, op->logits + row * op->count);
+    choose(best, ranks, op);
+
+    float total = op->sigmoid && !op->normalise ? 1 : 1e-20F;
+    for (size_t i = 0; op->normalise && i < op->chosen; i++)
+        total += scores[best[i]];
+    for (size_t i = 0; !op->normalise && !op->sigmoid && i < op->count; i++)
+        total += scores[i];
+    for (size_t i = 0; i < op->chosen; i++) {
+        size_t place = 0;
+        for (size_t other = 0; other < op->chosen; other++)
+            place += best[other] < best[i];
+        op->choices[row * op->chosen + place] =
+            (struct choice){best[i], scores[best[i]] / total * op->scale};
+    }
+}
+
+void cpu_route(struct backend *backend, const struct route_op *op)
+{
+    cpu_for_rows(backend, route_row, op, NULL, op->row_count, (size_t)op->count * op->chosen);
+}
+
+struct job {
+    const struct experts_op *op;
+    struct expert_space space;
+    uint32_t starts[MAX_EXPERTS + 1]; /* of each expert's pairs */
+};
+
+static void sort_pairs(struct job *job)
+{
+    const struct experts_op *op = job->op;
+    size_t pair_count = (size_t)op->row_count * op->shape.chosen;
+    for (size_t pair = 0; pair < pair_count; pair++)
+        job->space.places[pair] = job->starts[op->choices[pair].expert + 1]++;
+    for (size_t expert = 0; expert < op->shape.count; expert++)
+        job->starts[expert + 1] += job->starts[expert];
+    for (size_t pair = 0; pair < pair_count; pair++)
+        job->space.places[pair] += job->starts[op->choices[pair].expert];
+}
+
+static float *row_of_pair(const struct job *job, size_t pair)
+{
+    return job->space.rows + (size_t)job->space.places[pair] * job->op->shape.width;
+}
+
+static void spread_row(const void *context, UNUSED const struct batch *batch, size_t row)
+{
+    const struct job *job = context;
+    struct expert_shape shape = job->op->shape;
+    for (size_t i = 0; i < shape.chosen; i++)
+        memcpy(row_of_pair(job, row * shape.chosen + i), job->op->in + row * shape.width,
+               shape.width * sizeof(float));
+}
+
+static void combine_row(const void *context, UNUSED const struct batch *batch, size_t row)
+{
+    const struct job *job = context;
+    const struct experts_op *op = job->op;
+    ptrdiff_t width = op->shape.width;
+    float *out = op->out + row * width;
+    for (ptrdiff_t i = 0; i < width; i += LANES) {
+        vfloat sum = {0};
+        for (size_t pair = row * op->shape.chosen; pair < (row + 1) * op->shape.chosen; pair++)
+            sum = vfloat_fma(vfloat_load(row_of_pair(job, pair) + i, width - i),
+                             vfloat_of(op->choices[pair].weight), sum);
+        vfloat_store(out + i, vfloat_load(out + i, width - i) + sum, width - i);
+    }
+}
+
+/* Multiplies each sorted row of `in` by its expert's part of each stack, which has `rows`. */
+static void multiply(struct backend *backend, const struct job *job, const float *in,
+                     const struct product *stacks, uint32_t stack_count, uint32_t rows)
+{
+    size_t count = job->op->shape.count;
+    struct matmul_op *op = job->space.ops;
+    struct matrix *view = job->space.views;
+    for (size_t expert = 0; expert < count; expert++) {
+        size_t first = job->starts[expert];
+        if (job->starts[expert + 1] == first)
+            continue;
+        *op = (struct matmul_op){.in = in + first * stacks->matrix->columns,
+                                 .row_count = job->starts[expert + 1] - (uint32_t)first,
+                                 .product_count = stack_count};
+        for (size_t i = 0; i < stack_count; i++, view++) {
+            *view = *stacks[i].matrix;
+            view->rows = rows;
+            view->bytes /= count;
+            view->data = (uint8_t *)view->data + expert * view->bytes;
+            op->products[i] = (struct product){stacks[i].out + first * rows, view};
+        }
+        op++;
+    }
+    for (const struct matmul_op *next = job->space.ops; next < op; next++)
+        cpu_matmul(backend, next);
+}
+
+void cpu_experts(struct backend *backend, const struct experts_op *op)
+{
+    struct job job = {.op = op, .space = *cpu_of(backend)->expert_space};
+    const struct expert_space *space = &job.space;
+    struct expert_shape shape = op->shape;
+    size_t row_values = (size_t)shape.chosen * shape.width;
+    sort_pairs(&job);
+    cpu_for_rows(backend, spread_row, &job, NULL, op->row_count, row_values);
+
+    const struct product widening[] = {{space->gate, op->gate}, {space->up, op->up}};
+    multiply(backend, &job, space->rows, widening, COUNT_OF(widening), shape.inner);
+    cpu_swiglu(backend, &(struct batch){.row_count = op->row_count * shape.chosen},
+               &(struct swiglu_op){.gate = space->gate, .up = space->up, .width = shape.inner});
+    multiply(backend, &job, space->gate, &(struct product){space->rows, op->down}, 1, shape.width);
+    cpu_for_rows(backend, combine_row, &job, NULL, op->row_count, row_values);
+}
+
+bool cpu_prepare_experts(struct backend *backend, const struct backend_limits *limits,
+                         struct error *error)
+{
+    struct expert_shape shape = limits->experts;
+    size_t pairs = (size_t)limits->rows * shape.chosen;
+    if (pairs == 0)
+        return true;
+    void *(*allocate)(struct backend *, size_t, struct error *) = backend->table->allocate;
+    struct expert_space *space = allocate(backend, sizeof *space, error);
+    if (!space)
+        return false;
+    *space = (struct expert_space){
+        .places = allocate(backend, pairs * sizeof *space->places, error),
+        .rows = allocate(backend, pairs * shape.width * sizeof(float), error),
+        .gate = allocate(backend, pairs * shape.inner * sizeof(float), error),
+        .up = allocate(backend, pairs * shape.inner * sizeof(float), error),
+        .ops = allocate(backend, shape.count * sizeof *space->ops, error),
+        .views = allocate(backend, shape.count * sizeof *space->views * 2, error),
+    };
+    cpu_of(backend)->expert_space = space;
+    return space->places && space->rows && space->gate && space->up && space->ops && space->views;
+}

@@ -1,0 +1,179 @@
+/* Mixtures of experts. A pair is a row and one of its choices. Pairs are sorted by expert and cut
+ * into groups on the device, and grids are sized for the most groups that there can be, so the host
+ * never learns the choices and a pass can be recorded.
+ *
+ * Where a pair lands among those of its expert is a race, which no result depends on. */
+#include "worker/backend/cuda/rows.cuh"
+
+namespace
+{
+
+DEVICE float rank_of(const route_op &op, const float *logits, uint32_t expert)
+{
+    float rank = op.sigmoid ? sigmoid(logits[expert]) : logits[expert];
+    return rank + (op.bias ? op.bias[expert] : 0.0F); /* which also leaves one kind of zero */
+}
+
+/* Keys compare as ranks do, and of equal ranks the lowest index has the highest key. */
+DEVICE uint64_t key_of(float rank, uint32_t expert)
+{
+    uint32_t bits = __float_as_uint(rank);
+    uint32_t ordered = bits >> 31 ? ~bits : bits | 0x80000000;
+    return uint64_t{ordered} << 32 | (MAX_EXPERTS - expert);
+}
+
+/* Lane i gets the expert of rank i. Each round finds the highest key under the previous one. */
+DEVICE uint32_t choose(const route_op &op, const uint64_t *keys)
+{
+    uint32_t own = 0;
+    uint64_t ceiling = UINT64_MAX;
+    for (uint32_t round = 0; round < op.chosen; round++) {
+        uint64_t best = 0;
+        for (uint32_t expert = lane_index(); expert < op.count; expert += WARP)
+            best = keys[expert] < ceiling ? max(best, keys[expert]) : best;
+        ceiling = reduce_lanes<Highest>(best);
+        if (round == lane_index())
+            own = MAX_EXPERTS - static_cast<uint32_t>(ceiling);
+    }
+    return own;
+}
+
+/* One warp a row. A lane reads only the keys that it wrote. */
+__global__ void route_rows(const route_op op)
+{
+    static_assert(MAX_CHOSEN_EXPERTS <= WARP);
+    begin_kernel();
+    const float *logits = op.logits + size_t{blockIdx.x} * op.count;
+    uint64_t *keys = shared_memory<uint64_t>();
+    for (uint32_t expert = lane_index(); expert < op.count; expert += WARP)
+        keys[expert] = key_of(rank_of(op, logits, expert), expert);
+    uint32_t own = choose(op, keys);
+    bool has_one = lane_index() < op.chosen;
+
+    float highest = logits[__shfl_sync(ALL_LANES, own, 0)];
+    auto score_of = [&](uint32_t expert) {
+        float logit = logits[expert];
+        return op.sigmoid ? sigmoid(logit) : fast_exp2((logit - highest) * LOG2_E);
+    };
+    float share = op.normalise && has_one ? score_of(own) : 0;
+    if (!op.normalise && !op.sigmoid) {
+        for (uint32_t expert = lane_index(); expert < op.count; expert += WARP)
+            share += score_of(expert);
+    }
+    float total = op.sigmoid && !op.normalise ? 1 : reduce_lanes<Sum>(share) + 1e-20F;
+
+    uint32_t place = 0;
+    for (uint32_t other = 0; other < op.chosen; other++)
+        place += __shfl_sync(ALL_LANES, own, other) < own;
+    if (has_one)
+        op.choices[blockIdx.x * op.chosen + place] = {own, score_of(own) / total * op.scale};
+}
+
+struct Job {
+    experts_op op;
+    expert_space space;
+    grouping groups;
+};
+
+/* One block, with a thread for each expert at least. */
+__global__ void __launch_bounds__(MAX_BLOCK_THREADS) sort_pairs(const Job job)
+{
+    static_assert(MAX_EXPERTS <= MAX_BLOCK_THREADS);
+    begin_kernel();
+    const experts_op &op = job.op;
+    const expert_space &space = job.space;
+    uint32_t pair_count = op.row_count * op.shape.chosen;
+    uint32_t *counts = shared_memory<uint32_t>();
+    uint32_t *starts = counts + blockDim.x;
+    counts[threadIdx.x] = 0;
+    for (uint32_t group = threadIdx.x; group < job.groups.count; group += blockDim.x)
+        space.groups[group] = {};
+    __syncthreads();
+    for (uint32_t pair = threadIdx.x; pair < pair_count; pair += blockDim.x)
+        space.places[pair] = atomicAdd(&counts[op.choices[pair].expert], 1U);
+    __syncthreads();
+
+    uint32_t start = 0;
+    uint32_t group = 0;
+    uint32_t own_count = counts[threadIdx.x];
+    for (uint32_t other = 0; own_count > 0 && other < threadIdx.x; other++) {
+        start += counts[other];
+        group += count_units(counts[other], job.groups.tokens);
+    }
+    starts[threadIdx.x] = start;
+    for (uint32_t done = 0; done < own_count; done += job.groups.tokens)
+        space.groups[group++] = {threadIdx.x, start + done,
+                                 min(own_count - done, job.groups.tokens)};
+    __syncthreads();
+    for (uint32_t pair = threadIdx.x; pair < pair_count; pair += blockDim.x) {
+        uint32_t place = space.places[pair] + starts[op.choices[pair].expert];
+        space.places[pair] = place;
+        space.sources[place] = pair / op.shape.chosen;
+    }
+}
+
+/* One block for each sorted pair. */
+__global__ void __launch_bounds__(MAX_BLOCK_THREADS) gather_rows(const Job job)
+{
+    begin_kernel();
+    uint32_t width = job.op.shape.width;
+    const float *in = job.op.in + size_t{job.space.sources[blockIdx.x]} * width;
+    make_row<false>(in, width, job.space.rounded, [&](uint32_t column) { return in[column]; });
+}
+
+constexpr uint32_t COMBINE_THREADS = 128;
+
+__global__ void combine_rows(const Job job)
+{
+    begin_kernel();
+    const experts_op &op = job.op;
+    uint32_t column = blockIdx.y * COMBINE_THREADS + threadIdx.x;
+    if (column >= op.shape.width)
+        return;
+    float sum = 0;
+    for (uint32_t i = 0; i < op.shape.chosen; i++) {
+        uint32_t pair = blockIdx.x * op.shape.chosen + i;
+        float result = job.space.results[size_t{job.space.places[pair]} * op.shape.width + column];
+        sum = fmaf(result, op.choices[pair].weight, sum);
+    }
+    op.out[size_t{blockIdx.x} * op.shape.width + column] += sum;
+}
+
+tile_product product_of(float *out, const matrix *stack, uint32_t rows)
+{
+    tile_product product = {out, *static_cast<const tiles *>(stack->data)};
+    product.tiles.rows = rows;
+    return product;
+}
+
+} // namespace
+
+void launch_route(const queue *queue, const route_op *op)
+{
+    launch(queue, "routing", route_rows, op->row_count, WARP, op->count * sizeof(uint64_t), *op);
+}
+
+void launch_experts(const queue *queue, const experts_op *op, expert_space space)
+{
+    expert_shape shape = op->shape;
+    uint32_t pair_count = op->row_count * shape.chosen;
+    uint32_t tokens = pair_count <= shape.count * FEW_TOKENS ? FEW_TOKENS : SOME_TOKENS;
+    const grouping groups = {space.groups, MIN(pair_count, pair_count / tokens + shape.count),
+                             tokens};
+    const Job job = {*op, space, groups};
+    uint32_t threads = threads_for(shape.count, 1);
+    launch(queue, "sorting rows by expert", sort_pairs, 1, threads, threads * sizeof(uint32_t) * 2,
+           job);
+    launch(queue, "gathering rows by expert", gather_rows, pair_count, row_threads(shape.width),
+           REDUCE_SHARED_BYTES, job);
+
+    const tile_product widening[] = {product_of(space.gate, op->gate, shape.inner),
+                                     product_of(space.up, op->up, shape.inner)};
+    const tile_product narrowing = product_of(space.results, op->down, shape.width);
+    const swiglu_op swiglu = {space.gate, space.up, shape.inner};
+    launch_grouped_matmul(queue, widening, COUNT_OF(widening), space.rounded, groups);
+    launch_swiglu(queue, &swiglu, pair_count, space.rounded);
+    launch_grouped_matmul(queue, &narrowing, 1, space.rounded, groups);
+    launch(queue, "adding up experts", combine_rows,
+           dim3(op->row_count, count_units(shape.width, COMBINE_THREADS)), COMBINE_THREADS, 0, job);
+}
