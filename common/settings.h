@@ -4,6 +4,7 @@
 
 #include "common/string_list.h"
 
+enum { MAX_DRAFT_TOKENS = 15 };
 enum program {
     PROGRAM_SERVE = 1 << 0,
     PROGRAM_GATEWAY = 1 << 1,
@@ -71,6 +72,7 @@ struct settings {
     uint32_t rope_scale;
     uint32_t parallel;
     uint32_t chunk;
+    uint32_t speculate;
     uint32_t checkpoint_every; /* always set */
     size_t device_cache;
     const char *numerics; /* "exact" or "fast" */

@@ -144,6 +144,8 @@ static const struct field statistics_fields[] = {
     SCALAR(statistics, reused_tokens),
     SCALAR(statistics, read_tokens),
     SCALAR(statistics, generated_tokens),
+    SCALAR(statistics, drafted_tokens),
+    SCALAR(statistics, accepted_draft_tokens),
     SCALAR(statistics, read_ahead_tokens),
     SCALAR(statistics, read_ahead_used_tokens),
     SCALAR(statistics, read_ahead_wasted_tokens),

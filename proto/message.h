@@ -196,6 +196,8 @@ struct statistics {
     uint64_t reused_tokens;
     uint64_t read_tokens; /* that a client waited for */
     uint64_t generated_tokens;
+    uint64_t drafted_tokens;
+    uint64_t accepted_draft_tokens; /* among generated_tokens too */
     uint64_t read_ahead_tokens;
     uint64_t read_ahead_used_tokens;   /* a later request resumed after them */
     uint64_t read_ahead_wasted_tokens; /* evicted unused */

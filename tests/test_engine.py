@@ -33,6 +33,11 @@ def test_moving_between_tiers(main_device, zoo, tmp_path, name):
     run_suite(main_device, zoo, tmp_path, "tiers", name, skipped="long_*")
 
 
+@pytest.mark.parametrize("name", TINY_SHAPES)
+def test_speculation(main_device, zoo, tmp_path, name):
+    run_suite(main_device, zoo, tmp_path, "speculation", name)
+
+
 @pytest.mark.parametrize(("wanted", "skipped"), LENGTHS)
 @pytest.mark.parametrize("name", TINY_SHAPES)
 @pytest.mark.parametrize("suite", ["reuse", "property"])

@@ -119,6 +119,8 @@ static const struct metric WORKER_METRICS[] = {
     COUNTER(reused_tokens, "Prompt tokens taken from the cache."),
     COUNTER(read_tokens, "Prompt tokens that a client waited for."),
     COUNTER(generated_tokens, "Tokens generated."),
+    COUNTER(drafted_tokens, "Tokens guessed ahead and put to the model."),
+    COUNTER(accepted_draft_tokens, "Drafted tokens that proved right."),
     COUNTER(read_ahead_tokens, "Tokens read while idle."),
     COUNTER(read_ahead_used_tokens, "Tokens read while idle that a request then reused."),
     COUNTER(read_ahead_wasted_tokens, "Tokens read while idle and evicted unused."),

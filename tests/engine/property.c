@@ -11,6 +11,7 @@ struct user {
     struct job *job; /* under way, or NULL */
     const struct steering_scale *steering;
     struct text salt;
+    bool repetitive;
 };
 
 static struct request request_of(const struct user *user, uint32_t max_tokens)
@@ -19,6 +20,8 @@ static struct request request_of(const struct user *user, uint32_t max_tokens)
     request.steering = user->steering;
     request.steering_count = user->steering != NULL;
     request.salt = user->salt;
+    if (user->repetitive)
+        request_repetition(&request);
     return request;
 }
 
@@ -85,7 +88,7 @@ static struct statistics run_with_seed(uint64_t seed, uint32_t actions)
     const struct steering_scale scales[] = {{name, 0}, {name, -0.5F}};
     struct user users[USERS] = {0};
     for (size_t i = 0; i < USERS; i++)
-        users[i].talk = talk_new(rig);
+        users[i] = (struct user){.talk = talk_new(rig), .repetitive = i % 2 == 0};
 
     for (uint32_t i = 0; i < actions; i++) {
         struct user *user = &users[random_below(USERS)];
@@ -124,8 +127,12 @@ static void run_seeds(uint64_t first, uint64_t count, uint32_t actions)
         total.read_ahead_tokens += statistics.read_ahead_tokens;
         total.pool_restores += statistics.pool_restores;
         total.disk_restores += statistics.disk_restores;
+        total.drafted_tokens += statistics.drafted_tokens;
+        total.accepted_draft_tokens += statistics.accepted_draft_tokens;
         assert_int_equal(statistics.damaged_entries, 0);
     }
+    assert_true(total.accepted_draft_tokens > 0);
+    assert_true(total.drafted_tokens > total.accepted_draft_tokens);
     assert_true(total.pool_restores + total.disk_restores > 0);
     assert_true(total.reused_tokens > 0 && total.evictions > 0 && total.read_ahead_tokens > 0);
 }

@@ -39,6 +39,7 @@ static struct rig *open_with(struct rig_options options, size_t cache_bytes)
     rig->settings.parallel = options.parallel > 0 ? options.parallel : 4;
     rig->settings.chunk = options.chunk_tokens > 0 ? options.chunk_tokens : 128;
     rig->settings.steering_keep_cache = options.keep_cache;
+    rig->settings.speculate = options.no_drafts ? 0 : given.speculate;
     rig->settings.pool_size = options.pool_bytes;
     rig->settings.disk_size = options.disk_bytes;
     if (options.place) {
@@ -59,7 +60,8 @@ void rigs_start(int count, char **arguments)
     parse_worker_options(&given, count, arguments, 2);
     cmocka_set_test_filter(arguments[1]);
     cmocka_set_skip_filter(arguments[2]);
-    cold = open_with((struct rig_options){.parallel = 1, .chunk_tokens = 500}, 16 * MIB);
+    cold = open_with((struct rig_options){.parallel = 1, .chunk_tokens = 500, .no_drafts = true},
+                     16 * MIB);
 }
 
 void rigs_stop(void)
@@ -171,6 +173,16 @@ struct request request_for(const struct talk *talk, uint32_t max_tokens)
     };
 }
 
+void request_repetition(struct request *request)
+{
+    static struct token_score biases[] = {{'a', 96}, {'\n', 85}, {'b', 82}, {0, 80}};
+    biases[COUNT_OF(biases) - 1].token = cold->worker.card.stop_tokens[0];
+    request->biases = biases;
+    request->bias_count = COUNT_OF(biases);
+    request->sampling = (struct sampling)SAMPLING_NEUTRAL;
+    request->sampling.temperature = 4; /* so that the odds are much the same for every model */
+}
+
 struct job *rig_submit(struct rig *rig, struct request request)
 {
     struct error error;
@@ -192,21 +204,21 @@ void rig_cancel(struct rig *rig, struct job *job)
     job->ended = true;
 }
 
-static uint64_t digest_logits(struct rig *rig, size_t output)
+static uint64_t digest_logits(struct rig *rig, uint32_t index)
 {
     const struct model *model = &rig->worker.model;
     float logits[1024];
     size_t bytes = model->head.rows * sizeof *logits;
     CHECK(bytes <= sizeof logits);
     model->backend->table->download(model->backend, logits,
-                                    model->activations.logits + output * model->head.rows, bytes);
+                                    engine_logits(rig->worker.engine, index), bytes);
     return XXH3_64bits(logits, bytes);
 }
 
 void rig_step(struct rig *rig)
 {
     struct events events = engine_step(rig->worker.engine);
-    size_t output = 0;
+    uint32_t drawn = 0;
     for (const struct request_event *event = events.items; event < events.items + events.count;
          event++) {
         struct job *job = rig->jobs[event->id];
@@ -216,7 +228,7 @@ void rig_step(struct rig *rig)
         if (event->kind == EVENT_STARTED)
             job->report = event->cache;
         if (event->kind == EVENT_TOKEN) {
-            job->logit_digests[job->count] = digest_logits(rig, output++);
+            job->logit_digests[job->count] = digest_logits(rig, drawn++);
             job->tokens[job->count++] = event->token;
         }
         job->failed = event->kind == EVENT_FAILED;

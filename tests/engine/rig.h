@@ -1,5 +1,5 @@
-/* An engine under test, beside a cold one that never reuses anything. After every step the rig
- * audits the cache's accounts, and it compares replies by their full rows of logits. */
+/* An engine under test, beside a cold one that never reuses or drafts anything. After every step
+ * the rig audits the cache's accounts, and it compares replies by their full rows of logits. */
 #pragma once
 
 #include <setjmp.h>
@@ -40,6 +40,7 @@ struct rig_options {
     uint32_t chunk_tokens;
     bool poison; /* free memory is filled with NaN after every step */
     bool keep_cache;
+    bool no_drafts;
     /* Rigs with one `place` share their tiers, which are folders in the command line's. */
     const char *place;
     size_t pool_bytes;
@@ -83,6 +84,9 @@ void talk_add_reply(struct talk *talk, const struct job *job);
 
 /* Samples with penalties, and never stops early. */
 struct request request_for(const struct talk *talk, uint32_t max_tokens);
+/* Has it draw one token mostly, and at times a line end, another or a stop token: text that is
+ * worth drafts, and that often proves them wrong. */
+void request_repetition(struct request *request);
 
 /* Copies the prompt. */
 struct job *rig_submit(struct rig *rig, struct request request);

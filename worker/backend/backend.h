@@ -25,6 +25,7 @@ struct backend_limits {
     uint32_t rows;
     uint32_t spans;
     uint32_t outputs;
+    uint32_t logged_rows;
     uint32_t snapshots;
     uint32_t block_ids;
     uint32_t steering_count;
@@ -47,7 +48,8 @@ struct backend {
 };
 
 /* Issues operations over `batch`. Unless the batch may be abandoned, which ones and their arguments
- * depend only on its row_count and output_count, so a backend may record a pass and replay it. */
+ * depend only on its row_count, output_count and logged_rows, so a backend may record a pass and
+ * replay it. */
 typedef void pass_function(void *context, const struct batch *batch);
 
 /* Copies between the host and the device for another thread, while passes run. A lane serves one

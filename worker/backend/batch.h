@@ -1,5 +1,7 @@
 /* The work of one forward pass, as flat arrays that refer to each other by index, so that a
- * backend can copy them to its device as they are. A row is one token. */
+ * backend can copy them to its device as they are. A row is one token.
+ *
+ * In a replay, some rows are in no span. What recurrent operations yield for them is undefined. */
 #pragma once
 
 #include "worker/backend/layout.h"
@@ -47,5 +49,6 @@ struct batch {
     const uint32_t *block_ids;
     uint32_t steering_count; /* control vectors; the same in every batch */
     const float *steering;   /* [row_count, steering_count]: each one's scale */
+    uint32_t logged_rows;    /* the first ones, which may have to be replayed */
     bool may_abandon;        /* the pass may stop between layers, so it must not be recorded */
 };

@@ -9,9 +9,10 @@ struct backend_limits batcher_limits(const struct budget *budget, const struct l
     size_t state_blocks = divide_up(layout->state_bytes, cache_block_bytes(layout));
     size_t span_ids = pages_for(budget->context_tokens) + MAX_SPAN_SNAPSHOTS * state_blocks;
     return (struct backend_limits){
-        .rows = budget->chunk_tokens + budget->parallel,
+        .rows = budget->chunk_tokens + budget->parallel + budget->draft_rows,
         .spans = budget->parallel,
-        .outputs = budget->parallel,
+        .outputs = budget->parallel + budget->draft_rows,
+        .logged_rows = budget->trial_count + budget->draft_rows,
         .snapshots = budget->parallel * MAX_SPAN_SNAPSHOTS,
         .block_ids = (uint32_t)MIN(budget->parallel * span_ids, UINT32_MAX),
         .steering_count = steering_count,
@@ -39,6 +40,7 @@ bool batcher_create(struct batcher *batcher, struct cache *cache,
 
 void batcher_start(struct batcher *batcher)
 {
+    batcher->tentative_count = 0;
     batcher->batch = (struct batch){
         .storage = batcher->cache->storage,
         .tokens = batcher->tokens,
@@ -107,7 +109,8 @@ static void add_rows(struct batcher *batcher, const struct span *span,
     }
 }
 
-struct span *batcher_add(struct batcher *batcher, struct sequence *sequence, uint32_t row_count)
+static struct span *open_span(struct batcher *batcher, struct sequence *sequence,
+                              uint32_t row_count)
 {
     struct batch *batch = &batcher->batch;
     const struct lease *lease = &sequence->lease;
@@ -116,27 +119,55 @@ struct span *batcher_add(struct batcher *batcher, struct sequence *sequence, uin
     batcher->span_sequences[index] = sequence;
     *span = (struct span){
         .first_row = batch->row_count,
-        .row_count = MIN(row_count, sequence_unread_tokens(sequence)),
+        .row_count = row_count,
         .start_token = lease->position,
         .slot_in = lease->slot,
         .slot_out = lease->slot,
         .first_snapshot = batch->snapshot_count,
     };
-    add_snapshots(batcher, span, sequence);
-    span->first_page =
-        add_block_ids(batcher, lease->pages, pages_for(span->start_token + span->row_count));
-    add_rows(batcher, span, sequence);
+    return span;
+}
 
+static void fill_span(struct batcher *batcher, struct span *span, const struct sequence *sequence)
+{
+    span->first_page = add_block_ids(batcher, sequence->lease.pages,
+                                     pages_for(span->start_token + span->row_count));
+    add_rows(batcher, span, sequence);
+}
+
+void batcher_add_output(struct batcher *batcher, const struct span *span, uint32_t row)
+{
+    batcher->outputs[batcher->batch.output_count++] =
+        (struct output){(uint32_t)(span - batcher->spans), row};
+}
+
+struct span *batcher_add(struct batcher *batcher, struct sequence *sequence, uint32_t row_count)
+{
+    struct span *span =
+        open_span(batcher, sequence, MIN(row_count, sequence_unread_tokens(sequence)));
+    add_snapshots(batcher, span, sequence);
+    fill_span(batcher, span, sequence);
     if (span->row_count == sequence_unread_tokens(sequence) &&
         sequence->prefix.count < sequence->max_count)
-        batcher->outputs[batch->output_count++] =
-            (struct output){index, span->row_count > 0 ? batch->row_count - 1 : ROW_STORED};
+        batcher_add_output(batcher, span,
+                           span->row_count > 0 ? batcher->batch.row_count - 1 : ROW_STORED);
+    return span;
+}
+
+struct span *batcher_add_tentative(struct batcher *batcher, struct sequence *sequence,
+                                   uint32_t skipped_tokens, uint32_t row_count)
+{
+    struct span *span = open_span(batcher, sequence, row_count);
+    span->start_token += skipped_tokens;
+    fill_span(batcher, span, sequence);
+    batcher_add_output(batcher, span, span->first_row);
+    batcher->tentative_count++;
     return span;
 }
 
 void batcher_finish(struct batcher *batcher, bool completed)
 {
-    for (uint32_t i = 0; i < batcher->batch.span_count; i++) {
+    for (uint32_t i = batcher->tentative_count; i < batcher->batch.span_count; i++) {
         const struct span *span = &batcher->spans[i];
         struct lease *lease = &batcher->span_sequences[i]->lease;
         if (completed) {

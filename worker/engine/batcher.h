@@ -7,6 +7,7 @@
 struct batcher {
     struct batch batch; /* points at the arrays below */
     struct cache *cache;
+    uint32_t tentative_count; /* of the spans */
     uint32_t *tokens;
     uint32_t *positions;
     uint32_t *row_spans;
@@ -29,6 +30,11 @@ void batcher_start(struct batcher *batcher);
 /* Adds a span of at most `row_count` unread tokens, with the checkpoints that are placed among
  * them, and with an output if it leaves the sequence due a token. Returns the span. */
 struct span *batcher_add(struct batcher *batcher, struct sequence *sequence, uint32_t row_count);
+/* Before all those, adds a span that may reach into drafts, with an output for its first row. It
+ * has no checkpoints, and batcher_finish leaves its sequence alone. */
+struct span *batcher_add_tentative(struct batcher *batcher, struct sequence *sequence,
+                                   uint32_t skipped_tokens, uint32_t row_count);
+void batcher_add_output(struct batcher *batcher, const struct span *span, uint32_t row);
 
 /* After a pass, advances the sequences and commits their checkpoints; or, after one that was
  * abandoned, gives the checkpoints back. */

@@ -4,6 +4,7 @@
 
 /* The host's memory has other users. A GPU's needs only a margin for its driver and libraries. */
 enum { HOST_SHARE = 4, SLOTS_SHARE = 4, DEVICE_MARGIN_SHARE = 16, DEVICE_MARGIN_BYTES = 512 * MIB };
+enum { SLOTS_FOR_A_TRIAL = 4 };
 
 static size_t free_bytes(const struct model *model)
 {
@@ -21,8 +22,14 @@ void budget_plan_batches(struct budget *budget, const struct model *model,
         .chunk_tokens = settings->chunk > 0 ? settings->chunk : backend->chunk_tokens,
         .context_tokens = settings->max_context > 0 ? settings->max_context : model->context_tokens,
     };
-    /* Background work writes to a second slot, so that it can be abandoned. */
-    budget->slot_count = MAX(budget->parallel, 2);
+    if (settings->speculate > 0) {
+        size_t spare_slots = MAX(1, MIN(affordable / SLOTS_FOR_A_TRIAL, MAX_TRIALS));
+        budget->draft_tokens = settings->speculate;
+        budget->trial_count = (uint32_t)MIN(budget->parallel, spare_slots);
+        budget->draft_rows = MIN(budget->trial_count * budget->draft_tokens, MAX_DRAFT_ROWS);
+    }
+    /* Background work, like a trial, writes to a second slot, so that it can be abandoned. */
+    budget->slot_count = MAX(budget->parallel + budget->trial_count, 2);
 }
 
 bool budget_plan_cache(struct budget *budget, const struct model *model,

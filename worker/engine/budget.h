@@ -4,10 +4,15 @@
 #include "common/settings.h"
 #include "worker/model/model.h"
 
+enum { MAX_TRIALS = 8, MAX_DRAFT_ROWS = 32 };
+
 struct budget {
     uint32_t parallel;
     uint32_t slot_count;
     uint32_t chunk_tokens;
+    uint32_t draft_tokens; /* the most for one reply in one step */
+    uint32_t draft_rows;   /* and for them all */
+    uint32_t trial_count;  /* replies that may have drafts in one step */
     uint32_t context_tokens;
     uint32_t block_count;
     bool keeps_nothing; /* the blocks serve running requests only */

@@ -35,10 +35,13 @@ static bool set_up(struct engine *engine, struct error *error)
     struct backend_limits limits =
         batcher_limits(budget, &model->layout, engine->parts.vectors->count);
     size_t parallel = budget->parallel;
-    engine->events = arena_alloc(arena, parallel * MAX_EVENTS_A_PLACE, sizeof *engine->events);
+    engine->events = arena_alloc(arena, parallel * MAX_EVENTS_A_PLACE + budget->draft_rows,
+                                 sizeof *engine->events);
     engine->draws = arena_alloc(arena, parallel, sizeof *engine->draws);
-    engine->results = arena_alloc(arena, parallel, sizeof *engine->results);
-    if (!engine->events || !engine->draws || !engine->results ||
+    engine->results = arena_alloc(arena, limits.outputs, sizeof *engine->results);
+    engine->drawn_outputs = arena_alloc(arena, limits.outputs, sizeof *engine->drawn_outputs);
+    engine->trials = (struct trials){.model = model, .batcher = &engine->batcher};
+    if (!engine->events || !engine->draws || !engine->results || !engine->drawn_outputs ||
         !batcher_create(&engine->batcher, &engine->cache, &limits, arena))
         return error_no_memory(error);
 
@@ -133,6 +136,7 @@ bool engine_submit(struct engine *engine, const struct request *request, struct 
                      engine->parts.settings->steering_keep_cache ? &engine->cache : NULL,
                      engine->tiers},
         .context_tokens = engine->budget.context_tokens,
+        .drafts_from_ngrams = engine->budget.draft_tokens > 0,
         .skip_cache = engine->budget.keeps_nothing && !tiers_keep_any(engine->tiers),
     };
     struct sequence *sequence = sequence_create(request, &rules, error);
@@ -219,6 +223,7 @@ static struct events gather(struct engine *engine, bool afresh)
 struct events engine_step(struct engine *engine)
 {
     engine->event_count = 0;
+    engine->drawn_count = 0;
     arena_free(&engine->step_arena);
     tiers_acknowledge(engine->tiers);
     parking_collect(engine);
@@ -228,6 +233,12 @@ struct events engine_step(struct engine *engine)
         heartbeat();
     }
     return gather(engine, false);
+}
+
+const float *engine_logits(const struct engine *engine, uint32_t index)
+{
+    const struct model *model = engine->parts.model;
+    return model->activations.logits + (size_t)engine->drawn_outputs[index] * model->head.rows;
 }
 
 struct events engine_introduce(struct engine *engine)

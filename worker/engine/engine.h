@@ -1,9 +1,9 @@
 /* Runs requests to their end, many in each step. One thread. It deals in token ids, and leaves I/O
  * to the tiers' threads.
  *
- * A step feeds one token of every reply, and a chunk of the prompts that are being read. When
- * memory runs short, requests wait or are put back, and none fails that would fit alone. Background
- * requests run only while there is no other, and give way between layers. */
+ * A step feeds one token of every reply, drafts of the next, and a chunk of the prompts that are
+ * being read. When memory runs short, requests wait or are put back, and none fails that would fit
+ * alone. Background requests run only while there is no other, and give way between layers. */
 #pragma once
 
 #include "worker/cache/parked/tiers.h"
@@ -45,6 +45,8 @@ bool engine_has_work(const struct engine *engine);
 bool engine_is_stalled(const struct engine *engine);
 /* Blocks for one forward pass. The events are valid until the next step. */
 struct events engine_step(struct engine *engine);
+/* On the device: those that the last step's TOKEN number `index` was drawn from. */
+const float *engine_logits(const struct engine *engine, uint32_t index);
 /* With no items, and all that is held. They are valid until the next step too. */
 struct events engine_introduce(struct engine *engine);
 struct statistics engine_statistics(const struct engine *engine);

@@ -84,6 +84,9 @@ static bool fill(struct sequence *sequence, const struct request *request,
     if (foreground &&
         !sampler_create(&sequence->sampler, request, max_tokens, rules->lexicon, error))
         return false;
+    if (foreground && rules->drafts_from_ngrams &&
+        !ngrams_create(&sequence->ngrams, sequence->max_count, arena))
+        return error_no_memory(error);
     struct steering_rules steering = rules->steering;
     if (sequence->skip_cache)
         steering.cache = NULL;

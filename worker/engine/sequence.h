@@ -1,6 +1,7 @@
 /* One request inside the engine, from its arrival to its last checkpoint. */
 #pragma once
 
+#include "worker/engine/ngrams.h"
 #include "worker/engine/sampler.h"
 #include "worker/engine/steering.h"
 
@@ -24,6 +25,7 @@ struct sequence {
     uint32_t boundary_count;
     struct steering_plan steering;
     struct sampler sampler;
+    struct ngrams ngrams;
 
     bool started;    /* the gateway has been told so */
     uint32_t reason; /* why it finished, or 0; it may still run, to feed its last token */
@@ -54,6 +56,7 @@ struct sequence_rules {
     const struct lexicon *lexicon;
     struct steering_rules steering;
     uint32_t context_tokens;
+    bool drafts_from_ngrams;
     bool skip_cache; /* whatever the request says */
 };
 

@@ -1,10 +1,10 @@
 /* The engine's insides, shared by its files: engine.c takes requests, schedule.c decides which run,
- * step.c runs them, and parking.c sees to what they leave. A sequence is in exactly one queue, and
- * has a lease only in `running` and `restoring`. */
+ * drafting.c guesses their next tokens, step.c runs them, and parking.c sees to what they leave. A
+ * sequence is in exactly one queue, and has a lease only in `running` and `restoring`. */
 #pragma once
 
-#include "worker/engine/batcher.h"
 #include "worker/engine/engine.h"
+#include "worker/engine/trials.h"
 
 TAILQ_HEAD(sequence_list, sequence);
 
@@ -19,6 +19,7 @@ struct engine {
     struct cache cache;
     struct tiers *tiers;
     struct batcher batcher;
+    struct trials trials;
     struct lexicon lexicon;
 
     struct queue running;   /* foreground sequences, or else one background sequence */
@@ -33,14 +34,17 @@ struct engine {
     uint32_t event_count;
     struct arena step_arena;
     struct holdings news;
-    struct draw *draws;    /* [parallel] */
-    struct drawn *results; /* [parallel] */
+    struct draw *draws;      /* [parallel] */
+    struct drawn *results;   /* [outputs] */
+    uint32_t *drawn_outputs; /* [outputs]: the row of logits behind each TOKEN of this step */
+    uint32_t drawn_count;
     struct statistics totals;
     struct arena arena;
 };
 
 /* For each place in the batch: a bookmark's late FINISHED, the last event of a sequence that leaves
- * it, and STARTED, PROGRESS, TOKEN and FINISHED of the one that takes it. */
+ * it, and STARTED, PROGRESS, TOKEN and FINISHED of the one that takes it. Each draft may add a
+ * TOKEN. */
 enum { MAX_EVENTS_A_PLACE = 6 };
 
 /* Safe against removing `item` in the body. */
@@ -74,11 +78,30 @@ engine_emit(struct engine *engine, const struct sequence *sequence, enum event_k
     return event;
 }
 
+/* Makes the first `count` draws, from the outputs that start at `first`, into their results. */
+static inline void engine_sample(struct engine *engine, uint32_t first, uint32_t count)
+{
+    const struct model *model = engine->parts.model;
+    struct sample_op op = {
+        .logits = model->activations.logits + (size_t)first * model->head.rows,
+        .row_count = count,
+        .width = model->head.rows,
+        .token_count = engine->parts.card->vocabulary.token_count,
+        .draws = engine->draws,
+        .results = engine->results + first,
+    };
+    model->backend->table->sample(model->backend, &op);
+}
+
 /* Leaves every running sequence with pages for all its tokens. */
 void schedule_update(struct engine *engine);
 /* Ends a running sequence, with a last checkpoint of that kind unless it is CHECKPOINT_NONE. */
 void schedule_retire(struct engine *engine, struct sequence *sequence, enum checkpoint_kind kind);
 void schedule_fail(struct engine *engine, struct sequence *sequence, const char *reason);
+
+/* Opens a trial for each running reply that is worth drafts in this step. */
+void drafting_open_trials(struct engine *engine);
+void drafting_close_trials(struct engine *engine);
 
 /* Some sequence must be running. */
 void step_run(struct engine *engine);

@@ -28,6 +28,8 @@ static void fill_batch(struct engine *engine)
     uint32_t left = engine->budget.chunk_tokens;
     struct sequence *oldest = NULL;
     FOR_QUEUE (sequence, &engine->running) {
+        if (trials_include(&engine->trials, sequence))
+            continue;
         if (sequence_unread_tokens(sequence) <= 1)
             batcher_add(batcher, sequence, 1);
         else if (!oldest)
@@ -90,13 +92,14 @@ static bool starts_whitespace(const struct engine *engine, const struct sequence
 }
 
 /* The newest token has been appended, and not yet fed. */
-static void checkpoint_reply(struct engine *engine, struct sequence *sequence)
+static void checkpoint_reply(struct engine *engine, struct sequence *sequence, struct trial *trial)
 {
     struct cache *cache = &engine->cache;
     uint32_t count = sequence->prefix.count;
     if (sequence->skip_cache)
         return;
     if (cache->layout->recurrent && starts_whitespace(engine, sequence)) {
+        trials_settle(&engine->trials, trial);
         cache_thin(cache, &sequence->lease, CHECKPOINT_REWIND, 0);
         cache_save(cache, &sequence->lease, CHECKPOINT_REWIND);
     }
@@ -120,22 +123,23 @@ static void finish(struct engine *engine, struct sequence *sequence, enum finish
         engine_emit(engine, sequence, EVENT_FINISHED)->reason = reason;
 }
 
-static void accept_token(struct engine *engine, struct sequence *sequence,
-                         const struct drawn *drawn)
+/* Keeps the trial's next row. The pass could not write a checkpoint that is placed after it. */
+static void keep_row(struct engine *engine, struct trial *trial)
 {
-    if (!drawn->finite) {
-        schedule_fail(engine, sequence, "the model's logits are not finite");
-        cache_thin(&engine->cache, &sequence->lease, CHECKPOINT_NONE, 0);
-        schedule_retire(engine, sequence, CHECKPOINT_NONE);
-        return;
+    struct sequence *sequence = trial->sequence;
+    trial->kept_rows++;
+    for (uint32_t i = 0; i < sequence->placements.count; i++) {
+        struct placement placement = sequence->placements.items[i];
+        if (placement.position == sequence->prefix.count) {
+            trials_settle(&engine->trials, trial);
+            cache_save(&engine->cache, &sequence->lease, placement.kind);
+        }
     }
-    if (sequence->sampler.failure) {
-        struct request_event *failed = engine_emit(engine, sequence, EVENT_FAILED);
-        failed->failure = text_of(sequence->sampler.failure);
-        failed->request_at_fault = true;
-        schedule_retire(engine, sequence, CHECKPOINT_NONE);
-        return;
-    }
+}
+
+static void report_token(struct engine *engine, const struct sequence *sequence, uint32_t output)
+{
+    const struct drawn *drawn = &engine->results[output];
     struct request_event *event = engine_emit(engine, sequence, EVENT_TOKEN);
     event->token = drawn->token;
     if (sequence->sampler.draw.logprobs) {
@@ -143,19 +147,21 @@ static void accept_token(struct engine *engine, struct sequence *sequence,
         event->top_count = sequence->sampler.draw.top_count;
         event->top = drawn->top;
     }
+    engine->drawn_outputs[engine->drawn_count++] = output;
     engine->totals.generated_tokens++;
+}
 
-    /* A stop token is not part of the text, so the state before it is the one to keep. */
-    if (!sequence->ignore_eos && model_card_stops_at(engine->parts.card, drawn->token)) {
-        finish(engine, sequence, FINISH_STOP);
-        schedule_retire(engine, sequence, CHECKPOINT_REPLY);
-        return;
+static void fail_draw(struct engine *engine, struct sequence *sequence, const struct drawn *drawn)
+{
+    if (drawn->finite) {
+        struct request_event *failed = engine_emit(engine, sequence, EVENT_FAILED);
+        failed->failure = text_of(sequence->sampler.failure);
+        failed->request_at_fault = true;
+    } else {
+        schedule_fail(engine, sequence, "the model's logits are not finite");
+        cache_thin(&engine->cache, &sequence->lease, CHECKPOINT_NONE, 0);
     }
-    sequence->tokens[sequence->prefix.count++] = drawn->token;
-    sampler_accept(&sequence->sampler, drawn->token);
-    if (sequence->prefix.count == sequence->max_count)
-        finish(engine, sequence, FINISH_LENGTH);
-    checkpoint_reply(engine, sequence);
+    schedule_retire(engine, sequence, CHECKPOINT_NONE);
 }
 
 static struct sequence *output_sequence(const struct batcher *batcher, uint32_t output)
@@ -163,24 +169,75 @@ static struct sequence *output_sequence(const struct batcher *batcher, uint32_t 
     return batcher->span_sequences[batcher->outputs[output].span];
 }
 
+/* False if the sequence has ended. */
+static bool accept_token(struct engine *engine, uint32_t output, struct trial *trial)
+{
+    struct sequence *sequence = output_sequence(&engine->batcher, output);
+    const struct drawn *drawn = &engine->results[output];
+    if (!drawn->finite || sequence->sampler.failure) {
+        trials_settle(&engine->trials, trial);
+        fail_draw(engine, sequence, drawn);
+        return false;
+    }
+    report_token(engine, sequence, output);
+
+    /* A stop token is not part of the text, so the state before it is the one to keep. */
+    if (!sequence->ignore_eos && model_card_stops_at(engine->parts.card, drawn->token)) {
+        trials_settle(&engine->trials, trial);
+        finish(engine, sequence, FINISH_STOP);
+        schedule_retire(engine, sequence, CHECKPOINT_REPLY);
+        return false;
+    }
+    sequence->tokens[sequence->prefix.count++] = drawn->token;
+    sampler_accept(&sequence->sampler, drawn->token);
+    if (sequence->prefix.count == sequence->max_count)
+        finish(engine, sequence, FINISH_LENGTH);
+    checkpoint_reply(engine, sequence, trial);
+    return true;
+}
+
+/* The row after a trial's is of use only if its token is the very one that was drawn here. */
+static void accept_output(struct engine *engine, uint32_t output)
+{
+    struct output place = engine->batcher.outputs[output];
+    struct trial *trial = trials_find(&engine->trials, place.span);
+    if (trial)
+        keep_row(engine, trial);
+    bool running = accept_token(engine, output, trial);
+    if (trial)
+        trial->over = !running || trial->kept_rows > trial->draft_count ||
+                      engine->results[output].token != engine->batcher.tokens[place.row + 1];
+}
+
+/* How many outputs from `first` on can be drawn from now: each of another span, and none rejected.
+ */
+static uint32_t count_due(struct engine *engine, uint32_t first)
+{
+    const struct batch *batch = &engine->batcher.batch;
+    uint32_t end = first;
+    for (; end < batch->output_count; end++) {
+        uint32_t span = batch->outputs[end].span;
+        const struct trial *trial = trials_find(&engine->trials, span);
+        if ((trial && trial->over) || (end > first && span <= batch->outputs[end - 1].span))
+            break;
+    }
+    return end - first;
+}
+
+/* A draft's logits are drawn from only once it is in the reply. So the sampler, its grammar and its
+ * budget never see a draft, and have nothing to take back. */
 static void draw_tokens(struct engine *engine)
 {
-    const struct model *model = engine->parts.model;
-    struct sample_op op = {
-        .logits = model->activations.logits,
-        .row_count = engine->batcher.batch.output_count,
-        .width = model->head.rows,
-        .token_count = engine->parts.card->vocabulary.token_count,
-        .draws = engine->draws,
-        .results = engine->results,
-    };
-    if (op.row_count == 0)
-        return;
-    for (uint32_t i = 0; i < op.row_count; i++)
-        engine->draws[i] = sampler_draw(&output_sequence(&engine->batcher, i)->sampler);
-    model->backend->table->sample(model->backend, &op);
-    for (uint32_t i = 0; i < op.row_count; i++)
-        accept_token(engine, output_sequence(&engine->batcher, i), &engine->results[i]);
+    for (uint32_t first = 0, count; first < engine->batcher.batch.output_count;
+         first += MAX(count, 1)) {
+        count = count_due(engine, first);
+        for (uint32_t i = 0; i < count; i++)
+            engine->draws[i] = sampler_draw(&output_sequence(&engine->batcher, first + i)->sampler);
+        if (count > 0)
+            engine_sample(engine, first, count);
+        for (uint32_t i = 0; i < count; i++)
+            accept_output(engine, first + i);
+    }
 }
 
 /* A reply that reached its limit runs one step more, so that continuing it reads nothing. */
@@ -199,8 +256,11 @@ void step_run(struct engine *engine)
 {
     struct batcher *batcher = &engine->batcher;
     struct batch *batch = &batcher->batch;
+    drafting_open_trials(engine);
     batcher_start(batcher);
+    trials_add_spans(&engine->trials);
     fill_batch(engine);
+    trials_add_outputs(&engine->trials);
     if (batcher->span_sequences[0]->purpose != PURPOSE_REPLY && batch->row_count > 0) {
         batch->may_abandon = true;
         batcher->spans[0].slot_out = cache_take_slot(&engine->cache);
@@ -213,5 +273,6 @@ void step_run(struct engine *engine)
         return;
     count_reads(engine);
     draw_tokens(engine);
+    drafting_close_trials(engine);
     retire_complete(engine);
 }

@@ -6,7 +6,9 @@
 static void run_layer(struct pass *pass, const struct layer *layer)
 {
     const struct model *model = pass->model;
+    pass->log_mode = layer->recurrent ? LOG_WRITING : LOG_OFF;
     layer->mixing->run(pass, layer);
+    pass->log_mode = LOG_OFF;
     layer->feeding->run(pass, layer);
     if (layer->directions) {
         struct steer_op op = {model->activations.residual, layer->directions, model->width,
@@ -41,6 +43,7 @@ static void run_pass(void *context, const struct batch *batch)
     struct pass *pass = context;
     const struct model *model = pass->model;
     pass->batch = batch;
+    pass->log_cursor = model->activations.log;
     if (batch->row_count > 0) {
         pass->backend->table->embed(pass->backend, batch, model->activations.residual,
                                     &model->embedding);
@@ -51,6 +54,9 @@ static void run_pass(void *context, const struct batch *batch)
             run_layer(pass, &model->layers[i]);
             heartbeat();
         }
+        pass->log_mode = LOG_WRITING;
+        pass_log(pass, model->activations.residual, model->width);
+        pass->log_mode = LOG_OFF;
     }
     run_head(pass);
 }
@@ -65,6 +71,39 @@ bool model_forward(const struct model *model, const struct batch *batch, abandon
     return !pass.abandoned;
 }
 
+static void replay_pass(void *context, const struct batch *batch)
+{
+    struct pass *pass = context;
+    const struct model *model = pass->model;
+    pass->batch = batch;
+    for (uint32_t i = 0; i < model->layer_count; i++) {
+        if (model->layers[i].recurrent)
+            model->layers[i].mixing->run(pass, &model->layers[i]);
+    }
+    pass_log(pass, model->activations.residual, model->width);
+    run_head(pass);
+}
+
+void model_replay(const struct model *model, const struct batch *batch)
+{
+    struct pass pass = {
+        .model = model,
+        .backend = model->backend,
+        .log_cursor = model->activations.log,
+        .log_mode = LOG_READING,
+    };
+    model->backend->table->run(model->backend, batch, replay_pass, &pass);
+}
+
+static void mark_recurrent_layers(struct model *model)
+{
+    for (uint32_t i = 0; i < model->layout.segment_count; i++) {
+        const struct segment *segment = &model->layout.segments[i];
+        if (segment->kind == SEGMENT_RECURRENT)
+            model->layers[segment->layer].recurrent = true;
+    }
+}
+
 static bool allocate_floats(float **floats, struct model *model, size_t count, struct error *error)
 {
     *floats = model->backend->table->allocate(model->backend, count * sizeof(float), error);
@@ -74,12 +113,15 @@ static bool allocate_floats(float **floats, struct model *model, size_t count, s
 bool model_prepare(struct model *model, struct backend_limits limits, struct error *error)
 {
     size_t inner = 0;
+    size_t logged = model->width;
+    mark_recurrent_layers(model);
     limits.logits = model->head.rows;
     limits.columns = model->width;
     for (uint32_t i = 0; i < model->layer_count; i++) {
         const struct layer *layer = &model->layers[i];
         size_t mixing = layer->mixing->measure(layer, &limits);
         size_t feeding = layer->feeding->measure(layer, &limits);
+        logged += layer->recurrent ? mixing : 0;
         inner = MAX(inner, MAX(mixing, feeding));
         limits.columns = MAX(limits.columns, layer->mixer_out.columns);
     }
@@ -92,5 +134,7 @@ bool model_prepare(struct model *model, struct backend_limits limits, struct err
            allocate_floats(&activations->inner, model,
                            rows * inner + (size_t)MAX_PARTS * PART_ALIGNMENT_VALUES, error) &&
            allocate_floats(&activations->logits, model, outputs * limits.logits, error) &&
+           (limits.logged_rows == 0 ||
+            allocate_floats(&activations->log, model, limits.logged_rows * logged, error)) &&
            model->backend->table->prepare(model->backend, &limits, error);
 }

@@ -40,6 +40,7 @@ struct layer {
     struct matrix mixer_out; /* [width, what the mixer yields] */
     struct feed_forward feed_forward;
     const float *directions; /* [control vectors, width] that steer this layer's result, or NULL */
+    bool recurrent;          /* its mixer keeps state; from model_prepare on */
 };
 
 enum { MAX_LAYERS = 1024, MAX_LAYER_SEGMENTS = 2 };
@@ -50,6 +51,7 @@ struct activations {
     float *normed;   /* [rows or outputs, width] */
     float *inner;    /* [rows, inner_width] */
     float *logits;   /* [outputs, embedding.rows] */
+    float *log;      /* of logged rows: each recurrent mixer's inputs in turn, then the residual */
 };
 
 /* How the user wants a model run. Zeros run it as its files say. */
@@ -97,3 +99,7 @@ typedef bool abandon_function(void *context);
  */
 bool model_forward(const struct model *model, const struct batch *batch, abandon_function *abandon,
                    void *context);
+
+/* Takes the state through rows that the last pass logged, and multiplies by no weights. The batch
+ * is that pass's, cut to those rows and with no outputs. Its spans may be narrowed. */
+void model_replay(const struct model *model, const struct batch *batch);

@@ -15,6 +15,17 @@ void pass_normalise(struct pass *pass, const float *in, const float *weight, uin
     pass->backend->table->norm(pass->backend, &op);
 }
 
+void pass_log(struct pass *pass, float *rows, size_t width)
+{
+    size_t count = pass->batch->logged_rows * width;
+    if (pass->log_mode == LOG_OFF || count == 0)
+        return;
+    bool reading = pass->log_mode == LOG_READING;
+    pass->backend->table->copy(pass->backend, reading ? rows : pass->log_cursor,
+                               reading ? pass->log_cursor : rows, count * sizeof *rows);
+    pass->log_cursor += count;
+}
+
 void pass_read_residual(struct pass *pass, const float *norm, uint32_t count,
                         const struct matrix *const matrices[], float *out[])
 {
@@ -26,8 +37,12 @@ void pass_read_residual(struct pass *pass, const float *norm, uint32_t count,
         out[i] = pass_take(pass, matrices[i]->rows);
         op.products[i] = (struct product){out[i], matrices[i]};
     }
-    pass_normalise(pass, activations->residual, norm, op.row_count);
-    pass->backend->table->matmul(pass->backend, &op);
+    if (pass->log_mode != LOG_READING) {
+        pass_normalise(pass, activations->residual, norm, op.row_count);
+        pass->backend->table->matmul(pass->backend, &op);
+    }
+    for (uint32_t i = 0; i < count; i++)
+        pass_log(pass, out[i], matrices[i]->rows);
 }
 
 void pass_add_to_residual(struct pass *pass, const struct matrix *matrix, const float *in)
@@ -39,5 +54,6 @@ void pass_add_to_residual(struct pass *pass, const struct matrix *matrix, const 
         .products = {{pass->model->activations.residual, matrix}},
         .accumulate = true,
     };
-    pass->backend->table->matmul(pass->backend, &op);
+    if (pass->log_mode != LOG_READING)
+        pass->backend->table->matmul(pass->backend, &op);
 }

@@ -1,5 +1,8 @@
 /* A forward pass under way, as the halves of a layer see it. Each half reads the residual through a
- * norm, works in `inner`, and adds its result to the residual. */
+ * norm, works in `inner`, and adds its result to the residual.
+ *
+ * A mixer with recurrent segments can be replayed with no code of its own: pass_read_residual logs
+ * what it gives, and in a replay gives it again, while pass_add_to_residual does nothing. */
 #pragma once
 
 #include "worker/model/model.h"
@@ -12,6 +15,8 @@ struct pass {
     struct backend *backend;
     const struct batch *batch;
     float *unused_inner;
+    float *log_cursor;
+    enum { LOG_OFF, LOG_WRITING, LOG_READING } log_mode;
     abandon_function *abandon;
     void *context;
     bool abandoned;
@@ -28,6 +33,8 @@ struct half_layer {
 float *pass_take(struct pass *pass, size_t width);
 /* Into activations.normed. */
 void pass_normalise(struct pass *pass, const float *in, const float *weight, uint32_t row_count);
+/* Copies the logged rows of `rows` to the log or from it, as log_mode says. */
+void pass_log(struct pass *pass, float *rows, size_t width);
 /* Starts half a layer: out[i] = matrices[i] times the normed residual. */
 void pass_read_residual(struct pass *pass, const float *norm, uint32_t count,
                         const struct matrix *const matrices[], float *out[]);

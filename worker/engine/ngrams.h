@@ -1,0 +1,25 @@
+/* Guesses that a sequence goes on as it did where its latest tokens last stood, and learns how
+ * often that holds. It scores a guess at every token, drafted or not, so learning costs the model
+ * nothing.
+ */
+#pragma once
+
+#include "common/arena.h"
+
+enum { MATCH_CLASSES = 8 };
+
+struct ngrams {
+    uint32_t *followers; /* by the hash of an n-gram: the position after its latest use, or 0 */
+    uint32_t hash_bits;
+    uint32_t seen_tokens;
+    uint32_t source;       /* the position whose token is the guess, */
+    uint32_t match_tokens; /* and how many before it equal the latest ones; 0 for no guess */
+    float hit_rates[MATCH_CLASSES];
+};
+
+/* For a sequence of at most `max_count` tokens. False when memory ran out. */
+bool ngrams_create(struct ngrams *ngrams, uint32_t max_count, struct arena *arena);
+/* Catches up with the sequence, which only grows. */
+void ngrams_follow(struct ngrams *ngrams, const uint32_t *tokens, uint32_t count);
+/* That the token at source + ahead comes, if those before it did. */
+float ngrams_chance(const struct ngrams *ngrams, uint32_t ahead);
