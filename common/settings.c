@@ -78,6 +78,8 @@ static const struct option table[] = {
     OPTION("rope-scale", COUNT, rope_scale, FOR_WORKER, "N",
            "how many times longer, such as 2 or 4; implies --rope-scaling yarn", .least = 2,
            .most = 128),
+    OPTION("kv", CHOICE, kv, FOR_WORKER, "f16|int8", "int8 halves the memory that a token takes",
+           .preset = "f16"),
     OPTION("parallel", COUNT, parallel, FOR_WORKER, "N", "requests that a worker runs at once",
            .least = 1, .most = 1024),
     OPTION("chunk", COUNT, chunk, FOR_WORKER, "N", "tokens that a worker reads in one step",

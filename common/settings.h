@@ -68,6 +68,7 @@ struct settings {
     uint32_t host_workers;  /* the CPU workers that divide this host's memory; at least 1 */
     uint32_t threads;
     uint32_t max_context;
+    const char *kv;           /* "f16" or "int8" */
     const char *rope_scaling; /* "yarn", which `rope_scale` implies */
     uint32_t rope_scale;
     uint32_t parallel;

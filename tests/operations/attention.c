@@ -1,8 +1,12 @@
 /* Attention, with its norms, RoPE, gate and pages. */
+#include "common/half.h"
 #include "tests/operations/mixer.h"
 
 /* Keys and values are stored as f16. A GPU rounds queries and weights to f16 too. */
 #define ATTENTION_TOLERANCE 1e-2
+/* A byte is off by up to 1/254 of its head's largest value, which after a norm with random weights
+ * can be 10 times the root mean square. */
+#define INT8_TOLERANCE 4e-2
 
 static size_t query_stride(const struct attention_op *op)
 {
@@ -23,7 +27,7 @@ static void *load(const void *shape)
 static void issue(void *context, const struct batch *batch, float *const inputs[], float *out)
 {
     struct attention_op *op = context;
-    op->queries = inputs[0];
+    op->queries = out ? inputs[0] : NULL;
     op->keys = inputs[1];
     op->values = inputs[2];
     op->out = out;
@@ -73,12 +77,6 @@ static void reference(const void *shape, const float *const inputs[], size_t tok
     size_t dim = op->head_dim;
     size_t width = op->kv_heads * dim;
     for (size_t token = 0; token < token_count; token++) {
-        double *keys = memory + token * 2 * width;
-        for (size_t i = 0; i < width; i += dim)
-            turn(keys + i, op, inputs[1] + token * width + i, op->key_norm, token);
-        for (size_t i = 0; i < width; i++)
-            keys[width + i] = inputs[2][token * width + i];
-
         for (size_t head = 0; head < op->query_heads; head++, out += dim) {
             const float *given = inputs[0] + (token * op->query_heads + head) * query_stride(op);
             double query[MAX_HEAD_DIM] = {0};
@@ -87,6 +85,29 @@ static void reference(const void *shape, const float *const inputs[], size_t tok
                    token + 1);
             for (size_t i = 0; op->gated && i < dim; i++)
                 out[i] *= reference_sigmoid(given[dim + i]);
+        }
+    }
+    for (size_t token = 0; token < token_count; token++) {
+        double *keys = memory + token * 2 * width;
+        for (size_t i = 0; i < width; i += dim)
+            turn(keys + i, op, inputs[1] + token * width + i, op->key_norm, token);
+        for (size_t i = 0; i < width; i++)
+            keys[width + i] = inputs[2][token * width + i];
+    }
+}
+
+static void read_token(const void *shape, const uint8_t *bytes, float *values)
+{
+    const struct attention_op *op = shape;
+    size_t width = (size_t)op->kv_heads * op->head_dim;
+    for (size_t i = 0; i < 2 * width; i++) {
+        if (op->kv_type == KV_INT8) {
+            float scale;
+            size_t place = i % width / op->head_dim * 2 + i / width;
+            memcpy(&scale, bytes + 2 * width + place * sizeof scale, sizeof scale);
+            values[i] = (float)(int8_t)bytes[i] * scale;
+        } else {
+            values[i] = half_to_float(((const uint16_t *)bytes)[i]);
         }
     }
 }
@@ -105,20 +126,25 @@ static void check(struct attention_op op, uint32_t token_count, const struct way
     op.epsilon = 0.01F;
     op.scale = 1 / sqrtf((float)op.head_dim);
     uint32_t width = op.kv_heads * op.head_dim;
-    op.keys_offset = MIXER_OFFSET;
-    op.values_offset = MIXER_OFFSET + PAGE_TOKENS * width * sizeof(uint16_t);
+    uint32_t bytes = width * kv_value_bytes(op.kv_type);
     const struct mixer mixer = {
         .shape = &op,
         .token_count = token_count,
         .input_widths = {op.query_heads * query_stride(&op), width, width},
         .output_width = op.query_heads * op.head_dim,
-        .key_halves = width,
+        .token_bytes = {bytes, bytes, op.kv_type == KV_INT8 ? 2 * sizeof(float) * op.kv_heads : 0},
+        .token_values = 2 * width,
         .limits = {.query_heads = op.query_heads, .head_dim = op.head_dim},
         .tolerance = ATTENTION_TOLERANCE,
+        .page_tolerance = op.kv_type == KV_INT8 ? INT8_TOLERANCE : ATTENTION_TOLERANCE,
         .load = load,
         .issue = issue,
         .reference = reference,
+        .read_token = read_token,
     };
+    op.keys_offset = mixer_page_offset(&mixer, 0);
+    op.values_offset = mixer_page_offset(&mixer, 1);
+    op.scales_offset = mixer_page_offset(&mixer, 2);
     check_mixer(&mixer, ways, way_count);
 }
 
@@ -138,9 +164,15 @@ static void every_shape_matches(UNUSED void **state)
     static const struct way ways[] = {
         {.chunks = {1}},
         {.chunks = {5, 1, 1, 27, 29, 1, 2}, .companions = true},
+        {.chunks = {66}, .quiet_tokens = 66},
     };
-    for (size_t i = 0; i < COUNT_OF(shapes); i++)
-        check(shapes[i], 70, ways, COUNT_OF(ways));
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        struct attention_op shape = shapes[i];
+        check(shape, 70, ways, COUNT_OF(ways));
+        shape.kv_type = KV_INT8;
+        if (shape.kv_heads > 1 || shape.head_dim == 250)
+            check(shape, 70, ways + 1, COUNT_OF(ways) - 1);
+    }
 }
 
 /* Long enough for several segments of keys, with chunks that end at and around their edges. */
@@ -155,6 +187,9 @@ static void long_contexts_match(UNUSED void **state)
           1100, ways, COUNT_OF(ways));
     check((struct attention_op){.query_heads = 1, .kv_heads = 1, .head_dim = 256}, 530, ways,
           COUNT_OF(ways));
+    check(
+        (struct attention_op){.query_heads = 3, .kv_heads = 1, .head_dim = 32, .kv_type = KV_INT8},
+        530, ways, 1);
 }
 
 int test_attention(void)

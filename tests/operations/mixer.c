@@ -1,7 +1,5 @@
 #include "tests/operations/mixer.h"
 
-#include "common/half.h"
-
 enum {
     READERS = 3,
     SUBJECT = 1, /* between the others */
@@ -14,7 +12,7 @@ enum {
 /* What a reading leaves. */
 struct result {
     float *out;
-    uint16_t *pages;              /* [token, keys and values] */
+    uint8_t *pages;               /* [token, each segment's bytes] */
     float *states[SNAPSHOTS + 1]; /* the last is the slot's */
 };
 
@@ -42,9 +40,17 @@ static uint32_t tokens_at(const struct mixer *mixer, size_t snapshot)
     return counts[snapshot];
 }
 
-static size_t values_offset(const struct mixer *mixer)
+static size_t token_bytes_before(const struct mixer *mixer, size_t segment)
 {
-    return MIXER_OFFSET + PAGE_TOKENS * mixer->key_halves * sizeof(uint16_t);
+    size_t bytes = 0;
+    for (size_t i = 0; i < segment; i++)
+        bytes += mixer->token_bytes[i];
+    return bytes;
+}
+
+size_t mixer_page_offset(const struct mixer *mixer, size_t segment)
+{
+    return MIXER_OFFSET + PAGE_TOKENS * token_bytes_before(mixer, segment);
 }
 
 static size_t most_rows(const struct mixer *mixer)
@@ -56,9 +62,9 @@ static void lay_out(struct reading *reading)
 {
     const struct mixer *mixer = reading->mixer;
     size_t state_bytes = mixer->state_floats * sizeof(float);
-    size_t page_bytes = 2 * values_offset(mixer);
+    size_t page_bytes = mixer_page_offset(mixer, MAX_PAGED) + MIXER_OFFSET;
     reading->storage.slot_bytes = round_up(state_bytes, SEGMENT_ALIGNMENT) + 2 * MIXER_OFFSET;
-    reading->storage.block_bytes = mixer->key_halves > 0 ? page_bytes : STATE_BLOCK_BYTES;
+    reading->storage.block_bytes = mixer->token_values > 0 ? page_bytes : STATE_BLOCK_BYTES;
     reading->page_count = divide_up(mixer->token_count, PAGE_TOKENS);
     reading->snapshot_blocks = divide_up(reading->storage.slot_bytes, reading->storage.block_bytes);
     reading->block_count = READERS * reading->page_count + SNAPSHOTS * reading->snapshot_blocks;
@@ -158,7 +164,9 @@ static struct span *add_span(struct reading *reading, struct batch *batch, struc
 static void issue(void *context, const struct batch *batch)
 {
     struct reading *reading = context;
-    reading->mixer->issue(reading->op, batch, reading->device_inputs, reading->device_out);
+    bool quiet = reading->done[SUBJECT] <= reading->way->quiet_tokens;
+    reading->mixer->issue(reading->op, batch, reading->device_inputs,
+                          quiet ? NULL : reading->device_out);
 }
 
 /* A chunk of one token makes a plain decode step, which a backend may replay. */
@@ -213,16 +221,17 @@ static uint8_t *block_at(const struct reading *reading, uint8_t *blocks, size_t 
 static void take_pages(struct reading *reading, uint8_t *blocks)
 {
     const struct mixer *mixer = reading->mixer;
-    size_t bytes = mixer->key_halves * sizeof(uint16_t);
-    reading->result.pages = host_array(mixer->token_count, 2 * bytes);
+    uint8_t *kept = host_array(mixer->token_count, token_bytes_before(mixer, MAX_PAGED));
+    reading->result.pages = kept;
     for (size_t reader = 0; reader < READERS; reader++) {
-        for (size_t i = 0; i < 2 * (size_t)reading->done[reader]; i++) {
-            size_t token = i / 2;
+        for (size_t i = 0; i < MAX_PAGED * (size_t)reading->done[reader]; i++) {
+            size_t token = i / MAX_PAGED;
+            size_t bytes = mixer->token_bytes[i % MAX_PAGED];
             uint8_t *page =
                 block_at(reading, blocks, reader * reading->page_count + token / PAGE_TOKENS);
-            size_t offset = i % 2 == 0 ? MIXER_OFFSET : values_offset(mixer);
-            take(reader == SUBJECT ? reading->result.pages + i * mixer->key_halves : NULL,
-                 page + offset + token % PAGE_TOKENS * bytes, bytes);
+            size_t offset = mixer_page_offset(mixer, i % MAX_PAGED) + token % PAGE_TOKENS * bytes;
+            take(reader == SUBJECT ? kept : NULL, page + offset, bytes);
+            kept += reader == SUBJECT ? bytes : 0;
         }
     }
 }
@@ -272,20 +281,23 @@ static struct result read_all(const struct mixer *mixer, const float *const inpu
 static void assert_matches_reference(const struct result *result, const struct mixer *mixer,
                                      const float *const inputs[])
 {
-    size_t half_count = (size_t)mixer->token_count * 2 * mixer->key_halves;
+    size_t paged_count = (size_t)mixer->token_count * mixer->token_values;
+    float *cached = host_array(paged_count, sizeof *cached);
+    for (size_t token = 0; paged_count > 0 && token < mixer->token_count; token++)
+        mixer->read_token(mixer->shape,
+                          result->pages + token * token_bytes_before(mixer, MAX_PAGED),
+                          cached + token * mixer->token_values);
     for (size_t i = mixer->state_floats > 0 ? 0 : SNAPSHOTS; i <= SNAPSHOTS; i++) {
         size_t tokens = tokens_at(mixer, i);
         double *out = host_array(tokens * mixer->output_width, sizeof *out);
-        double *memory = host_array(mixer->state_floats + half_count, sizeof *memory);
+        double *memory = host_array(mixer->state_floats + paged_count, sizeof *memory);
+        for (size_t j = 0; j < paged_count; j++)
+            memory[j] = cached[j];
         mixer->reference(mixer->shape, inputs, tokens, out, memory);
         for (size_t first = 0; first < tokens * mixer->output_width; first += mixer->output_width)
             assert_near(result->out + first, out + first, mixer->output_width, mixer->tolerance);
         assert_near(result->states[i], memory, mixer->state_floats, mixer->tolerance);
-
-        float *cached = host_array(half_count, sizeof *cached);
-        for (size_t j = 0; j < half_count; j++)
-            cached[j] = half_to_float(result->pages[j]);
-        assert_near(cached, memory, half_count, mixer->tolerance);
+        assert_near(cached, memory, paged_count, mixer->page_tolerance);
     }
 }
 
@@ -300,9 +312,11 @@ void check_mixer(const struct mixer *mixer, const struct way *ways, size_t way_c
     size_t tokens = mixer->token_count;
     for (size_t i = 0; i < way_count; i++) {
         struct result other = read_all(mixer, inputs, &ways[i]);
-        assert_memory_equal(other.out, whole.out, tokens * mixer->output_width * sizeof(float));
+        size_t first = (size_t)ways[i].quiet_tokens * mixer->output_width;
+        assert_memory_equal(other.out + first, whole.out + first,
+                            (tokens * mixer->output_width - first) * sizeof(float));
         assert_memory_equal(other.pages, whole.pages,
-                            tokens * 2 * mixer->key_halves * sizeof(uint16_t));
+                            tokens * token_bytes_before(mixer, MAX_PAGED));
         for (size_t j = 0; j <= SNAPSHOTS; j++)
             assert_memory_equal(other.states[j], whole.states[j],
                                 mixer->state_floats * sizeof(float));

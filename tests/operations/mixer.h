@@ -5,32 +5,38 @@
 
 #include "tests/operations/fixture.h"
 
-enum { MAX_INPUTS = 4, MAX_CHUNKS = 16, MIXER_OFFSET = SEGMENT_ALIGNMENT };
+enum { MAX_INPUTS = 4, MAX_PAGED = 3, MAX_CHUNKS = 16, MIXER_OFFSET = SEGMENT_ALIGNMENT };
 
 struct mixer {
     const void *shape;
     uint32_t token_count;
     uint32_t input_widths[MAX_INPUTS];
     uint32_t output_width;
-    /* It has one or the other, at MIXER_OFFSET: state, or keys and then values for a page. */
+    /* It has one or the other: state at MIXER_OFFSET, or paged segments at mixer_page_offset. */
     uint32_t state_floats;
-    uint32_t key_halves; /* of a token */
+    uint32_t token_bytes[MAX_PAGED];
+    uint32_t token_values; /* that those bytes stand for */
     struct backend_limits limits;
     double tolerance;
+    double page_tolerance;
 
     /* Uploads the weights, and returns the operation. */
     void *(*load)(const void *shape);
     void (*issue)(void *op, const struct batch *batch, float *const inputs[], float *out);
-    /* Of the first `token_count` tokens. `memory` is the state after them, or each one's keys and
-     * values. Both it and `out` start as zeros. */
+    /* Of the first `token_count` tokens. `memory` gets the state after them, or each one's exact
+     * keys and values. It starts as zeros, or as those that the pages hold. `out` starts as zeros.
+     */
     void (*reference)(const void *shape, const float *const inputs[], size_t token_count,
                       double *out, double *memory);
+    /* Gives what one token's bytes stand for. */
+    void (*read_token)(const void *shape, const uint8_t *bytes, float *values);
 };
 
 struct way {
     uint32_t chunks[MAX_CHUNKS]; /* their sizes go round, up to the first 0 */
     bool companions;             /* other sequences share each batch */
     bool two_slots;              /* slot_out is never slot_in */
+    uint32_t quiet_tokens;       /* the chunks that end by here are given no `out` */
     bool cramped;                /* the limits are so wide that little scratch memory is left */
 };
 
@@ -39,5 +45,7 @@ static inline uint32_t position_of(size_t token)
 {
     return (uint32_t)(token * 3 + 1000);
 }
+
+size_t mixer_page_offset(const struct mixer *mixer, size_t segment);
 
 void check_mixer(const struct mixer *mixer, const struct way *ways, size_t way_count);

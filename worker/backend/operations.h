@@ -69,8 +69,21 @@ struct rope {
 
 enum { MAX_HEAD_DIM = 256 };
 
-/* Norms and turns queries and keys, appends keys and values to the pages as f16, and attends
- * causally over the pages. Query head h uses KV head h / (query_heads / kv_heads). */
+/* How pages hold keys and values. With int8, one token's head is whole numbers up to 127 in size,
+ * times a scale. Bytes that are all zero read as zeros in both. */
+enum kv_type { KV_F16, KV_INT8 };
+
+/* A head with nothing larger is stored as zeros, since its scale might have no inverse. */
+#define KV_INT8_SMALLEST 0x1p-100F
+
+static inline size_t kv_value_bytes(enum kv_type type)
+{
+    return type == KV_INT8 ? sizeof(int8_t) : sizeof(uint16_t);
+}
+
+/* Norms and turns queries and keys, appends keys and values to the pages, and attends causally over
+ * the pages. Query head h uses KV head h / (query_heads / kv_heads). With no `out` it needs no
+ * queries, and only appends. */
 struct attention_op {
     float *out;          /* [rows, query_heads, head_dim] */
     float *queries;      /* [rows, query_heads, gated ? 2 : 1, head_dim]; clobbered */
@@ -84,9 +97,11 @@ struct attention_op {
     const float *key_norm;   /* [head_dim], or NULL */
     float epsilon;
     struct rope rope;
-    float scale;          /* of the scores */
-    size_t keys_offset;   /* paged: f16 [kv_heads, head_dim] a token */
+    float scale; /* of the scores */
+    enum kv_type kv_type;
+    size_t keys_offset;   /* paged: [kv_heads, head_dim] a token */
     size_t values_offset; /* likewise */
+    size_t scales_offset; /* paged, for int8: f32 [kv_heads, the key's and the value's] a token */
 };
 
 enum { MAX_CONVOLUTION_TAPS = 8 };

@@ -43,7 +43,7 @@ struct layer {
     bool recurrent;          /* its mixer keeps state; from model_prepare on */
 };
 
-enum { MAX_LAYERS = 1024, MAX_LAYER_SEGMENTS = 2 };
+enum { MAX_LAYERS = 1024, MAX_LAYER_SEGMENTS = 3 };
 
 /* Device memory. A row of `inner` has room for all that one half of a layer computes. */
 struct activations {
@@ -56,6 +56,7 @@ struct activations {
 
 /* How the user wants a model run. Zeros run it as its files say. */
 struct model_options {
+    enum kv_type kv_type;
     uint32_t yarn_factor;
 };
 

@@ -1,31 +1,13 @@
-/* Causal attention over pages. Each page gets a fresh softmax, and pages fold into the result from
- * left to right, so a query sees the same arithmetic in prefill and in decode.
+/* Causal attention over pages. Each segment of keys gets a fresh softmax, and segments fold into
+ * the result from left to right, so a query sees the same arithmetic in prefill and in decode.
  *
- * A query here is one head of one row. Four that share a KV head form a quad, which loads each key
- * and value once. A quad's scores lie as [key, query], so lane i belongs to query i % 4. */
-#include <float.h>
+ * So even one row's keys can be shared among threads. The work goes in rounds of as many stints as
+ * the scratch memory holds, which therefore does not grow with the context. */
+#include "common/heartbeat.h"
+#include "worker/backend/cpu/stint.h"
 
-#include "worker/backend/cpu/kernels.h"
-
-enum {
-    QUAD = 4,
-    VECTOR_KEYS = LANES / QUAD,
-    VALUE_VECTORS = LANES == 16 ? 4 : 2, /* as many as the registers allow */
-    MAX_TASK_QUADS = 8,                  /* these share a page while it is in the cache */
-};
-
-static float *query_of(const struct attention_op *op, size_t row, size_t head)
-{
-    return op->queries + (row * op->query_heads + head) * (op->gated ? 2 : 1) * op->head_dim;
-}
-
-/* One KV head's first value for a token of a page. */
-static uint16_t *paged(const struct attention_op *op, const struct batch *batch,
-                       const struct span *span, size_t offset, size_t token, size_t kv_head)
-{
-    uint16_t *page = cpu_block(batch, span->first_page + token / PAGE_TOKENS, offset);
-    return page + (token % PAGE_TOKENS * op->kv_heads + kv_head) * op->head_dim;
-}
+/* Enough that little of a round is spent waiting for its last stint. */
+enum { THREAD_STINTS = 16 };
 
 struct rotation {
     float cosines[MAX_HEAD_DIM / 2];
@@ -53,6 +35,42 @@ static void store_halves(uint16_t *to, const float *from, ptrdiff_t count)
         vfloat_store_halves(to + i, vfloat_load(from + i, count - i), count - i);
 }
 
+/* Returns the scale, which is not finite unless every value is. */
+static float store_bytes(int8_t *to, const float *from, ptrdiff_t count)
+{
+    /* As integers, sizes keep their order, and NaN is the largest. */
+    uint32_t largest_bits = 0;
+    for (ptrdiff_t i = 0; i < count; i++) {
+        uint32_t bits;
+        memcpy(&bits, &from[i], sizeof bits);
+        largest_bits = MAX(largest_bits, bits & INT32_MAX);
+    }
+    float largest;
+    memcpy(&largest, &largest_bits, sizeof largest);
+
+    float inverse = largest > KV_INT8_SMALLEST ? INT8_MAX / largest : 0;
+    int8_t bytes[MAX_HEAD_DIM];
+    for (ptrdiff_t i = 0; i < count; i += LANES)
+        vint_store_bytes(bytes + i, vint_from_floats(vfloat_load(from + i, count - i) * inverse));
+    memcpy(to, bytes, (size_t)count);
+    return largest / INT8_MAX;
+}
+
+/* `place` is the head's among those of the page, as [token, KV head]. */
+static void store_head(const struct attention_op *op, uint8_t *page, size_t place, const float *key,
+                       const float *value)
+{
+    size_t first = place * op->head_dim;
+    if (op->kv_type == KV_F16) {
+        store_halves((uint16_t *)(page + op->keys_offset) + first, key, op->head_dim);
+        store_halves((uint16_t *)(page + op->values_offset) + first, value, op->head_dim);
+        return;
+    }
+    float *scales = (float *)(page + op->scales_offset) + 2 * place;
+    scales[0] = store_bytes((int8_t *)(page + op->keys_offset) + first, key, op->head_dim);
+    scales[1] = store_bytes((int8_t *)(page + op->values_offset) + first, value, op->head_dim);
+}
+
 static void prepare_row(const void *context, const struct batch *batch, size_t row)
 {
     const struct attention_op *op = context;
@@ -63,225 +81,136 @@ static void prepare_row(const void *context, const struct batch *batch, size_t r
         rotation.sines[i] = sinf(angle) * op->rope.magnitude;
     }
 
-    size_t width = (size_t)op->kv_heads * op->head_dim;
-    float *keys = op->keys + row * width;
-    for (size_t head = 0; head < op->query_heads; head++)
-        prepare_head(query_of(op, row, head), op, op->query_norm, &rotation);
-    for (size_t head = 0; head < op->kv_heads; head++)
-        prepare_head(keys + head * op->head_dim, op, op->key_norm, &rotation);
-
     const struct span *span = &batch->spans[batch->row_spans[row]];
     size_t token = span->start_token + row - span->first_row;
-    store_halves(paged(op, batch, span, op->keys_offset, token, 0), keys, (ptrdiff_t)width);
-    store_halves(paged(op, batch, span, op->values_offset, token, 0), op->values + row * width,
-                 (ptrdiff_t)width);
+    uint8_t *page = cpu_block(batch, span->first_page + token / PAGE_TOKENS, 0);
+    for (size_t head = 0; head < op->kv_heads; head++) {
+        size_t first = (row * op->kv_heads + head) * op->head_dim;
+        prepare_head(op->keys + first, op, op->key_norm, &rotation);
+        store_head(op, page, token % PAGE_TOKENS * op->kv_heads + head, op->keys + first,
+                   op->values + first);
+    }
+    for (size_t head = 0; op->out && head < op->query_heads; head++) {
+        float *query = query_values(op, row * op->query_heads + head);
+        prepare_head(query, op, op->query_norm, &rotation);
+        for (ptrdiff_t i = 0, dim = op->head_dim; i < dim; i += LANES)
+            vfloat_store(query + i, vfloat_load(query + i, dim - i) * op->scale, dim - i);
+    }
 }
 
-/* A short quad repeats its last query. */
-struct quad {
-    vint ends;      /* how many tokens each query sees */
-    vfloat highest; /* score so far */
-    vfloat total;   /* of the weights so far, relative to `highest` */
-    _Alignas(VECTOR_BYTES) float queries[QUAD][MAX_HEAD_DIM]; /* padded with zeros */
-    _Alignas(VECTOR_BYTES) float sums[QUAD][MAX_HEAD_DIM];
+/* Of the segments that a query has folded so far. Their sums are in the operation's `out`. */
+struct softmax {
+    float highest;
+    float total;
 };
 
-/* One KV head's part of a page. */
-struct page {
-    const uint16_t *keys;
-    const uint16_t *values;
-    size_t stride; /* from one token to the next */
-    ptrdiff_t head_dim;
-    int32_t first_token;
-};
-
-/* With `whole`, the head is a whole number of vectors, which spares the inner loops a test. A load
- * past its end then repeats its last vector, into sums that are never used. */
-PRIMITIVE vfloat load_head(const uint16_t *head, const struct page *page, ptrdiff_t at, bool whole)
-{
-    if (whole)
-        return vfloat_load_halves(head + MIN(at, page->head_dim - LANES), LANES);
-    return vfloat_load_halves(head + at, page->head_dim - at);
-}
-
-KERNEL vfloat score_keys(const struct quad *quad, const struct page *page, size_t first_key,
-                         size_t key_count, bool whole)
-{
-    vfloat dots[LANES];
-    UNROLL
-    for (size_t i = 0; i < LANES; i++)
-        dots[i] = vfloat_of(0);
-    for (ptrdiff_t at = 0; at < page->head_dim; at += LANES) {
-        UNROLL
-        for (size_t k = 0; k < VECTOR_KEYS; k++) {
-            /* What lies past the last key is not ours to read. */
-            size_t token = MIN(first_key + k, key_count - 1);
-            vfloat key = load_head(page->keys + token * page->stride, page, at, whole);
-            UNROLL
-            for (size_t q = 0; q < QUAD; q++)
-                dots[k * QUAD + q] =
-                    vfloat_fma(vfloat_load(quad->queries[q] + at, LANES), key, dots[k * QUAD + q]);
-        }
-    }
-    return vfloat_sum_each(dots);
-}
-
-/* sums = sums * kept + (the page's weighted values) * added */
-KERNEL void fold_values(struct quad *quad, const struct page *page, const float *weights,
-                        size_t key_count, vfloat kept, vfloat added, bool whole)
-{
-    for (ptrdiff_t at = 0; at < page->head_dim; at += (ptrdiff_t)VALUE_VECTORS * LANES) {
-        vfloat sums[VALUE_VECTORS * QUAD];
-        UNROLL
-        for (size_t i = 0; i < COUNT_OF(sums); i++)
-            sums[i] = vfloat_of(0);
-        for (size_t k = 0; k < key_count; k++) {
-            UNROLL
-            for (ptrdiff_t v = 0; v < VALUE_VECTORS; v++) {
-                vfloat value =
-                    load_head(page->values + k * page->stride, page, at + v * LANES, whole);
-                UNROLL
-                for (ptrdiff_t q = 0; q < QUAD; q++)
-                    sums[v * QUAD + q] =
-                        vfloat_fma(vfloat_of(weights[k * QUAD + q]), value, sums[v * QUAD + q]);
-            }
-        }
-        UNROLL
-        for (size_t i = 0; i < COUNT_OF(sums); i++) {
-            size_t q = i % QUAD;
-            float *folded = quad->sums[q] + at + i / QUAD * LANES;
-            vfloat before = vfloat_load(folded, LANES) * kept[q];
-            vfloat_store(folded, vfloat_fma(sums[i], vfloat_of(added[q]), before), LANES);
-        }
-    }
-}
-
-/* A key that a query may not see weighs exactly 0, and so changes none of its bits. */
-KERNEL void attend_page(struct quad *quad, const struct page *page, float scale, bool whole)
-{
-    size_t key_count = (size_t)MIN(quad->ends[QUAD - 1] - page->first_token, PAGE_TOKENS);
-    size_t vector_count = divide_up(key_count, VECTOR_KEYS);
-    vfloat scores[PAGE_TOKENS / VECTOR_KEYS];
-    vfloat highest = vfloat_of(-FLT_MAX);
-    vint tokens = vint_lane_numbers() / QUAD + page->first_token;
-    for (size_t i = 0; i < vector_count; i++, tokens += VECTOR_KEYS) {
-        vfloat score = score_keys(quad, page, i * VECTOR_KEYS, key_count, whole) * scale;
-        scores[i] = vfloat_select(tokens < quad->ends, score, vfloat_of(-INFINITY));
-        highest = vfloat_max(highest, scores[i]);
-    }
-    highest = vfloat_max_across(highest, QUAD);
-
-    vfloat total = {0};
-    for (size_t i = 0; i < vector_count; i++) {
-        scores[i] = vfloat_exp(scores[i] - highest);
-        total += scores[i];
-    }
-
-    vfloat overall = vfloat_max(quad->highest, highest);
-    vfloat kept = vfloat_exp(quad->highest - overall);
-    vfloat added = vfloat_exp(highest - overall);
-    quad->highest = overall;
-    quad->total = vfloat_fma(vfloat_sum_across(total, QUAD), added, quad->total * kept);
-    fold_values(quad, page, (const float *)scores, key_count, kept, added, whole);
-}
-
-struct job {
+struct round {
     const struct attention_op *op;
     const struct batch *batch;
-    size_t group; /* query heads for each KV head */
-    size_t task_queries;
+    struct stint *stints; /* those of the same queries are neighbours, in the order of their keys */
+    size_t stint_count;
+    struct softmax *softmaxes; /* [rows, query_heads] */
 };
 
-/* Some of the queries of one span and one KV head, numbered as [row, head of the group]. */
-struct task {
-    const struct span *span;
-    size_t kv_head;
-    size_t first_query;
-    size_t query_count;
-};
-
-static size_t count_span_tasks(const struct job *job, const struct span *span)
+static void attend(const void *context, uint32_t number, UNUSED uint32_t thread)
 {
-    return job->op->kv_heads * divide_up(span->row_count * job->group, job->task_queries);
+    const struct round *round = context;
+    stint_attend(&round->stints[number], round->op, round->batch);
 }
 
-static struct task find_task(const struct job *job, size_t number)
-{
-    const struct span *span = job->batch->spans;
-    for (; number >= count_span_tasks(job, span); span++)
-        number -= count_span_tasks(job, span);
-    size_t first = number / job->op->kv_heads * job->task_queries;
-    return (struct task){span, number % job->op->kv_heads, first,
-                         MIN(job->task_queries, span->row_count * job->group - first)};
-}
-
-static void start_quad(struct quad *quad, const struct job *job, const struct task *task,
-                       size_t first)
-{
-    const struct attention_op *op = job->op;
-    memset(quad, 0, sizeof *quad);
-    quad->highest = vfloat_of(-INFINITY);
-    for (size_t q = 0; q < QUAD; q++) {
-        size_t query = task->first_query + MIN(first + q, task->query_count - 1);
-        size_t row = query / job->group;
-        size_t head = task->kv_head * job->group + query % job->group;
-        memcpy(quad->queries[q], query_of(op, task->span->first_row + row, head),
-               op->head_dim * sizeof(float));
-        for (size_t lane = q; lane < LANES; lane += QUAD)
-            quad->ends[lane] = (int32_t)(task->span->start_token + row + 1);
-    }
-}
-
-static void finish_query(const struct attention_op *op, size_t row, size_t head, const float *sums,
-                         float total)
+static void finish_query(const struct attention_op *op, size_t number, float total)
 {
     ptrdiff_t dim = op->head_dim;
-    float *out = op->out + (row * op->query_heads + head) * dim;
-    const float *gate = query_of(op, row, head) + dim;
+    float *out = op->out + number * dim;
+    const float *gate = query_values(op, number) + dim;
     for (ptrdiff_t i = 0; i < dim; i += LANES) {
-        vfloat value = vfloat_load(sums + i, LANES) / total;
+        /* A key that was masked may or may not have made -0 into 0. */
+        vfloat value = (vfloat_load(out + i, dim - i) + 0.0F) / total;
         if (op->gated)
             value *= vfloat_sigmoid(vfloat_load(gate + i, dim - i));
         vfloat_store(out + i, value, dim - i);
     }
 }
 
-static void attend(const void *context, uint32_t number, UNUSED uint32_t thread)
+static void fold_query(const struct round *round, const struct stint *stint, uint32_t index)
 {
-    const struct job *job = context;
-    const struct attention_op *op = job->op;
-    struct task task = find_task(job, number);
-    struct quad quads[MAX_TASK_QUADS];
-    size_t quad_count = divide_up(task.query_count, QUAD);
-    for (size_t i = 0; i < quad_count; i++)
-        start_quad(&quads[i], job, &task, i * QUAD);
-
-    size_t last_row = (task.first_query + task.query_count - 1) / job->group;
-    for (size_t token = 0; token <= task.span->start_token + last_row; token += PAGE_TOKENS) {
-        struct page page = {
-            .keys = paged(op, job->batch, task.span, op->keys_offset, token, task.kv_head),
-            .values = paged(op, job->batch, task.span, op->values_offset, token, task.kv_head),
-            .stride = (size_t)op->kv_heads * op->head_dim,
-            .head_dim = op->head_dim,
-            .first_token = (int32_t)token,
-        };
-        for (size_t i = 0; i < quad_count; i++) {
-            if (quads[i].ends[QUAD - 1] <= page.first_token)
-                continue;
-            if (op->head_dim % LANES == 0)
-                attend_page(&quads[i], &page, op->scale, true);
-            else
-                attend_page(&quads[i], &page, op->scale, false);
+    const struct attention_op *op = round->op;
+    struct query query = stint_query(stint, op, index);
+    if (query.key_count <= stint->first_key)
+        return;
+    ptrdiff_t dim = op->head_dim;
+    float *out = op->out + query.number * dim;
+    const float *sums = stint->sums + index * stint_stride(op);
+    struct softmax *softmax = &round->softmaxes[query.number];
+    if (stint->first_key == 0) {
+        *softmax = (struct softmax){stint->highest[index], stint->totals[index]};
+        memcpy(out, sums, (size_t)dim * sizeof *out);
+    } else {
+        float highest = MAX(softmax->highest, stint->highest[index]);
+        vfloat kept = vfloat_exp(vfloat_of(softmax->highest - highest));
+        vfloat added = vfloat_exp(vfloat_of(stint->highest[index] - highest));
+        softmax->highest = highest;
+        softmax->total = softmax->total * kept[0] + stint->totals[index] * added[0];
+        for (ptrdiff_t i = 0; i < dim; i += LANES) {
+            vfloat before = vfloat_load(out + i, dim - i) * kept;
+            vfloat_store(out + i, vfloat_fma(vfloat_load(sums + i, LANES), added, before), dim - i);
         }
     }
+    if (query.key_count <= stint->first_key + SEGMENT_KEYS)
+        finish_query(op, query.number, softmax->total);
+}
 
-    for (size_t i = 0; i < task.query_count; i++) {
-        size_t query = task.first_query + i;
-        const struct quad *quad = &quads[i / QUAD];
-        finish_query(op, task.span->first_row + query / job->group,
-                     task.kv_head * job->group + query % job->group, quad->sums[i % QUAD],
-                     quad->total[i % QUAD]);
+/* The first stint of some queries in the round folds them all. */
+static void fold(const void *context, uint32_t number, UNUSED uint32_t thread)
+{
+    const struct round *round = context;
+    const struct stint *stint = &round->stints[number];
+    if (number > 0 && stint->first_key > 0)
+        return;
+    do {
+        for (uint32_t i = 0; i < stint->query_count; i++)
+            fold_query(round, stint, i);
+        stint++;
+    } while (stint < round->stints + round->stint_count && stint->first_key > 0);
+}
+
+static void run_round(struct cpu *cpu, struct round *round)
+{
+    threads_run(cpu->threads, round->stint_count, attend, round);
+    threads_run(cpu->threads, round->stint_count, fold, round);
+    round->stint_count = 0;
+    heartbeat(); /* one layer can take minutes at a million tokens */
+}
+
+static size_t most_stints(size_t thread_count)
+{
+    return thread_count * THREAD_STINTS;
+}
+
+static void add_stints(struct cpu *cpu, struct round *round, const struct span *span,
+                       uint32_t kv_head)
+{
+    uint32_t group = round->op->query_heads / round->op->kv_heads;
+    uint32_t span_queries = span->row_count * group;
+    for (uint32_t first = 0; first < span_queries; first += STINT_QUERIES) {
+        uint32_t count = MIN(span_queries - first, STINT_QUERIES);
+        uint32_t last_key = span->start_token + (first + count - 1) / group;
+        for (uint32_t key = 0; key <= last_key; key += SEGMENT_KEYS) {
+            if (round->stint_count == most_stints(cpu->thread_count))
+                run_round(cpu, round);
+            struct stint *stint = &round->stints[round->stint_count++];
+            stint->span = span;
+            stint->kv_head = kv_head;
+            stint->first_query = first;
+            stint->query_count = count;
+            stint->first_key = key;
+        }
     }
+}
+
+size_t cpu_attention_scratch_bytes(size_t thread_count, size_t query_count)
+{
+    return most_stints(thread_count) * sizeof(struct stint) + query_count * sizeof(struct softmax);
 }
 
 void cpu_attention(struct backend *backend, const struct batch *batch,
@@ -290,16 +219,14 @@ void cpu_attention(struct backend *backend, const struct batch *batch,
     struct cpu *cpu = cpu_of(backend);
     cpu_for_rows(backend, prepare_row, op, batch, batch->row_count,
                  (size_t)op->query_heads * op->head_dim);
+    if (!op->out)
+        return;
 
-    size_t thread_quads = (size_t)batch->row_count * op->query_heads / QUAD / cpu->thread_count;
-    struct job job = {
-        .op = op,
-        .batch = batch,
-        .group = op->query_heads / op->kv_heads,
-        .task_queries = QUAD * MAX(1, MIN(thread_quads, MAX_TASK_QUADS)),
-    };
-    size_t task_count = 0;
-    for (size_t i = 0; i < batch->span_count; i++)
-        task_count += count_span_tasks(&job, &batch->spans[i]);
-    threads_run(cpu->threads, task_count, attend, &job);
+    struct round round = {.op = op, .batch = batch, .stints = cpu->attention_scratch};
+    round.softmaxes = (struct softmax *)(round.stints + most_stints(cpu->thread_count));
+    for (size_t i = 0; i < batch->span_count; i++) {
+        for (uint32_t kv_head = 0; kv_head < op->kv_heads; kv_head++)
+            add_stints(cpu, &round, &batch->spans[i], kv_head);
+    }
+    run_round(cpu, &round);
 }

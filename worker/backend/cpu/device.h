@@ -18,6 +18,7 @@ struct cpu {
 
     uint8_t *matmul_scratch;
     struct expert_space *expert_space;
+    void *attention_scratch;
     uint8_t *sample_scratch; /* [thread_count, sample_scratch_bytes] */
     size_t sample_scratch_bytes;
 };

@@ -8,10 +8,12 @@ static bool prepare(struct backend *backend, const struct backend_limits *limits
     size_t rows = MAX(limits->rows, limits->outputs);
     cpu->matmul_scratch =
         cpu->table.allocate(backend, cpu_matmul_scratch_bytes(rows, limits->columns), error);
+    cpu->attention_scratch = cpu->table.allocate(
+        backend, cpu_attention_scratch_bytes(cpu->thread_count, rows * limits->query_heads), error);
     cpu->sample_scratch_bytes = cpu_sample_scratch_bytes(limits->logits);
     cpu->sample_scratch =
         cpu->table.allocate(backend, cpu->thread_count * cpu->sample_scratch_bytes, error);
-    return cpu->matmul_scratch && cpu->sample_scratch &&
+    return cpu->matmul_scratch && cpu->attention_scratch && cpu->sample_scratch &&
            cpu_prepare_experts(backend, limits, error);
 }
 

@@ -19,6 +19,7 @@ enum { SECOND_LEVEL_CACHE = 2 };
 #define cpu_experts SIMD_NAME(cpu_experts)
 #define cpu_prepare_experts SIMD_NAME(cpu_prepare_experts)
 #define cpu_attention SIMD_NAME(cpu_attention)
+#define cpu_attention_scratch_bytes SIMD_NAME(cpu_attention_scratch_bytes)
 #define cpu_convolution SIMD_NAME(cpu_convolution)
 #define cpu_delta SIMD_NAME(cpu_delta)
 #define cpu_steer SIMD_NAME(cpu_steer)
@@ -51,5 +52,6 @@ void cpu_sample(struct backend *backend, const struct sample_op *op);
 void cpu_matmul_several(struct backend *backend, const struct matmul_op *ops, size_t count);
 
 size_t cpu_matmul_scratch_bytes(size_t rows, size_t columns);
+size_t cpu_attention_scratch_bytes(size_t thread_count, size_t query_count);
 /* For one thread. */
 size_t cpu_sample_scratch_bytes(size_t logits);

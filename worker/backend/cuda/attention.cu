@@ -33,12 +33,15 @@ struct Job {
                (size_t{row} * op.query_heads + head) * (op.gated ? 2 : 1) * op.head_dim;
     }
 
-    /* A head's keys or values for the token at `place`, which those of later tokens follow. */
-    DEVICE uint16_t *cached(size_t offset, uint32_t first_page, uint32_t place, uint32_t head) const
+    /* A head's keys, values or scales for the token at `place`, which those of later tokens follow.
+     */
+    template <typename Value>
+    DEVICE Value *cached(size_t offset, uint32_t first_page, uint32_t place, uint32_t head,
+                         uint32_t head_values) const
     {
         uint8_t *page = block_bytes(batch, first_page + place / PAGE_TOKENS);
-        return reinterpret_cast<uint16_t *>(page + offset) +
-               (place % PAGE_TOKENS * op.kv_heads + head) * op.head_dim;
+        return reinterpret_cast<Value *>(page + offset) +
+               (place % PAGE_TOKENS * op.kv_heads + head) * head_values;
     }
 };
 
@@ -73,6 +76,54 @@ DEVICE void turn_head(const attention_op &op, const float *head, const float *no
     }
 }
 
+/* Rounds a head to bytes with one warp. visit(put) calls put(index, value) for the lane's values.
+ * Returns the scale, which is not finite unless every value is: as integers, sizes keep their
+ * order, and NaN is the largest. */
+template <typename Visit>
+DEVICE float store_bytes(int8_t *to, Visit visit)
+{
+    uint64_t largest_bits = 0;
+    visit([&](uint32_t, float value) {
+        largest_bits = Highest()(largest_bits, uint64_t{__float_as_uint(value) & INT32_MAX});
+    });
+    float largest = __uint_as_float(static_cast<uint32_t>(reduce_lanes<Highest>(largest_bits)));
+    bool rounds = largest > KV_INT8_SMALLEST && largest < INFINITY;
+    float inverse = INT8_MAX / largest;
+    visit([&](uint32_t index, float value) {
+        to[index] = static_cast<int8_t>(rounds ? rintf(value * inverse) : 0);
+    });
+    return largest / INT8_MAX;
+}
+
+template <typename VisitKey>
+DEVICE void store_head(const Job &job, uint32_t first_page, uint32_t place, uint32_t head,
+                       VisitKey visit_key, const float *values)
+{
+    const attention_op &op = job.op;
+    uint32_t dim = op.head_dim;
+    if (op.kv_type == KV_F16) {
+        auto *to_keys = job.cached<uint16_t>(op.keys_offset, first_page, place, head, dim);
+        auto *to_values = job.cached<uint16_t>(op.values_offset, first_page, place, head, dim);
+        visit_key([&](uint32_t index, float key) {
+            uint32_t pair = halves_from_floats(key, values[index]);
+            to_keys[index] = static_cast<uint16_t>(pair);
+            to_values[index] = static_cast<uint16_t>(pair >> 16);
+        });
+        return;
+    }
+    auto visit_values = [&](auto put) {
+        for (uint32_t i = lane_index(); i < dim; i += WARP)
+            put(i, values[i]);
+    };
+    float2 scales;
+    scales.x =
+        store_bytes(job.cached<int8_t>(op.keys_offset, first_page, place, head, dim), visit_key);
+    scales.y = store_bytes(job.cached<int8_t>(op.values_offset, first_page, place, head, dim),
+                           visit_values);
+    if (lane_index() == 0)
+        *job.cached<float2>(op.scales_offset, first_page, place, head, 1) = scales;
+}
+
 /* A warp takes a head of a row: a query, or a key with its value. */
 __global__ void append_rows(const Job job)
 {
@@ -82,6 +133,8 @@ __global__ void append_rows(const Job job)
     uint32_t head = blockIdx.y * (THREADS / WARP) + warp_index();
     uint32_t position = job.batch.positions[row];
     if (head < op.query_heads) {
+        if (!op.out)
+            return;
         float *query = job.query(row, head);
         turn_head(op, query, op.query_norm, position,
                   [&](uint32_t index, float value) { query[index] = value; });
@@ -93,14 +146,9 @@ __global__ void append_rows(const Job job)
 
     const span &span = job.batch.spans[job.batch.row_spans[row]];
     uint32_t place = span.start_token + row - span.first_row;
-    uint16_t *keys = job.cached(op.keys_offset, span.first_page, place, head);
-    uint16_t *values = job.cached(op.values_offset, span.first_page, place, head);
     size_t first = (size_t{row} * op.kv_heads + head) * op.head_dim;
-    turn_head(op, op.keys + first, op.key_norm, position, [&](uint32_t index, float key) {
-        uint32_t pair = halves_from_floats(key, op.values[first + index]);
-        keys[index] = static_cast<uint16_t>(pair);
-        values[index] = static_cast<uint16_t>(pair >> 16);
-    });
+    auto visit_key = [&](auto put) { turn_head(op, op.keys + first, op.key_norm, position, put); };
+    store_head(job, span.first_page, place, head, visit_key, op.values + first);
 }
 
 /* Joins two softmaxes, of which the first has seen a key. `total` is (highest score, weight). */
@@ -123,9 +171,20 @@ struct Fold {
     }
 };
 
+template <typename Piece>
+DEVICE void widen(uint32_t *pairs, Piece bytes, float scale)
+{
+    auto value = [&](uint32_t i) {
+        return static_cast<float>(static_cast<int8_t>(bytes >> 8 * i)) * scale;
+    };
+    UNROLL
+    for (uint32_t i = 0; i < sizeof bytes; i += 2)
+        pairs[i / 2] = halves_from_floats(value(i), value(i + 1));
+}
+
 /* A block's lines of a stint. DIM is the head's size, padded with zeros. A lane has two lines,
  * which `half` chooses between. */
-template <uint32_t DIM>
+template <uint32_t DIM, kv_type TYPE>
 struct Lines {
     static constexpr uint32_t CHUNKS = DIM * sizeof(uint16_t) / sizeof(uint4); /* of a key */
     static constexpr uint32_t STAGE_CHUNKS = 2 * TILE_KEYS * CHUNKS;
@@ -176,6 +235,12 @@ struct Lines {
                ((of_values ? TILE_KEYS : 0) + key) * CHUNKS + (chunk & ~7U) + ((chunk ^ key) & 7);
     }
 
+    template <typename Value>
+    DEVICE const Value *tile_at(size_t offset, uint32_t first_key, uint32_t head_values) const
+    {
+        return job.cached<Value>(offset, stint.first_page, first_key, blockIdx.y, head_values);
+    }
+
     /* Whatever lies past the last key or the head's size becomes zeros, since it may be NaN. */
     template <uint32_t BYTES>
     DEVICE void copy_tile(uint32_t first_key, uint32_t stage) const
@@ -183,9 +248,8 @@ struct Lines {
         constexpr uint32_t PIECE_VALUES = BYTES / sizeof(uint16_t);
         constexpr uint32_t PIECES = DIM / PIECE_VALUES; /* of a key */
         const attention_op &op = job.op;
-        const uint16_t *keys = job.cached(op.keys_offset, stint.first_page, first_key, blockIdx.y);
-        const uint16_t *values =
-            job.cached(op.values_offset, stint.first_page, first_key, blockIdx.y);
+        const auto *keys = tile_at<uint16_t>(op.keys_offset, first_key, op.head_dim);
+        const auto *values = tile_at<uint16_t>(op.values_offset, first_key, op.head_dim);
         uint32_t key_count = stint.start_token + stint.row_count - first_key;
         uint32_t dim = threadIdx.x % PIECES * PIECE_VALUES;
         UNROLL_BY(1)
@@ -195,6 +259,31 @@ struct Lines {
             auto *to = reinterpret_cast<uint16_t *>(chunk_at(stage, false, key, dim / 8)) + dim % 8;
             copy_to_shared<BYTES>(to, keys + from, zeros);
             copy_to_shared<BYTES>(to + TILE_KEYS * DIM, values + from, zeros);
+        }
+    }
+
+    /* Likewise for int8, which becomes f16 on the way. A thread loads a Piece at once. */
+    template <typename Piece>
+    DEVICE void widen_tile(uint32_t first_key, uint32_t stage) const
+    {
+        constexpr uint32_t PIECES = DIM / sizeof(Piece); /* of a key */
+        const attention_op &op = job.op;
+        const auto *keys = tile_at<int8_t>(op.keys_offset, first_key, op.head_dim);
+        const auto *values = tile_at<int8_t>(op.values_offset, first_key, op.head_dim);
+        const auto *scales = tile_at<float2>(op.scales_offset, first_key, 1);
+        uint32_t key_count = stint.start_token + stint.row_count - first_key;
+        uint32_t dim = threadIdx.x % PIECES * sizeof(Piece);
+        UNROLL_BY(1)
+        for (uint32_t key = threadIdx.x / PIECES; key < TILE_KEYS; key += THREADS / PIECES) {
+            bool zeros = key >= key_count || dim >= op.head_dim;
+            uint32_t from = key * op.kv_heads * op.head_dim + dim;
+            Piece of_key = zeros ? 0 : *reinterpret_cast<const Piece *>(keys + from);
+            Piece of_value = zeros ? 0 : *reinterpret_cast<const Piece *>(values + from);
+            float2 scale = zeros ? make_float2(0, 0) : scales[key * op.kv_heads];
+            auto *to =
+                reinterpret_cast<uint32_t *>(chunk_at(stage, false, key, dim / 8)) + dim % 8 / 2;
+            widen(to, of_key, scale.x);
+            widen(to + TILE_KEYS * DIM / 2, of_value, scale.y);
         }
     }
 
@@ -344,10 +433,12 @@ struct Lines {
                                  stint.start_token + stint.row_count - first_key);
         const Pipeline pipeline = {count_units(key_count, TILE_KEYS), job.stages};
         auto load = [&](uint32_t tile, uint32_t stage) {
-            if (job.op.head_dim % 8 == 0)
-                copy_tile<16>(first_key + tile * TILE_KEYS, stage);
+            uint32_t key = first_key + tile * TILE_KEYS;
+            bool in_eights = job.op.head_dim % 8 == 0;
+            if constexpr (TYPE == KV_INT8)
+                in_eights ? widen_tile<uint64_t>(key, stage) : widen_tile<uint16_t>(key, stage);
             else
-                copy_tile<4>(first_key + tile * TILE_KEYS, stage);
+                in_eights ? copy_tile<16>(key, stage) : copy_tile<4>(key, stage);
         };
         pipeline.fill(load);
         bool has_lines = first_line_of_warp() < line_count();
@@ -370,13 +461,13 @@ struct Lines {
     }
 };
 
-template <uint32_t DIM>
+template <uint32_t DIM, kv_type TYPE>
 __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     attend_stints(const __grid_constant__ Job job)
 {
     begin_kernel();
     for (uint32_t index = blockIdx.x; index < *job.plan.stint_count; index += gridDim.x) {
-        Lines<DIM> lines = {job, job.plan.stints[index], {}, {}, {}, {}, {}};
+        Lines<DIM, TYPE> lines = {job, job.plan.stints[index], {}, {}, {}, {}, {}};
         if (blockIdx.z * BLOCK_LINES < lines.line_count())
             lines.attend();
     }
@@ -419,10 +510,11 @@ __global__ void finish_lines(const Job job)
 template <uint32_t DIM>
 void launch_stints(const queue *queue, Job job)
 {
-    constexpr uint32_t STAGE_BYTES = Lines<DIM>::STAGE_CHUNKS * sizeof(uint4);
+    constexpr uint32_t STAGE_BYTES = Lines<DIM, KV_F16>::STAGE_CHUNKS * sizeof(uint4);
     job.stages = count_stages(queue, STAGE_BYTES, RESIDENT_BLOCKS);
     uint32_t lines = job.plan.stint_rows * (job.op.query_heads / job.op.kv_heads);
-    launch(queue, "attention", attend_stints<DIM>,
+    launch(queue, "attention",
+           job.op.kv_type == KV_INT8 ? attend_stints<DIM, KV_INT8> : attend_stints<DIM, KV_F16>,
            dim3(job.plan.stint_blocks, job.op.kv_heads, count_units(lines, BLOCK_LINES)), THREADS,
            job.stages * STAGE_BYTES, job);
 }
@@ -436,6 +528,8 @@ void launch_attention(const queue *queue, const batch *batch, const plan *plan,
     launch(queue, "appending to the pages", append_rows,
            dim3(batch->row_count, count_units(op->query_heads + op->kv_heads, THREADS / WARP)),
            THREADS, 0, job);
+    if (!op->out)
+        return;
     if (op->head_dim <= 64)
         launch_stints<64>(queue, job);
     else if (op->head_dim <= 128)

@@ -47,6 +47,17 @@ struct attention_op describe_attention_shape(struct loader *loader,
     return op;
 }
 
+static void describe_pages(struct loader *loader, struct attention_op *op)
+{
+    op->kv_type = loader->model->options.kv_type;
+    size_t bytes = (size_t)op->kv_heads * op->head_dim * kv_value_bytes(op->kv_type);
+    op->keys_offset = loader_segment(loader, "keys", SEGMENT_PAGED, bytes);
+    op->values_offset = loader_segment(loader, "values", SEGMENT_PAGED, bytes);
+    if (op->kv_type == KV_INT8)
+        op->scales_offset =
+            loader_segment(loader, "scales", SEGMENT_PAGED, 2 * sizeof(float) * op->kv_heads);
+}
+
 void describe_attention(struct loader *loader, struct layer *layer, struct attention_op shape,
                         const struct attention_features *features)
 {
@@ -69,8 +80,6 @@ void describe_attention(struct loader *loader, struct layer *layer, struct atten
         shape.key_norm = loader_norm(loader, NAME("self_attn.k_norm.weight", "attn_k_norm.weight"),
                                      shape.head_dim);
     }
-    shape.keys_offset = loader_segment(loader, "keys", SEGMENT_PAGED, kv_width * sizeof(uint16_t));
-    shape.values_offset =
-        loader_segment(loader, "values", SEGMENT_PAGED, kv_width * sizeof(uint16_t));
+    describe_pages(loader, &shape);
     mixer->attention = shape;
 }
