@@ -13,7 +13,6 @@ worker_sources = files(
   'cache/parked/disk.c',
   'cache/parked/entry.c',
   'cache/parked/errand.c',
-  'cache/parked/index.c',
   'cache/parked/ledger.c',
   'cache/parked/lookup.c',
   'cache/parked/packing.c',

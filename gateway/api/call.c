@@ -53,8 +53,11 @@ static bool prepare(struct call *call)
 {
     if (call->function)
         return call->function(&call->out, &call->body);
-    return call->dialect->parse(&call->completion, &call->body) && salt_with_tenant(call) &&
-           completion_prepare(&call->completion, call->model, call->context_tokens, &call->arena,
+    struct completion *completion = &call->completion;
+    if (!call->dialect->parse(completion, &call->body) || !salt_with_tenant(call))
+        return false;
+    completion->chat.salt = completion->request.salt.bytes ? completion->request.salt : text_of("");
+    return completion_prepare(completion, call->model, call->context_tokens, &call->arena,
                               &call->failure);
 }
 

@@ -70,6 +70,7 @@ struct chat {
     enum effort effort; /* the template gets the nearest that it knows */
     json_t *variables;  /* an object, or NULL; they outrank `thinking` and `effort` */
     enum chat_ending ending;
+    struct text salt; /* the tenant's; see struct tokenized */
 };
 
 static inline bool chat_awaits(const struct chat *chat)

@@ -1,5 +1,5 @@
 # From chats and text to tokens.
-prompt_deps = [common, pcre2]
+prompt_deps = [proto, pcre2]
 prompt = declare_dependency(
   link_with: static_library('prompt',
     'added_tokens.c',
@@ -7,6 +7,7 @@ prompt = declare_dependency(
     'bpe.c',
     'call_parser.c',
     'json_scanner.c',
+    'memo.c',
     'probe.c',
     'constraint/builder.c',
     'constraint/constraint.c',

@@ -181,7 +181,8 @@ static void prepare_input(struct sandbox *sandbox, void *context)
         landmarks[landmark_of(job, i)].offset = job->starts[i];
     landmarks[job->preamble_count + 1].offset = find_root(job);
     landmarks[count + 2].offset = job->input.text.length;
-    job->tokenized = (struct tokenized){.landmarks = landmarks, .landmark_count = count + 3};
+    job->tokenized = (struct tokenized){
+        .landmarks = landmarks, .landmark_count = count + 3, .salt = job->chat->salt};
 }
 
 static bool starts_with_at(struct text text, size_t at, const char *tag)

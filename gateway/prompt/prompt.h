@@ -5,7 +5,7 @@
 #include "gateway/prompt/chat.h"
 #include "proto/message.h"
 
-/* A model's tokenizer and chat template. It never changes, so threads may share it. */
+/* A model's tokenizer and chat template. Threads may share it. */
 struct prompter;
 
 struct prompt {

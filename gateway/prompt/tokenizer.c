@@ -6,14 +6,19 @@
 #include <pcre2.h>
 
 #include "gateway/prompt/bpe.h"
+#include "gateway/prompt/memo.h"
 #include "gateway/prompt/unicode.h"
 
 #define MAX_TEXT_BYTES GIB /* so that offsets fit 32 bits, even after NFC has tripled a text */
+
+/* Sixteen million tokens. A shorter segment is encoded about as fast as it is looked up. */
+enum { MEMO_BYTES = 64 * MIB, LEAST_REMEMBERED_BYTES = 48 };
 
 struct tokenizer {
     const struct vocabulary *vocabulary;
     struct bpe bpe;
     struct added_tokens added;
+    struct memo *memo;
     pcre2_match_context *limits;
     pcre2_code *splits[]; /* [vocabulary->split_count] */
 };
@@ -22,6 +27,7 @@ struct encoder {
     const struct tokenizer *tokenizer;
     pcre2_match_data *match;
     struct bpe_output output;
+    struct key tenant;
     struct buffer normal;
     struct text segment; /* normalised */
     /* The landmarks inside the segment that have no answer yet. Until then, `position` holds an
@@ -80,7 +86,8 @@ static bool build(struct tokenizer *tokenizer, struct error *error)
 {
     const struct vocabulary *vocabulary = tokenizer->vocabulary;
     tokenizer->limits = pcre2_match_context_create(NULL);
-    if (!tokenizer->limits)
+    tokenizer->memo = memo_create(MEMO_BYTES);
+    if (!tokenizer->limits || !tokenizer->memo)
         return error_no_memory(error);
     /* A long run of spaces is backtracked over once, which the default limit would refuse. */
     pcre2_set_match_limit(tokenizer->limits, UINT32_MAX);
@@ -115,6 +122,7 @@ void tokenizer_destroy(struct tokenizer *tokenizer)
     for (size_t i = 0; i < tokenizer->vocabulary->split_count; i++)
         pcre2_code_free(tokenizer->splits[i]);
     pcre2_match_context_free(tokenizer->limits);
+    memo_destroy(tokenizer->memo);
     added_tokens_free(&tokenizer->added);
     bpe_free(&tokenizer->bpe);
     free(tokenizer);
@@ -256,6 +264,36 @@ static void pass_landmarks(struct encoder *encoder, const struct tokenized *resu
     encoder->open_end = encoder->open;
 }
 
+/* The segment's open landmarks are part of the question. Their answers, counted from the segment's
+ * start, follow its tokens in the memo. */
+static bool recall_segment(struct encoder *encoder)
+{
+    struct bpe_output *output = &encoder->output;
+    struct memo *memo = encoder->tokenizer->memo;
+    struct landmark *first = encoder->open;
+    size_t landmark_count = (size_t)(encoder->open_end - first);
+    size_t start = output->token_count;
+    struct key key = key_mix(encoder->tenant, encoder->segment.bytes, encoder->segment.length);
+    for (size_t i = 0; i < landmark_count; i++)
+        key = key_mix(key, &first[i].position, sizeof first[i].position);
+    if (!memo_recall(memo, key, &output->tokens, &output->token_count, &output->token_capacity)) {
+        if (!encode_segment(encoder))
+            return false;
+        size_t end = output->token_count;
+        for (size_t i = 0; i < landmark_count; i++) {
+            size_t answer = first + i < encoder->open ? first[i].position : end;
+            if (!bpe_append(output, (uint32_t)(answer - start)))
+                return error_no_memory(encoder->error);
+        }
+        memo_remember(memo, key, output->tokens + start, output->token_count - start);
+    }
+    output->token_count -= landmark_count;
+    for (size_t i = 0; i < landmark_count; i++)
+        first[i].position = (uint32_t)start + output->tokens[output->token_count + i];
+    encoder->open = encoder->open_end;
+    return true;
+}
+
 static bool encode_all(struct encoder *encoder, const struct marked_text *input,
                        const struct tokenized *result)
 {
@@ -268,7 +306,8 @@ static bool encode_all(struct encoder *encoder, const struct marked_text *input,
             added_tokens_find(&tokenizer->added, input, at, input->text.length);
         encoder->segment = (struct text){input->text.bytes + at, match.start - at};
         open_landmarks(encoder, result, at, match.token != TOKEN_NONE);
-        if (!encode_segment(encoder))
+        bool remembers = result->salt.bytes && encoder->segment.length >= LEAST_REMEMBERED_BYTES;
+        if (!(remembers ? recall_segment(encoder) : encode_segment(encoder)))
             return false;
         pass_landmarks(encoder, result, match.end);
         if (match.token != TOKEN_NONE && !bpe_append(&encoder->output, match.token))
@@ -287,6 +326,7 @@ bool tokenizer_encode(const struct tokenizer *tokenizer, const struct marked_tex
     struct encoder encoder = {
         .tokenizer = tokenizer,
         .match = pcre2_match_data_create(1, NULL),
+        .tenant = key_origin((struct key){{0}}, result->salt),
         .open = result->landmarks,
         .open_end = result->landmarks,
         .error = error,

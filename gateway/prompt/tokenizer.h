@@ -3,7 +3,7 @@
 
 #include "gateway/prompt/added_tokens.h"
 
-/* It never changes, so threads may share it. */
+/* Threads may share it. */
 struct tokenizer;
 
 /* Asks how many tokens are settled by the text before `offset`, whatever follows it. */
@@ -14,6 +14,10 @@ struct landmark {
 
 struct tokenized {
     bool add_bos;
+    /* Text that was encoded under the same salt is recalled. Under another it is not, since the
+     * time saved would tell one tenant what another has sent. If it is absent, nothing is
+     * remembered. */
+    struct text salt;
     struct landmark *landmarks; /* by ascending offset */
     size_t landmark_count;
 

@@ -103,7 +103,7 @@ static bool make_chat_prompt(struct prompt *prompt, const struct prompter *promp
         return error_no_memory(error);
     for (size_t i = 0; i < json_array_size(definitions); i++)
         tools[i].definition = json_array_get(definitions, i);
-    const struct chat chat = {
+    struct chat chat = {
         .messages = messages,
         .message_count = json_array_size(list),
         .tools = tools,
@@ -111,7 +111,10 @@ static bool make_chat_prompt(struct prompt *prompt, const struct prompter *promp
         .variables = json_object_get(request, "variables"),
         .ending = (enum chat_ending)choice_at(request, "ending", endings, COUNT_OF(endings)),
     };
-    return prompt_from_chat(prompt, prompter, &chat, arena, error);
+    /* The second is made from what the first left in the memo. */
+    chat.salt = text_of("");
+    return prompt_from_chat(prompt, prompter, &chat, arena, error) &&
+           prompt_from_chat(prompt, prompter, &chat, arena, error);
 }
 
 static json_t *answer_prompt(const struct prompter *prompter, const json_t *request)

@@ -5,6 +5,7 @@ unit_tests = {
   'link': proto,
   'machine': common,
   'matcher': [prompt, worker_core],
+  'memo': prompt,
   'message': proto,
   'paths': common,
   'placement': serving,

@@ -2,8 +2,8 @@
  * no I/O and takes no lock. */
 #pragma once
 
+#include "proto/key_index.h"
 #include "worker/cache/holdings.h"
-#include "worker/cache/parked/index.h"
 #include "worker/cache/parked/parcel.h"
 #include "worker/cache/prefix.h"
 

@@ -1,4 +1,4 @@
-#include "worker/cache/parked/index.h"
+#include "proto/key_index.h"
 
 #include <stdlib.h>
 

@@ -1,0 +1,43 @@
+/* Prints the bytes a second that one lane copies from pinned host memory to the device: memcpy on a
+ * CPU. It is the yardstick of a restore from the pool. Usage: copy_rate DEVICE */
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "common/clock.h"
+#include "common/log.h"
+#include "worker/backend/backend.h"
+
+enum { BYTES = GIB, ROUNDS = 4 };
+
+int main(int count, char **arguments)
+{
+    struct error error;
+    CHECK(count == 2);
+    struct backend *backend =
+        backend_open(&(struct backend_options){.device = arguments[1]}, &error);
+    if (!backend)
+        return error_report(&error);
+    const struct backend_table *table = backend->table;
+    void *host = mmap(NULL, BYTES, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(host != MAP_FAILED);
+    memset(host, 1, BYTES);
+    void *device = table->allocate(backend, BYTES, &error);
+    struct lane *lane = device ? table->open_lane(backend, &error) : NULL;
+    if (!lane || !table->pin(backend, host, BYTES, &error))
+        return error_report(&error);
+
+    double best_ms = 1e9;
+    for (int round = 0; round < ROUNDS; round++) {
+        double start_ms = clock_now_ms();
+        table->carry(lane, device, host, BYTES, LANE_TO_DEVICE);
+        table->arrive(lane);
+        double ms = clock_now_ms() - start_ms;
+        best_ms = MIN(best_ms, ms);
+    }
+    printf("%.0f\n", BYTES / best_ms * 1e3);
+    table->unpin(backend, host);
+    table->close_lane(lane);
+    table->close(backend);
+    return EXIT_SUCCESS;
+}
