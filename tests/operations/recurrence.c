@@ -19,6 +19,7 @@ static void *load_convolution(const void *shape)
 {
     struct convolution_op *op = memcpy(host_array(1, sizeof *op), shape, sizeof *op);
     op->weight = floats_to_device(op->weight, (size_t)op->taps * op->channels);
+    op->bias = op->bias ? floats_to_device(op->bias, op->channels) : NULL;
     return op;
 }
 
@@ -43,7 +44,8 @@ static void reference_convolution(const void *shape, const float *const inputs[]
             sum += window[j] * op->weight[j];
             window[j] = j + op->channels < kept ? window[j + op->channels] : inputs[0][i];
         }
-        out[i] = reference_silu(sum);
+        sum += op->bias ? op->bias[channel] : 0;
+        out[i] = op->linear ? sum : reference_silu(sum);
     }
 }
 
@@ -54,6 +56,8 @@ static void convolution_matches(UNUSED void **state)
         struct convolution_op op = {
             .taps = shapes[i][0], .channels = shapes[i][1], .window_offset = MIXER_OFFSET};
         op.weight = random_floats((size_t)op.taps * op.channels, 1);
+        op.bias = i == 2 ? random_floats(op.channels, 1) : NULL;
+        op.linear = i == 1;
         check((struct mixer){
             .shape = &op,
             .input_widths = {op.channels},
@@ -76,6 +80,7 @@ static void *load_delta(const void *shape)
     struct delta_op *op = memcpy(host_array(1, sizeof *op), shape, sizeof *op);
     op->decay_rate = floats_to_device(op->decay_rate, op->value_heads);
     op->decay_bias = floats_to_device(op->decay_bias, op->value_heads);
+    op->skip = op->skip ? floats_to_device(op->skip, op->value_heads) : NULL;
     op->norm = floats_to_device(op->norm, op->value_dim);
     return op;
 }
@@ -116,6 +121,19 @@ static void advance_head(const struct delta_op *op, const float *const inputs[],
     double decay =
         exp(op->decay_rate[head] * log1p(exp((double)inputs[2][line] + op->decay_bias[head])));
 
+    if (op->skip) {
+        const float *raw_key = qkv + (op->key_heads + key_head) * op->key_dim;
+        double step = log1p(exp((double)inputs[3][line] + op->decay_bias[head]));
+        for (size_t i = 0; i < (size_t)op->key_dim * op->value_dim; i++) {
+            size_t j = i % op->value_dim;
+            state[i] = state[i] * decay + raw_key[i / op->value_dim] * step * values[j];
+            out[j] += state[i] * qkv[key_head * op->key_dim + i / op->value_dim];
+        }
+        for (size_t j = 0; j < op->value_dim; j++)
+            out[j] = (out[j] + op->skip[head] * values[j]) *
+                     reference_silu(inputs[1][line * op->value_dim + j]);
+        return;
+    }
     for (size_t j = 0; j < op->value_dim; j++) {
         double recalled = 0;
         for (size_t i = 0; i < op->key_dim; i++) {
@@ -144,7 +162,9 @@ static void reference_delta(const void *shape, const float *const inputs[], size
 
 static void delta_matches(UNUSED void **state)
 {
+    static const float skips[] = {1, -2, 0.5F, 0};
     static const struct delta_op shapes[] = {
+        {.key_heads = 2, .value_heads = 4, .key_dim = 18, .value_dim = 35, .skip = skips},
         {.key_heads = 1, .value_heads = 2, .key_dim = 128, .value_dim = 128},
         {.key_heads = 2, .value_heads = 6, .key_dim = 20, .value_dim = 36},
         {.key_heads = 2, .value_heads = 4, .key_dim = 33, .value_dim = 7, .heads_cycle = true},

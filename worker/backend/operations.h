@@ -106,11 +106,13 @@ struct attention_op {
 
 enum { MAX_CONVOLUTION_TAPS = 8 };
 
-/* A causal convolution of each channel over the sequence, then SiLU. */
+/* A causal convolution of each channel over the sequence, then SiLU unless it is `linear`. */
 struct convolution_op {
     float *out;          /* [rows, channels] */
     const float *in;     /* [rows, channels] */
     const float *weight; /* [taps, channels]; the last tap meets the current row */
+    const float *bias;   /* [channels], or NULL */
+    bool linear;
     uint32_t channels;
     uint32_t taps;        /* 2 to MAX_CONVOLUTION_TAPS */
     size_t window_offset; /* state: f32 [taps - 1, channels], the latest inputs, oldest first */
@@ -122,6 +124,12 @@ struct convolution_op {
  *     S = S * exp(decay_rate[h] * softplus(decay[h] + decay_bias[h]))
  *     S = S + k (sigmoid(strength[h]) * (v - S^T k))^T
  *     out = rms_norm(S^T q) * norm * silu(gate)
+ *
+ * With `skip`, it is Mamba2's rule, which normalises nothing and recalls nothing:
+ *
+ *     S = S * exp(decay_rate[h] * softplus(decay[h] + decay_bias[h]))
+ *     S = S + k (softplus(strength[h] + decay_bias[h]) * v)^T
+ *     out = (S^T q + skip[h] * v) * silu(gate)
  */
 struct delta_op {
     float *out;              /* [rows, value_heads, value_dim] */
@@ -132,6 +140,7 @@ struct delta_op {
     const float *decay_rate; /* [value_heads], negative */
     const float *decay_bias; /* [value_heads] */
     const float *norm;       /* [value_dim] */
+    const float *skip;       /* [value_heads], or NULL */
     float epsilon;           /* of the output's norm */
     uint32_t key_heads;
     uint32_t value_heads;

@@ -10,13 +10,18 @@ struct family {
     void (*describe)(struct loader *loader);
 };
 
-extern const struct family family_llama, family_qwen3, family_qwen3_5;
+extern const struct family family_llama, family_qwen3, family_qwen3_5, family_qwen3_5_moe,
+    family_qwen3_next, family_lfm2, family_granite_hybrid;
 
 /* All but the layers: sizes, the embedding, the final norm and the head. */
 void describe_trunk(struct loader *loader);
 
 /* Makes `index` the layer whose tensors are being named, and loads the norm before its mixer. */
 struct layer *describe_layer(struct loader *loader, uint32_t index);
+
+/* By a folder's layer_types, where a layer that does not attend may be of `other_type`, or by
+ * GGUF's key heads for each layer. */
+bool is_listed_as_attention(struct loader *loader, uint32_t index, const char *other_type);
 
 /* Fails unless the heads share evenly, and have a size that the operations take. */
 void check_heads(struct loader *loader, uint32_t heads, uint32_t shared_heads, uint32_t dim);
@@ -25,6 +30,7 @@ struct attention_features {
     bool gated;
     bool head_norms;
     bool adjacent_pairs; /* see struct rope */
+    bool no_rope;
     float default_theta;
     float default_rotary_share; /* of each head */
 };
@@ -39,8 +45,26 @@ struct delta_op describe_delta_shape(struct loader *loader);
 void describe_attention(struct loader *loader, struct layer *layer, struct attention_op shape,
                         const struct attention_features *features);
 void describe_delta(struct loader *loader, struct layer *layer, struct delta_op shape);
-/* `gguf_norm` names the norm before it. */
+void describe_mamba(struct loader *loader, struct layer *layer);
+void describe_short_convolution(struct loader *loader, struct layer *layer);
+
+/* `gguf_norm` names the norm before it. The first is dense, with the size that the settings give.
+ */
 void describe_feed_forward(struct loader *loader, struct layer *layer, const char *gguf_norm);
+void describe_dense(struct loader *loader, struct layer *layer, const char *gguf_norm,
+                    size_t inner);
+bool has_experts(const struct loader *loader);
+void describe_experts(struct loader *loader, struct layer *layer, const char *gguf_norm,
+                      bool shared_is_gated);
+
+/* What several parts share. `weights` are the host's [channels, taps]. */
+size_t describe_taps(struct loader *loader, struct name name);
+struct convolution_op describe_convolution(struct loader *loader, const float *weights,
+                                           size_t channels, size_t taps);
+const float *describe_decay_rates(struct loader *loader, struct name name, size_t heads);
+/* `affix` starts its matrices' names in a folder, and ends them in GGUF. */
+void describe_swiglu(struct loader *loader, struct layer *layer, const char *gguf_norm,
+                     struct name affix, size_t inner);
 
 /* A whole model whose layers are all attention. */
 void describe_attention_model(struct loader *loader, const struct attention_features *features);

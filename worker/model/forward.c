@@ -47,6 +47,8 @@ static void run_pass(void *context, const struct batch *batch)
     if (batch->row_count > 0) {
         pass->backend->table->embed(pass->backend, batch, model->activations.residual,
                                     &model->embedding);
+        pass_multiply(pass, (struct multiply_op){model->activations.residual, NULL, NULL,
+                                                 model->embedding_scale, model->width});
         for (uint32_t i = 0; i < model->layer_count; i++) {
             pass->abandoned = batch->may_abandon && pass->abandon(pass->context);
             if (pass->abandoned)

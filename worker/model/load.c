@@ -1,7 +1,10 @@
 /* Finds a model's family, and has it describe the model. */
 #include "worker/model/family.h"
 
-static const struct family *const families[] = {&family_llama, &family_qwen3, &family_qwen3_5};
+static const struct family *const families[] = {
+    &family_llama,      &family_qwen3, &family_qwen3_5,        &family_qwen3_5_moe,
+    &family_qwen3_next, &family_lfm2,  &family_granite_hybrid,
+};
 
 static bool is_family(const struct family *family, const char *name, bool gguf)
 {

@@ -6,7 +6,7 @@
 
 #include "common/log.h"
 
-enum { MAX_COUNT = 1 << 24, NAME_BYTES = 256 };
+enum { MAX_COUNT = 1 << 24 };
 
 void loader_fail(struct loader *loader, const char *format, ...)
 {
@@ -22,7 +22,12 @@ void loader_fail(struct loader *loader, const char *format, ...)
 
 static const char *spelling(const struct loader *loader, struct name name)
 {
-    return loader->gguf ? name.gguf : name.hugging_face;
+    const char *usual = loader->gguf ? name.gguf : name.hugging_face;
+    for (const struct alias *alias = loader->aliases; usual && alias && alias->usual; alias++) {
+        if (strcmp(alias->usual, usual) == 0)
+            return alias->own;
+    }
+    return usual;
 }
 
 static const json_t *follow(const json_t *object, const char *path)
@@ -37,16 +42,17 @@ static const json_t *follow(const json_t *object, const char *path)
 const json_t *loader_setting(const struct loader *loader, struct name name)
 {
     const json_t *config = loader->files->config;
-    if (!spelling(loader, name))
+    const char *own = spelling(loader, name);
+    if (!own)
         return NULL;
     if (loader->gguf) {
         char key[NAME_BYTES];
-        snprintf(key, sizeof key, "%s.%s", loader->architecture, name.gguf);
+        snprintf(key, sizeof key, "%s.%s", loader->architecture, own);
         return json_object_get(config, key);
     }
     /* A model that also takes images keeps its language model's settings one level down. */
-    const json_t *inner = follow(json_object_get(config, "text_config"), name.hugging_face);
-    return inner ? inner : follow(config, name.hugging_face);
+    const json_t *inner = follow(json_object_get(config, "text_config"), own);
+    return inner ? inner : follow(config, own);
 }
 
 static double read_number(struct loader *loader, struct name name, double fallback)
@@ -95,9 +101,15 @@ const struct tensor *loader_find(const struct loader *loader, struct name name)
     return model_files_tensor(loader->files, full);
 }
 
-static bool has_shape(const struct tensor *tensor, size_t rows, size_t columns)
+size_t loader_row_count(const struct loader *loader, struct name name)
 {
-    const size_t wanted[] = {rows, columns};
+    const struct tensor *tensor = loader_find(loader, name);
+    return tensor && tensor->rank == 2 ? MAX(tensor->shape[0], 1) : 1;
+}
+
+static bool has_shape(const struct tensor *tensor, size_t count, size_t rows, size_t columns)
+{
+    const size_t wanted[] = {count, rows, columns};
     size_t next = 0;
     for (uint32_t i = 0; i <= tensor->rank; i++) {
         while (next < COUNT_OF(wanted) && wanted[next] == 1)
@@ -109,14 +121,17 @@ static bool has_shape(const struct tensor *tensor, size_t rows, size_t columns)
     return next == COUNT_OF(wanted);
 }
 
-static void refuse_shape(struct loader *loader, const struct tensor *tensor, size_t rows,
-                         size_t columns)
+static void refuse_shape(struct loader *loader, const struct tensor *tensor, size_t count,
+                         size_t rows, size_t columns)
 {
     struct buffer shape = {0};
     for (uint32_t i = 0; i < tensor->rank; i++)
         buffer_format(&shape, "%s%" PRIu64, i > 0 ? ", " : "", tensor->shape[i]);
-    loader_fail(loader, "tensor %s has the shape [%s], but the settings call for [%zu, %zu]",
-                tensor->name, buffer_text(&shape).bytes, rows, columns);
+    buffer_format(&shape, "], but the settings call for [");
+    if (count > 1)
+        buffer_format(&shape, "%zu, ", count);
+    loader_fail(loader, "tensor %s has the shape [%s%zu, %zu]", tensor->name,
+                buffer_text(&shape).bytes, rows, columns);
     buffer_free(&shape);
 }
 
@@ -125,15 +140,15 @@ static void refuse_bias(struct loader *loader, const struct tensor *tensor)
 {
     char bias[NAME_BYTES];
     const char *suffix = strrchr(tensor->name, '.');
-    if (!suffix || strcmp(suffix, ".weight") != 0)
+    if (loader->takes_biases || !suffix || strcmp(suffix, ".weight") != 0)
         return;
     snprintf(bias, sizeof bias, "%.*s.bias", (int)(suffix - tensor->name), tensor->name);
     if (model_files_tensor(loader->files, bias))
         loader_fail(loader, "tensor %s is a bias, which this architecture does not have", bias);
 }
 
-static const struct tensor *require(struct loader *loader, struct name name, size_t rows,
-                                    size_t columns)
+const struct tensor *loader_require(struct loader *loader, struct name name, size_t count,
+                                    size_t rows, size_t columns)
 {
     char full[NAME_BYTES];
     name_tensor(full, loader, name);
@@ -143,32 +158,39 @@ static const struct tensor *require(struct loader *loader, struct name name, siz
     else if (tensor->type == TENSOR_UNSUPPORTED)
         loader_fail(loader, "tensor %s has the type %s, which is not supported", full,
                     tensor->type_name);
-    else if (!has_shape(tensor, rows, columns) || MAX(rows, columns) > MAX_COUNT)
-        refuse_shape(loader, tensor, rows, columns);
+    else if (!has_shape(tensor, count, rows, columns) || MAX(count * rows, columns) > MAX_COUNT ||
+             columns % tensor_formats[tensor->type].block_values != 0)
+        refuse_shape(loader, tensor, count, rows, columns);
     else
         refuse_bias(loader, tensor);
     return loader->failed ? NULL : tensor;
 }
 
-struct matrix loader_matrix(struct loader *loader, struct name name, size_t rows, size_t columns)
+struct matrix loader_place(struct loader *loader, const struct tensor *tensor, size_t rows,
+                           size_t columns)
 {
     struct matrix matrix = {0};
-    const struct tensor *found = require(loader, name, rows, columns);
-    if (!found)
-        return matrix;
-    if (columns % tensor_formats[found->type].block_values != 0)
-        refuse_shape(loader, found, rows, columns);
-    loader->model->weight_bytes += found->bytes;
+    loader->model->weight_bytes += tensor->bytes;
     if (loader->checking)
         return matrix;
 
     struct backend *backend = loader->model->backend;
-    struct tensor tensor = *found;
-    tensor.rank = 2;
-    tensor.shape[0] = rows;
-    tensor.shape[1] = columns;
-    loader->failed = !backend->table->load_matrix(backend, &matrix, &tensor, loader->error);
-    model_files_release(found);
+    struct tensor flat = *tensor;
+    flat.rank = 2;
+    flat.shape[0] = rows;
+    flat.shape[1] = columns;
+    loader->failed = !backend->table->load_matrix(backend, &matrix, &flat, loader->error);
+    return matrix;
+}
+
+struct matrix loader_matrix(struct loader *loader, struct name name, size_t rows, size_t columns)
+{
+    const struct tensor *tensor = loader_require(loader, name, 1, rows, columns);
+    if (!tensor)
+        return (struct matrix){0};
+    struct matrix matrix = loader_place(loader, tensor, rows, columns);
+    if (!loader->checking)
+        model_files_release(tensor);
     return matrix;
 }
 
@@ -183,7 +205,7 @@ float *loader_scratch(struct loader *loader, size_t count)
 
 float *loader_floats(struct loader *loader, struct name name, size_t rows, size_t columns)
 {
-    const struct tensor *tensor = require(loader, name, rows, columns);
+    const struct tensor *tensor = loader_require(loader, name, 1, rows, columns);
     float *floats = loader_scratch(loader, rows * columns);
     if (tensor && floats)
         tensor_to_floats(floats, tensor->type, tensor->data, rows * columns);

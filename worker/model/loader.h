@@ -15,17 +15,26 @@ struct name {
 
 #define NAME(hugging_face, gguf) ((struct name){hugging_face, gguf})
 
-enum { NO_LAYER = -1, REQUIRED = 0 };
+/* A family's own word for a setting or a tensor that the parts ask for by its usual name. */
+struct alias {
+    const char *usual;
+    const char *own;
+};
+
+enum { NO_LAYER = -1, REQUIRED = 0, NAME_BYTES = 256 };
 
 struct loader {
     struct model *model;
     const struct model_files *files;
     bool gguf;
-    const char *architecture; /* opens GGUF's keys */
-    const char *trunk;        /* opens a folder's tensor names */
-    int layer;                /* whose tensors are being named, or NO_LAYER */
-    bool checking;            /* nothing goes to the device yet */
-    bool norms_add_one;       /* the file's norm weights lack the 1 that the model adds */
+    const char *architecture;    /* opens GGUF's keys */
+    const char *trunk;           /* opens a folder's tensor names */
+    int layer;                   /* whose tensors are being named, or NO_LAYER */
+    bool checking;               /* nothing goes to the device yet */
+    bool norms_add_one;          /* the file's norm weights lack the 1 that the model adds */
+    bool takes_biases;           /* the caller loads a weight's bias too */
+    bool ties_by_default;        /* with no head, the embedding serves whatever the settings say */
+    const struct alias *aliases; /* up to one of NULLs, or NULL */
     struct arena scratch;
     bool failed;
     struct error *error;
@@ -42,6 +51,14 @@ float loader_real(struct loader *loader, struct name name, float fallback);
 
 /* NULL if absent. */
 const struct tensor *loader_find(const struct loader *loader, struct name name);
+/* Of a matrix whose settings do not tell. 1 if it is not there. */
+size_t loader_row_count(const struct loader *loader, struct name name);
+/* A tensor of [count, rows, columns], or NULL after a failure. */
+const struct tensor *loader_require(struct loader *loader, struct name name, size_t count,
+                                    size_t rows, size_t columns);
+/* Takes a tensor's bytes as a matrix of this shape, whatever its own. */
+struct matrix loader_place(struct loader *loader, const struct tensor *tensor, size_t rows,
+                           size_t columns);
 struct matrix loader_matrix(struct loader *loader, struct name name, size_t rows, size_t columns);
 /* A tensor of [rows, columns], whatever dimensions of 1 it also has, as host floats. They are
  * valid until the loader is done, and NULL after a failure. */

@@ -22,6 +22,33 @@ struct delta_mixer {
     struct delta_op delta;
 };
 
+struct mamba_mixer {
+    struct matrix qkv;  /* [convolution.channels, width] */
+    struct matrix gate; /* [value_heads * value_dim, width] */
+    struct matrix step; /* [value_heads, width] */
+    const float *norm;  /* [value_heads * value_dim] */
+    struct convolution_op convolution;
+    struct delta_op scan;
+};
+
+/* out_gate * convolution(in_gate * value) */
+struct convolution_mixer {
+    struct matrix in_gate; /* [width, width], as are the others */
+    struct matrix out_gate;
+    struct matrix value;
+    struct convolution_op convolution;
+};
+
+struct mixture {
+    struct matrix router;      /* [shape.count, width] */
+    struct matrix shared_gate; /* [1, width]; no rows if the shared expert has no gate */
+    struct matrix gate;        /* a stack, as are the next two */
+    struct matrix up;
+    struct matrix down;
+    struct route_op route;
+    struct expert_shape shape;
+};
+
 struct feed_forward {
     const float *norm;  /* [width] */
     struct matrix gate; /* [inner, width] */
@@ -36,9 +63,12 @@ struct layer {
     union {
         struct attention_mixer attention;
         struct delta_mixer delta;
+        struct mamba_mixer mamba;
+        struct convolution_mixer convolution;
     };
     struct matrix mixer_out; /* [width, what the mixer yields] */
     struct feed_forward feed_forward;
+    struct mixture mixture;
     const float *directions; /* [control vectors, width] that steer this layer's result, or NULL */
     bool recurrent;          /* its mixer keeps state; from model_prepare on */
 };
@@ -67,6 +97,8 @@ struct model {
     uint32_t width;
     uint32_t context_tokens; /* that it was made for */
     float epsilon;
+    float embedding_scale;
+    float branch_scale; /* of what each half of a layer adds to the residual */
     size_t weight_bytes;
 
     struct matrix embedding; /* [vocabulary, width] */

@@ -16,7 +16,7 @@ static void describe_vocabulary(struct loader *loader)
     struct name embedding_name = NAME("embed_tokens.weight", "token_embd.weight");
     struct name head_name = NAME("lm_head.weight", "output.weight");
     const struct tensor *embedding = loader_find(loader, embedding_name);
-    size_t rows = embedding && embedding->rank == 2 ? MAX(embedding->shape[0], 1) : 1;
+    size_t rows = loader_row_count(loader, embedding_name);
     model->embedding = loader_matrix(loader, embedding_name, rows, model->width);
     if (loader->failed || !embedding)
         return;
@@ -26,7 +26,8 @@ static void describe_vocabulary(struct loader *loader)
     loader->trunk = "";
     const struct tensor *head = loader_find(loader, head_name);
     const char *tie = "tie_word_embeddings";
-    bool may_tie = loader->gguf || json_is_true(loader_setting(loader, NAME(tie, NULL))) ||
+    bool may_tie = loader->gguf || loader->ties_by_default ||
+                   json_is_true(loader_setting(loader, NAME(tie, NULL))) ||
                    json_is_true(json_object_get(loader->files->config, tie));
     bool tied = head ? same_tensor(head, embedding) : may_tie;
     model->head = tied ? model->embedding : loader_matrix(loader, head_name, rows, model->width);
@@ -62,6 +63,8 @@ void describe_trunk(struct loader *loader)
         loader_count(loader, NAME("max_position_embeddings", "context_length"), REQUIRED);
     model->epsilon =
         loader_real(loader, NAME("rms_norm_eps", "attention.layer_norm_rms_epsilon"), 1e-6F);
+    model->embedding_scale = 1;
+    model->branch_scale = 1;
 
     size_t count = count_layers(loader);
     model->layers = arena_alloc(&model->arena, count, sizeof *model->layers);
@@ -86,6 +89,20 @@ struct layer *describe_layer(struct loader *loader, uint32_t index)
     layer->mixer_norm = loader_norm(loader, NAME("input_layernorm.weight", "attn_norm.weight"),
                                     loader->model->width);
     return layer;
+}
+
+bool is_listed_as_attention(struct loader *loader, uint32_t index, const char *other_type)
+{
+    const json_t *kinds = loader_setting(loader, NAME("layer_types", "attention.head_count_kv"));
+    const json_t *kind = json_is_array(kinds) ? json_array_get(kinds, index) : kinds;
+    if (json_is_integer(kind))
+        return json_integer_value(kind) > 0;
+    const char *name = json_is_string(kind) ? json_string_value(kind) : "none";
+    if (strcmp(name, "full_attention") == 0 || strcmp(name, "attention") == 0)
+        return true;
+    if (strcmp(name, "linear_attention") != 0 && strcmp(name, other_type) != 0)
+        loader_fail(loader, "layer %u has the type %s, which is not supported", index, name);
+    return false;
 }
 
 void check_heads(struct loader *loader, uint32_t heads, uint32_t shared_heads, uint32_t dim)

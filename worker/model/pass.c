@@ -45,7 +45,13 @@ void pass_read_residual(struct pass *pass, const float *norm, uint32_t count,
         pass_log(pass, out[i], matrices[i]->rows);
 }
 
-void pass_add_to_residual(struct pass *pass, const struct matrix *matrix, const float *in)
+void pass_multiply(struct pass *pass, struct multiply_op op)
+{
+    if (op.factors || op.gates || op.scale != 1)
+        pass->backend->table->multiply(pass->backend, pass->batch, &op);
+}
+
+void pass_add_to_residual(struct pass *pass, const struct matrix *matrix, float *in)
 {
     struct matmul_op op = {
         .in = in,
@@ -54,6 +60,9 @@ void pass_add_to_residual(struct pass *pass, const struct matrix *matrix, const 
         .products = {{pass->model->activations.residual, matrix}},
         .accumulate = true,
     };
-    if (pass->log_mode != LOG_READING)
-        pass->backend->table->matmul(pass->backend, &op);
+    if (pass->log_mode == LOG_READING)
+        return;
+    pass_multiply(pass,
+                  (struct multiply_op){in, NULL, NULL, pass->model->branch_scale, matrix->columns});
+    pass->backend->table->matmul(pass->backend, &op);
 }

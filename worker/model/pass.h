@@ -38,4 +38,7 @@ void pass_log(struct pass *pass, float *rows, size_t width);
 /* Starts half a layer: out[i] = matrices[i] times the normed residual. */
 void pass_read_residual(struct pass *pass, const float *norm, uint32_t count,
                         const struct matrix *const matrices[], float *out[]);
-void pass_add_to_residual(struct pass *pass, const struct matrix *matrix, const float *in);
+/* Does nothing if it would change nothing. */
+void pass_multiply(struct pass *pass, struct multiply_op op);
+/* Clobbers `in`. */
+void pass_add_to_residual(struct pass *pass, const struct matrix *matrix, float *in);

@@ -34,13 +34,14 @@ static void convolve_row(float *out, const struct band *band, size_t row)
         inputs[tap] = input_of(band, row + tap);
     for (ptrdiff_t i = 0; i < band->width; i += LANES) {
         ptrdiff_t left = band->width - i;
-        vfloat sum = {0};
+        vfloat sum =
+            op->bias ? vfloat_load(op->bias + band->first_channel + i, left) : vfloat_of(0);
         for (size_t tap = 0; tap < op->taps; tap++) {
             const float *weight = op->weight + tap * op->channels + band->first_channel;
             sum =
                 vfloat_fma(vfloat_load(weight + i, left), vfloat_load(inputs[tap] + i, left), sum);
         }
-        vfloat_store(out + i, vfloat_silu(sum), left);
+        vfloat_store(out + i, op->linear ? sum : vfloat_silu(sum), left);
     }
 }
 

@@ -59,16 +59,23 @@ static const float *value_of(const struct head *head, size_t row)
     return op->qkv + (row + 1) * qkv_width(op) - (op->value_heads - head->index) * op->value_dim;
 }
 
+static float softplus(float x)
+{
+    return x > 20 ? x : log1pf(expf(x));
+}
+
 static float decay_of(const struct head *head, size_t row)
 {
     const struct delta_op *op = head->op;
     float x = op->decay[row * op->value_heads + head->index] + op->decay_bias[head->index];
-    return expf(op->decay_rate[head->index] * (x > 20 ? x : log1pf(expf(x))));
+    return expf(op->decay_rate[head->index] * softplus(x));
 }
 
 static float strength_of(const struct head *head, size_t row)
 {
-    return 1 / (1 + expf(-head->op->strength[row * head->op->value_heads + head->index]));
+    const struct delta_op *op = head->op;
+    float x = op->strength[row * op->value_heads + head->index];
+    return op->skip ? softplus(x + op->decay_bias[head->index]) : 1 / (1 + expf(-x));
 }
 
 /* `recalled` holds S^T k for this row, and then for the next: the update has each new row of the
@@ -89,7 +96,7 @@ KERNEL void advance(band_row *band, band_row recalled, const struct head *head, 
     band_row answer;
     FOR_BAND (v) {
         vfloat value = vfloat_load(value_of(head, row) + column + v * LANES, width - v * LANES);
-        change[v] = (value - recalled[v] * decay) * strength;
+        change[v] = (op->skip ? value : value - recalled[v] * decay) * strength;
         answer[v] = vfloat_of(0);
         recalled[v] = vfloat_of(0);
     }
@@ -159,10 +166,14 @@ static void finish_row(const struct head *head, size_t row)
     ptrdiff_t dim = op->value_dim;
     size_t start = (row * op->value_heads + head->index) * dim;
     float *out = op->out + start;
-    floats_normalise(out, out, op->norm, dim, op->epsilon);
+    if (!op->skip)
+        floats_normalise(out, out, op->norm, dim, op->epsilon);
     for (ptrdiff_t i = 0; i < dim; i += LANES) {
         vfloat gate = vfloat_silu(vfloat_load(op->gate + start + i, dim - i));
-        vfloat_store(out + i, vfloat_load(out + i, dim - i) * gate, dim - i);
+        vfloat answer = vfloat_load(out + i, dim - i);
+        if (op->skip)
+            answer += vfloat_load(value_of(head, row) + i, dim - i) * op->skip[head->index];
+        vfloat_store(out + i, answer * gate, dim - i);
     }
 }
 
@@ -197,7 +208,8 @@ static void run_head(const void *context, uint32_t task, UNUSED uint32_t thread)
 void cpu_delta(struct backend *backend, const struct batch *batch, const struct delta_op *op)
 {
     struct job job = {op, batch};
-    cpu_for_rows(backend, normalise_row, op, batch, batch->row_count, qkv_width(op));
+    if (!op->skip)
+        cpu_for_rows(backend, normalise_row, op, batch, batch->row_count, qkv_width(op));
     threads_run(cpu_of(backend)->threads, (size_t)batch->span_count * op->value_heads, run_head,
                 &job);
 }

@@ -48,6 +48,7 @@ struct Channel {
         uint32_t row_count =
             min(uint32_t{STRETCH_ROWS}, span.first_row + span.row_count - first_row);
         float weights[MAX_CONVOLUTION_TAPS]; /* by age */
+        float bias = op.bias ? op.bias[index] : 0;
         float inputs[MAX_WINDOW + STRETCH_ROWS];
         UNROLL
         for (uint32_t age = 0; age <= MAX_WINDOW; age++) {
@@ -61,13 +62,13 @@ struct Channel {
         for (uint32_t i = 0; i < STRETCH_ROWS; i++) {
             if (i == row_count)
                 break;
-            float sum = 0;
+            float sum = bias;
             UNROLL
             for (uint32_t age = 0; age <= MAX_WINDOW; age++) {
                 if (age < op.taps)
                     sum = fmaf(weights[age], inputs[MAX_WINDOW + i - age], sum);
             }
-            op.out[size_t{first_row + i} * op.channels + index] = silu(sum);
+            op.out[size_t{first_row + i} * op.channels + index] = op.linear ? sum : silu(sum);
         }
     }
 };

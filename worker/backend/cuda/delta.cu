@@ -186,9 +186,12 @@ struct Strip {
         float key_scale = rsqrtf(reduce_lanes<Sum>(key_squares, KEY_LANES) + 1e-6F);
         float query_scale = rsqrtf(reduce_lanes<Sum>(query_squares, KEY_LANES) + 1e-6F) *
                             rsqrtf(static_cast<float>(job.op.key_dim));
-        if (key_lane() == 0)
-            token.scalars = make_float4(expf(decay_rate * softplus(token.scalars.x + decay_bias)),
-                                        sigmoid(token.scalars.y), key_scale, query_scale);
+        if (key_lane() != 0)
+            return;
+        float decay = expf(decay_rate * softplus(token.scalars.x + decay_bias));
+        token.scalars = job.op.skip
+                            ? make_float4(decay, softplus(token.scalars.y + decay_bias), 1, 1)
+                            : make_float4(decay, sigmoid(token.scalars.y), key_scale, query_scale);
     }
 
     /* This lane's part of S^T vector. The sums are four chains, to hide their latency. */
@@ -233,7 +236,7 @@ struct Strip {
         float strength = scalars.y;
         float key_scale = scalars.z;
 
-        float2 recalled = add_lanes(project(key));
+        float2 recalled = job.op.skip ? make_float2(0, 0) : add_lanes(project(key));
         float change_x = fmaf(-decay * key_scale, recalled.x, values.x) * (strength * key_scale);
         float change_y = fmaf(-decay * key_scale, recalled.y, values.y) * (strength * key_scale);
         UNROLL
@@ -329,6 +332,21 @@ __global__ void __launch_bounds__(MAX_BLOCK_THREADS) finish_rows(const Job job)
     });
 }
 
+/* In its place, for Mamba2's rule. */
+__global__ void __launch_bounds__(MAX_BLOCK_THREADS) finish_skipping_rows(const Job job)
+{
+    begin_kernel();
+    const delta_op &op = job.op;
+    uint32_t width = op.value_heads * op.value_dim;
+    uint32_t key_values = 2 * op.key_heads * op.key_dim;
+    float *out = op.out + size_t{blockIdx.x} * width;
+    const float *gate = op.gate + size_t{blockIdx.x} * width;
+    const float *values = op.qkv + size_t{blockIdx.x} * (key_values + width) + key_values;
+    make_row<true>(out, width, job.rounded, [&](uint32_t i) {
+        return fmaf(op.skip[i / op.value_dim], values[i], out[i]) * silu(gate[i]);
+    });
+}
+
 template <uint32_t DIM>
 void launch_strips(const queue *queue, Job job)
 {
@@ -351,7 +369,7 @@ void launch_delta(const queue *queue, const batch *batch, const delta_op *op, ro
         launch_strips<128>(queue, job);
     else
         launch_strips<MAX_HEAD_DIM>(queue, job);
-    launch(queue, "finishing the delta rule", finish_rows, batch->row_count,
-           row_threads(op->value_heads * op->value_dim),
+    launch(queue, "finishing the delta rule", op->skip ? finish_skipping_rows : finish_rows,
+           batch->row_count, row_threads(op->value_heads * op->value_dim),
            REDUCE_SHARED_BYTES + op->value_heads * sizeof(float), job);
 }

@@ -31,19 +31,34 @@ static size_t measure(const struct layer *layer, struct backend_limits *limits)
 
 static const struct half_layer by_attention = {run, measure};
 
+/* GGUF may list them by layer, with 0 for those that do not attend. */
+static uint32_t count_kv_heads(struct loader *loader, uint32_t query_heads)
+{
+    struct name name = NAME("num_key_value_heads", "attention.head_count_kv");
+    const json_t *by_layer = loader_setting(loader, name);
+    if (!json_is_array(by_layer))
+        return loader_count(loader, name, query_heads);
+    json_int_t most = 1;
+    for (size_t i = 0; i < json_array_size(by_layer); i++)
+        most = MAX(most, json_integer_value(json_array_get(by_layer, i)));
+    return (uint32_t)MIN(most, UINT32_MAX);
+}
+
 struct attention_op describe_attention_shape(struct loader *loader,
                                              const struct attention_features *features)
 {
     struct attention_op op = {.gated = features->gated, .epsilon = loader->model->epsilon};
     op.query_heads =
         loader_count(loader, NAME("num_attention_heads", "attention.head_count"), REQUIRED);
-    op.kv_heads = loader_count(loader, NAME("num_key_value_heads", "attention.head_count_kv"),
-                               op.query_heads);
+    op.kv_heads = count_kv_heads(loader, op.query_heads);
     op.head_dim = loader_count(loader, NAME("head_dim", "attention.key_length"),
                                loader->model->width / op.query_heads);
     check_heads(loader, op.query_heads, op.kv_heads, op.head_dim);
     op.scale = 1 / sqrtf((float)op.head_dim);
-    op.rope = describe_rope(loader, features, op.head_dim);
+    if (!features->no_rope)
+        op.rope = describe_rope(loader, features, op.head_dim);
+    else if (loader->model->options.yarn_factor > 0)
+        loader_fail(loader, "--rope-scale does not apply to a model without RoPE");
     return op;
 }
 

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "worker/model/family.h"
+#include "worker/model/joining.h"
 #include "worker/model/pass.h"
 
 static void run(struct pass *pass, const struct layer *layer)
@@ -50,51 +51,81 @@ struct delta_op describe_delta_shape(struct loader *loader)
     return op;
 }
 
-static struct convolution_op describe_convolution(struct loader *loader, size_t channels)
+/* GGUF stores the rate, and a folder its logarithm. */
+const float *describe_decay_rates(struct loader *loader, struct name name, size_t heads)
 {
-    size_t taps = loader_count(loader, NAME("linear_conv_kernel_dim", "ssm.conv_kernel"), REQUIRED);
-    if (taps < 2 || taps > MAX_CONVOLUTION_TAPS)
-        loader_fail(loader, "a convolution of width %zu is not supported", taps);
-    const float *stored = loader_floats(
-        loader, NAME("linear_attn.conv1d.weight", "ssm_conv1d.weight"), channels, taps);
-    float *by_tap = loader_scratch(loader, taps * channels);
-    for (size_t i = 0; by_tap && i < taps * channels; i++)
-        by_tap[i % taps * channels + i / taps] = stored[i];
+    float *rates = loader_floats(loader, name, 1, heads);
+    for (size_t h = 0; rates && !loader->gguf && h < heads; h++)
+        rates[h] = -expf(rates[h]);
+    return loader_upload(loader, rates, heads);
+}
 
-    return (struct convolution_op){
-        .weight = loader_upload(loader, by_tap, taps * channels),
-        .channels = (uint32_t)channels,
-        .taps = (uint32_t)taps,
-        .window_offset = loader_segment(loader, "window", SEGMENT_RECURRENT,
-                                        (taps - 1) * channels * sizeof(float)),
-    };
+/* A fused projection has the same `sizes` of rows for each key head. This cuts it into a run for
+ * each size. False if the model has no such tensor. */
+static bool cut_fused(struct row_run *runs, struct loader *loader, struct name name,
+                      size_t key_heads, const size_t *sizes, size_t count)
+{
+    if (!loader_find(loader, name))
+        return false;
+    size_t stride = 0;
+    for (size_t i = 0; i < count; i++)
+        stride += sizes[i];
+    const struct tensor *tensor =
+        loader_require(loader, name, 1, key_heads * stride, loader->model->width);
+    for (size_t i = 0, first = 0; i < count; first += sizes[i++])
+        runs[i] = (struct row_run){tensor, first, sizes[i], key_heads - 1, stride, 0};
+    return true;
+}
+
+static void describe_inputs(struct loader *loader, struct delta_mixer *mixer, struct delta_op shape,
+                            size_t channels)
+{
+    size_t width = loader->model->width;
+    size_t heads = shape.value_heads;
+    size_t share = heads / shape.key_heads;
+    const size_t qkvz[] = {shape.key_dim, shape.key_dim, share * shape.value_dim,
+                           share * shape.value_dim};
+    const size_t ba[] = {share, share};
+    struct row_run runs[COUNT_OF(qkvz)];
+    if (cut_fused(runs, loader, NAME("linear_attn.in_proj_qkvz.weight", "ssm_in.weight"),
+                  shape.key_heads, qkvz, COUNT_OF(qkvz))) {
+        mixer->qkv = loader_join(loader, runs, 3, width);
+        mixer->gate = loader_join(loader, &runs[3], 1, width);
+    } else {
+        mixer->qkv = loader_matrix(
+            loader, NAME("linear_attn.in_proj_qkv.weight", "attn_qkv.weight"), channels, width);
+        mixer->gate =
+            loader_matrix(loader, NAME("linear_attn.in_proj_z.weight", "attn_gate.weight"),
+                          heads * shape.value_dim, width);
+    }
+    if (cut_fused(runs, loader, NAME("linear_attn.in_proj_ba.weight", "ssm_ba.weight"),
+                  shape.key_heads, ba, COUNT_OF(ba))) {
+        mixer->strength = loader_join(loader, &runs[0], 1, width);
+        mixer->decay = loader_join(loader, &runs[1], 1, width);
+    } else {
+        mixer->decay = loader_matrix(
+            loader, NAME("linear_attn.in_proj_a.weight", "ssm_alpha.weight"), heads, width);
+        mixer->strength = loader_matrix(
+            loader, NAME("linear_attn.in_proj_b.weight", "ssm_beta.weight"), heads, width);
+    }
 }
 
 void describe_delta(struct loader *loader, struct layer *layer, struct delta_op shape)
 {
     struct delta_mixer *mixer = &layer->delta;
-    size_t width = loader->model->width;
     size_t heads = shape.value_heads;
     size_t value_width = heads * shape.value_dim;
     size_t channels = (size_t)2 * shape.key_heads * shape.key_dim + value_width;
     layer->mixing = &by_delta;
-    mixer->qkv = loader_matrix(loader, NAME("linear_attn.in_proj_qkv.weight", "attn_qkv.weight"),
-                               channels, width);
-    mixer->gate = loader_matrix(loader, NAME("linear_attn.in_proj_z.weight", "attn_gate.weight"),
-                                value_width, width);
-    mixer->decay = loader_matrix(loader, NAME("linear_attn.in_proj_a.weight", "ssm_alpha.weight"),
-                                 heads, width);
-    mixer->strength = loader_matrix(loader, NAME("linear_attn.in_proj_b.weight", "ssm_beta.weight"),
-                                    heads, width);
+    describe_inputs(loader, mixer, shape, channels);
     layer->mixer_out = loader_matrix(loader, NAME("linear_attn.out_proj.weight", "ssm_out.weight"),
-                                     width, value_width);
-    mixer->convolution = describe_convolution(loader, channels);
+                                     loader->model->width, value_width);
+    size_t taps = describe_taps(loader, NAME("linear_conv_kernel_dim", "ssm.conv_kernel"));
+    const float *weights = loader_floats(
+        loader, NAME("linear_attn.conv1d.weight", "ssm_conv1d.weight"), channels, taps);
+    mixer->convolution = describe_convolution(loader, weights, channels, taps);
 
-    /* GGUF stores the rate, and a folder its logarithm. */
-    float *rates = loader_floats(loader, NAME("linear_attn.A_log", "ssm_a"), 1, heads);
-    for (size_t h = 0; rates && !loader->gguf && h < heads; h++)
-        rates[h] = -expf(rates[h]);
-    shape.decay_rate = loader_upload(loader, rates, heads);
+    shape.decay_rate = describe_decay_rates(loader, NAME("linear_attn.A_log", "ssm_a"), heads);
     shape.decay_bias = loader_vector(loader, NAME("linear_attn.dt_bias", "ssm_dt.bias"), heads);
     shape.norm =
         loader_vector(loader, NAME("linear_attn.norm.weight", "ssm_norm.weight"), shape.value_dim);

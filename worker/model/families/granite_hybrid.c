@@ -1,0 +1,73 @@
+/* Granite 4: Mamba2 with attention in some layers, dense or with experts, and constant factors on
+ * the embedding, the branches, the scores and the logits. */
+#include "worker/model/family.h"
+
+static const struct alias aliases[] = {
+    {"num_experts", "num_local_experts"},
+    {"moe_intermediate_size", "intermediate_size"},
+    {"expert_feed_forward_length", "feed_forward_length"},
+    {"shared_expert_intermediate_size", "shared_intermediate_size"},
+    {"mlp.gate.weight", "block_sparse_moe.router.layer.weight"},
+    {"mlp.experts.gate_up_proj", "block_sparse_moe.input_linear.weight"},
+    {"mlp.experts.down_proj", "block_sparse_moe.output_linear.weight"},
+    {"mlp.shared_expert.gate_up_proj.weight", "shared_mlp.input_linear.weight"},
+    {"mlp.shared_expert.down_proj.weight", "shared_mlp.output_linear.weight"},
+    {"mlp.gate_up_proj.weight", "shared_mlp.input_linear.weight"},
+    {"mlp.down_proj.weight", "shared_mlp.output_linear.weight"},
+    {0},
+};
+
+/* GGUF has no key of its own for this. */
+static bool uses_rope(const struct loader *loader)
+{
+    const json_t *setting =
+        loader_setting(loader, NAME("position_embedding_type", "rope.scaling.finetuned"));
+    if (loader->gguf)
+        return !json_is_false(setting);
+    return json_is_string(setting) && strcmp(json_string_value(setting), "rope") == 0;
+}
+
+/* The final norm takes the logits' factor, which then costs nothing. */
+static void describe_factors(struct loader *loader)
+{
+    struct model *model = loader->model;
+    model->embedding_scale =
+        loader_real(loader, NAME("embedding_multiplier", "embedding_scale"), 1);
+    model->branch_scale = loader_real(loader, NAME("residual_multiplier", "residual_scale"), 1);
+    float divisor = loader_real(loader, NAME("logits_scaling", "logit_scale"), 1);
+    float *norm = loader_floats(loader, NAME("norm.weight", "output_norm.weight"), 1, model->width);
+    for (size_t i = 0; norm && i < model->width; i++)
+        norm[i] /= divisor;
+    model->final_norm = loader_upload(loader, norm, model->width);
+}
+
+static void describe(struct loader *loader)
+{
+    struct model *model = loader->model;
+    struct attention_features features = {
+        .adjacent_pairs = loader->gguf, /* conversion reorders the rows of queries and keys */
+        .no_rope = !uses_rope(loader),
+        .default_theta = 1e4F,
+        .default_rotary_share = 1,
+    };
+    loader->aliases = aliases;
+    describe_trunk(loader);
+    describe_factors(loader);
+    struct attention_op attention = describe_attention_shape(loader, &features);
+    attention.scale = loader_real(loader, NAME("attention_multiplier", "attention.scale"), 1);
+    struct name inner = NAME("shared_intermediate_size", "expert_shared_feed_forward_length");
+
+    for (uint32_t i = 0; i < model->layer_count; i++) {
+        struct layer *layer = describe_layer(loader, i);
+        if (is_listed_as_attention(loader, i, "mamba"))
+            describe_attention(loader, layer, attention, &features);
+        else
+            describe_mamba(loader, layer);
+        if (has_experts(loader))
+            describe_experts(loader, layer, "ffn_norm.weight", false);
+        else
+            describe_dense(loader, layer, "ffn_norm.weight", loader_count(loader, inner, REQUIRED));
+    }
+}
+
+const struct family family_granite_hybrid = {"granitemoehybrid", "granitehybrid", describe};

@@ -1,0 +1,56 @@
+/* LFM2 and LFM2.5, dense: gated short convolutions, with attention in some layers. */
+#include "worker/model/family.h"
+
+static const struct alias aliases[] = {
+    {"rms_norm_eps", "norm_eps"},
+    {"norm.weight", "embedding_norm.weight"},
+    {"output_norm.weight", "token_embd_norm.weight"},
+    {"input_layernorm.weight", "operator_norm.weight"},
+    {"post_attention_layernorm.weight", "ffn_norm.weight"},
+    {"self_attn.o_proj.weight", "self_attn.out_proj.weight"},
+    {"self_attn.q_norm.weight", "self_attn.q_layernorm.weight"},
+    {"self_attn.k_norm.weight", "self_attn.k_layernorm.weight"},
+    {"mlp.gate_proj.weight", "feed_forward.w1.weight"},
+    {"mlp.down_proj.weight", "feed_forward.w2.weight"},
+    {"mlp.up_proj.weight", "feed_forward.w3.weight"},
+    {0},
+};
+
+/* The first releases list only the layers that attend. */
+static bool is_attention(struct loader *loader, uint32_t index)
+{
+    const json_t *listed = loader_setting(loader, NAME("full_attn_idxs", NULL));
+    if (!listed || loader_setting(loader, NAME("layer_types", NULL)))
+        return is_listed_as_attention(loader, index, "conv");
+    for (size_t i = 0; i < json_array_size(listed); i++) {
+        if (json_number_value(json_array_get(listed, i)) == index)
+            return true;
+    }
+    return false;
+}
+
+static void describe(struct loader *loader)
+{
+    struct attention_features features = {
+        .head_norms = true,
+        .default_theta = 1e6F,
+        .default_rotary_share = 1,
+    };
+    loader->aliases = aliases;
+    loader->ties_by_default = true;
+    describe_trunk(loader);
+    struct attention_op attention = describe_attention_shape(loader, &features);
+
+    for (uint32_t i = 0; i < loader->model->layer_count; i++) {
+        struct layer *layer = describe_layer(loader, i);
+        if (is_attention(loader, i))
+            describe_attention(loader, layer, attention, &features);
+        else
+            describe_short_convolution(loader, layer);
+        /* The settings have this size only before it is scaled and rounded. */
+        size_t inner = loader_row_count(loader, NAME("mlp.gate_proj.weight", "ffn_gate.weight"));
+        describe_dense(loader, layer, "ffn_norm.weight", inner);
+    }
+}
+
+const struct family family_lfm2 = {"lfm2", "lfm2", describe};

@@ -1,0 +1,62 @@
+#include "worker/model/joining.h"
+
+#include <stdlib.h>
+
+static void copy_runs(uint8_t *to, const struct row_run *runs, size_t run_count, size_t row_bytes)
+{
+    for (const struct row_run *run = runs; run < runs + run_count; run++) {
+        for (size_t i = 0; i <= run->repeats; i++) {
+            memcpy(to, run->tensor->data + (run->first + i * run->stride) * row_bytes,
+                   run->count * row_bytes);
+            to += (run->count + run->padding) * row_bytes;
+        }
+    }
+}
+
+static size_t count_rows(struct loader *loader, const struct row_run *runs, size_t run_count)
+{
+    size_t rows = 0;
+    for (const struct row_run *run = runs; run < runs + run_count; run++) {
+        rows += (run->repeats + 1) * (run->count + run->padding);
+        if (run->tensor->type != runs->tensor->type)
+            loader_fail(loader, "tensor %s has the type %s, unlike %s", run->tensor->name,
+                        run->tensor->type_name, runs->tensor->name);
+    }
+    return rows;
+}
+
+struct matrix loader_join(struct loader *loader, const struct row_run *runs, size_t run_count,
+                          size_t columns)
+{
+    size_t rows = loader->failed ? 0 : count_rows(loader, runs, run_count);
+    if (loader->failed)
+        return (struct matrix){0};
+    struct tensor joined = *runs->tensor;
+    size_t row_bytes = tensor_bytes(joined.type, columns);
+    joined.data += runs->first * row_bytes;
+    joined.bytes = rows * row_bytes;
+
+    uint8_t *copy = NULL;
+    bool unbroken =
+        run_count == 1 && runs->padding == 0 && (runs->repeats == 0 || runs->stride == runs->count);
+    if (!unbroken && !loader->checking) {
+        joined.data = copy = calloc(MAX(joined.bytes, 1), 1);
+        if (!copy) {
+            loader->failed = !error_no_memory(loader->error);
+            return (struct matrix){0};
+        }
+        copy_runs(copy, runs, run_count, row_bytes);
+    }
+    struct matrix matrix = loader_place(loader, &joined, rows, columns);
+    free(copy);
+    for (size_t i = 0; i < run_count && !loader->checking; i++)
+        model_files_release(runs[i].tensor);
+    return matrix;
+}
+
+struct matrix loader_rows(struct loader *loader, const struct tensor *tensor, size_t first,
+                          size_t count, size_t columns)
+{
+    struct row_run run = {.tensor = tensor, .first = first, .count = count};
+    return loader_join(loader, &run, 1, columns);
+}

@@ -1,0 +1,20 @@
+/* Matrices that are made of some rows of the files' tensors. Rows are whole blocks in every type,
+ * so no weight changes. */
+#pragma once
+
+#include "worker/model/loader.h"
+
+struct row_run {
+    const struct tensor *tensor; /* from loader_require */
+    size_t first;
+    size_t count;
+    size_t repeats; /* more runs like it follow, each `stride` rows further on */
+    size_t stride;
+    size_t padding; /* rows of zeros after each */
+};
+
+/* The runs, one after another. Their tensors must have one type. */
+struct matrix loader_join(struct loader *loader, const struct row_run *runs, size_t run_count,
+                          size_t columns);
+struct matrix loader_rows(struct loader *loader, const struct tensor *tensor, size_t first,
+                          size_t count, size_t columns);
