@@ -8,6 +8,7 @@ from gguf import GGMLQuantizationType as Type
 
 from support import models
 from support.devices import DEVICES, EMULATED
+from support.families import FAMILIES
 from support.shapes import QUANTISABLE, SHAPES, TINY_SHAPES
 
 
@@ -54,15 +55,16 @@ class Zoo:
 
     def __init__(self, directory):
         self.directory = directory
+        self.shapes = SHAPES | TINY_SHAPES | FAMILIES
         self.folder = functools.cache(self.folder)
         self.gguf = functools.cache(self.gguf)
         self.quantised = functools.cache(self.quantised)
 
     def folder(self, name):
-        return models.write_folder(self.directory / name, (SHAPES | TINY_SHAPES)[name])
+        return models.write_folder(self.directory / name, self.shapes[name])
 
     def gguf(self, name):
-        return models.write_gguf(self.directory / f"{name}.gguf", SHAPES[name])
+        return models.write_gguf(self.directory / f"{name}.gguf", self.shapes[name])
 
     def quantised(self, dequantised=False):
         """Has every quantised type."""

@@ -1,26 +1,14 @@
 """Runs the suites of tests/engine on a hybrid model and on one with attention only."""
 
-import numpy as np
 import pytest
 
-from support import models
-from support.servers import Directories
+from support.engine import run_suite
 from support.shapes import TINY_SHAPES
 
 LENGTHS = [
     pytest.param("*", "long_*", id="short"),
     pytest.param("long_*", "none", id="long", marks=pytest.mark.slow),
 ]
-
-
-def run_suite(device, zoo, tmp_path, suite, name, wanted="*", skipped="none"):
-    direction = np.random.default_rng(0).standard_normal(TINY_SHAPES[name].width)
-    vector = models.write_control_vector(tmp_path / "vector.gguf", {0: direction})
-    options = ["--control-vector", f"mood={vector}:0.25", "--threads", "1"]
-    with Directories() as directories:
-        options += directories.worker_places()
-        output = device.run(f"engine_{suite}", zoo.folder(name), wanted, skipped, options=options)
-    assert b"[       OK ]" in output
 
 
 @pytest.mark.parametrize("name", TINY_SHAPES)

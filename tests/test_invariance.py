@@ -30,7 +30,7 @@ def whole():
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("name", ["hybrid", "hybrid-odd", "llama-odd", "quantised"])
+@pytest.mark.parametrize("name", ["hybrid-odd", "quantised"])
 def test_logits_are_identical(device, zoo, whole, name, way):
     model = zoo.quantised() if name == "quantised" else zoo.folder(name)
     arguments = {"options": ("--threads", "1")} | WAYS[way]

@@ -1,4 +1,4 @@
-"""Logits against transformers, for every family and file layout."""
+"""Logits against transformers, for kinds of RoPE, types of weight and file layouts."""
 
 import json
 import shutil
@@ -12,7 +12,14 @@ from tokenizers import Tokenizer
 
 from support import models
 from support.devices import cpu_devices
-from support.oracle import assert_close, assert_identical, random_tokens, reference_logits
+from support.families import FAMILIES
+from support.oracle import (
+    assert_close,
+    assert_identical,
+    random_tokens,
+    reference_logits,
+    typical_error,
+)
 from support.shapes import QUANTISABLE, SHAPES
 
 # Over two page edges.
@@ -21,8 +28,8 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.mark.parametrize("layout", ["folder", "gguf"])
-@pytest.mark.parametrize("name", SHAPES)
-def test_family_matches_transformers(device, zoo, name, layout):
+@pytest.mark.parametrize("name", [name for name in SHAPES if name not in FAMILIES])
+def test_variant_matches_transformers(device, zoo, name, layout):
     logits = device.logits(getattr(zoo, layout)(name), TOKENS)
     expected = reference_logits(zoo.folder(name), TOKENS, device.f16_products)
     assert_close(logits, expected, device.float_tolerance)
@@ -46,10 +53,6 @@ def with_one_tensor_as(device, directory, tensor, kind):
         for dequantised in (False, True)
     ]
     return [device.logits(path, TOKENS[:20]) for path in paths]
-
-
-def typical_error(logits, expected):
-    return np.sqrt(np.mean((logits - expected) ** 2)) / expected.std()
 
 
 @pytest.mark.parametrize("kind", ["F16", "BF16", *models.QUANTISED])

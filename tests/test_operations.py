@@ -7,7 +7,9 @@ import pytest
 from support.servers import program
 
 
-@pytest.mark.parametrize("group", ["memory", "rows", "matmul", "experts", "attention", "recurrence", "sample"])
+@pytest.mark.parametrize(
+    "group", ["memory", "rows", "matmul", "experts", "attention", "recurrence", "sample"]
+)
 def test_operations(device, group):
     command = [program(device.tools) / "operations", device.name, group]
     done = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -28,6 +28,15 @@ SPLIT = (
     r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 EPSILON = 1e-5
+ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "qwen3": gguf.MODEL_ARCH.QWEN3,
+    "qwen3_5": gguf.MODEL_ARCH.QWEN35,
+    "qwen3_5_moe": gguf.MODEL_ARCH.QWEN35MOE,
+    "qwen3_next": gguf.MODEL_ARCH.QWEN3NEXT,
+    "lfm2": gguf.MODEL_ARCH.LFM2,
+    "granitemoehybrid": gguf.MODEL_ARCH.GRANITE_HYBRID,
+}
 QUANTISED = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
 
 VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -83,7 +92,7 @@ def config_of(shape: Shape) -> dict[str, Any]:
             "linear_value_head_dim": shape.value_dim,
             "linear_conv_kernel_dim": 4,
         }
-    return config
+    return config | shape.own_config()
 
 
 def tokenizer_json() -> dict[str, Any]:
@@ -121,7 +130,10 @@ def write_safetensors(path: Path, tensors: dict[str, np.ndarray], dtype: str = "
 
 
 def random_tensors(shape: Shape) -> dict[str, np.ndarray]:
-    return {name: random_tensor(shape, name, size) for name, size in shape.tensors().items()}
+    tensors: dict[str, np.ndarray] = {}
+    for name, size in shape.tensors().items():
+        tensors |= shape.folder_parts(name, random_tensor(shape, name, size))
+    return tensors
 
 
 def write_folder(
@@ -166,13 +178,19 @@ def convert_tensor(shape: Shape, name: str, values: np.ndarray) -> np.ndarray:
     """What conversion to GGUF does to a tensor."""
     if adds_one(shape, name):
         return values + 1
-    if shape.family == "llama" and re.search(r"[qk]_proj", name):
+    if shape.family in ("llama", "granitemoehybrid") and re.search(r"[qk]_proj", name):
         halves = values.reshape(-1, 2, shape.head_dim // 2, shape.width)
         return halves.swapaxes(1, 2).reshape(values.shape)
+    if "A_log" in name:
+        values = -np.exp(values)
+    if "conv1d" in name:
+        values = values.squeeze()
+    if not shape.family.startswith("qwen3_5"):
+        return values
     if re.search(r"in_proj_(qkv|z)|conv1d", name):
-        return cycle_value_heads(shape, values.squeeze(), 0, shape.value_dim)
+        return cycle_value_heads(shape, values, 0, shape.value_dim)
     if re.search(r"in_proj_[ab]|dt_bias|A_log", name):
-        return cycle_value_heads(shape, -np.exp(values) if "A_log" in name else values, 0, 1)
+        return cycle_value_heads(shape, values, 0, 1)
     if "out_proj" in name:
         return cycle_value_heads(shape, values, 1, shape.value_dim)
     return values
@@ -181,7 +199,7 @@ def convert_tensor(shape: Shape, name: str, values: np.ndarray) -> np.ndarray:
 def random_blocks(name: str, size: tuple[int, ...], kind: Type) -> np.ndarray:
     """Random bits, with scales that give the spread of random_tensor and a mean near 0."""
     block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    count = size[0] * size[1] // block_values
+    count = int(np.prod(size)) // block_values
     blocks = np.frombuffer(generator(name).bytes(count * block_bytes), np.uint8)
     halves = blocks.reshape(count, block_bytes).view(np.float16).copy()
     minimum = {Type.Q4_1: -7.5, Type.Q5_1: -15.5, Type.Q4_K: 7.5, Type.Q5_K: 15.5}.get(kind)
@@ -193,8 +211,8 @@ def random_blocks(name: str, size: tuple[int, ...], kind: Type) -> np.ndarray:
             halves[:, 1] = minimum * scales
 
     set_scales(1)
-    set_scales(1 / gguf.dequantize(halves[:256].view(np.uint8), kind).std() / np.sqrt(size[1]))
-    return halves.view(np.uint8).reshape(size[0], -1)
+    set_scales(1 / gguf.dequantize(halves[:256].view(np.uint8), kind).std() / np.sqrt(size[-1]))
+    return halves.view(np.uint8).reshape(*size[:-1], -1)
 
 
 def describe_rope(writer: gguf.GGUFWriter, shape: Shape) -> None:
@@ -218,21 +236,20 @@ def describe_model(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_block_count(shape.layers)
     writer.add_context_length(shape.context)
     writer.add_embedding_length(shape.width)
-    writer.add_feed_forward_length(shape.inner)
     writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.kv_heads)
     writer.add_key_length(shape.head_dim)
     writer.add_value_length(shape.head_dim)
     writer.add_layer_norm_rms_eps(EPSILON)
     describe_rope(writer, shape)
+    metadata = {"feed_forward_length": shape.inner, "attention.head_count_kv": shape.kv_heads}
     if shape.hybrid:
         writer.add_rope_dimension_sections([11, 11, 10, 0])
         writer.add_full_attention_interval(shape.attention_every)
-        writer.add_ssm_conv_kernel(4)
-        writer.add_ssm_state_size(shape.key_dim)
-        writer.add_ssm_group_count(shape.key_heads)
-        writer.add_ssm_time_step_rank(shape.value_heads)
-        writer.add_ssm_inner_size(shape.value_heads * shape.value_dim)
+        metadata |= shape.state_metadata()
+    for key, value in (metadata | shape.own_metadata()).items():
+        kind = gguf.GGUFValueType.get_type(value)
+        unsigned = gguf.GGUFValueType.UINT32 if kind == gguf.GGUFValueType.INT32 else kind
+        writer.add_key_value(f"{writer.arch}.{key}", value, unsigned)
 
 
 def describe_tokenizer(writer: gguf.GGUFWriter, shape: Shape, words: Sequence[str]) -> None:
@@ -275,9 +292,7 @@ def write_gguf(
 ) -> Path:
     """`type_of` gets each matrix's name. A quantised matrix is random blocks, not the folder's;
     `dequantised` stores the values of those same blocks as F32."""
-    architecture = {"qwen3_5": gguf.MODEL_ARCH.QWEN35, "qwen3": gguf.MODEL_ARCH.QWEN3}.get(
-        shape.family, gguf.MODEL_ARCH.LLAMA
-    )
+    architecture = ARCHITECTURES[shape.family]
     names = gguf.TensorNameMap(architecture, shape.layers)
     writer = gguf.GGUFWriter(
         path, gguf.MODEL_ARCH_NAMES[architecture], split_max_tensors=tensors_a_file
@@ -285,17 +300,18 @@ def write_gguf(
     describe_model(writer, shape)
     describe_tokenizer(writer, shape, words)
     for name, size in shape.tensors().items():
-        new_name = names.get_name(name.replace("dt_bias", "dt_proj.bias"), (".weight", ".bias"))
-        kind = type_of(new_name) if len(size) == 2 else Type.F32
-        if gguf.GGML_QUANT_SIZES[kind][0] > 1:
-            stored = random_blocks(name, size, kind)
-        else:
-            stored = gguf.quantize(
-                convert_tensor(shape, name, random_tensor(shape, name, size)), kind
-            )
-        if dequantised:
-            stored, kind = gguf.dequantize(stored, kind), Type.F32
-        writer.add_tensor(new_name, stored, raw_dtype=kind)
+        for part, blank in shape.gguf_parts(name, np.broadcast_to(0, size)).items():
+            new_name = names.get_name(part.replace("dt_bias", "dt_proj.bias"), (".weight", ".bias"))
+            is_matrix = "_exps" in new_name or (len(size) == 2 and "gate_inp" not in new_name)
+            kind = type_of(new_name) if is_matrix else Type.F32
+            if gguf.GGML_QUANT_SIZES[kind][0] > 1:
+                stored = random_blocks(part, blank.shape, kind)
+            else:
+                values = convert_tensor(shape, name, random_tensor(shape, name, size))
+                stored = gguf.quantize(shape.gguf_parts(name, values)[part], kind)
+            if dequantised:
+                stored, kind = gguf.dequantize(stored, kind), Type.F32
+            writer.add_tensor(new_name, stored, raw_dtype=kind)
     return finish_gguf(writer)
 
 

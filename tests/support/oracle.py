@@ -4,6 +4,13 @@ import functools
 
 import numpy as np
 
+# Between the logits of the last expert chosen and the next, whose deviation is about 1.
+ROUTER_MARGIN = 0.02
+
+
+def is_router(module):
+    return type(module).__name__.endswith("Router")
+
 
 def reference_model(path, f16_products=False):
     """The same object however the arguments are spelled, so that a hook on it takes effect."""
@@ -22,9 +29,10 @@ def load_model(path, f16_products):
     assert not any(loading.values()), loading
     if f16_products:
         for layer in model.modules():
-            if isinstance(layer, torch.nn.Linear | torch.nn.Embedding):
+            multiplies = isinstance(layer, torch.nn.Linear) or is_router(layer)
+            if multiplies or isinstance(layer, torch.nn.Embedding):
                 layer.weight.data = layer.weight.data.half().float()
-            if isinstance(layer, torch.nn.Linear):
+            if multiplies:
                 layer.register_forward_pre_hook(lambda _, inputs: inputs[0].half().float())
     return model.eval().requires_grad_(False)
 
@@ -40,6 +48,36 @@ def reference_logits(path, tokens, f16_products=False):
 
 def random_tokens(count, seed=0):
     return np.random.default_rng(seed).integers(0, 256, count).tolist()
+
+
+@functools.cache
+def decisive_tokens(path, count):
+    """Random tokens at which no router of the model is near a tie. There the least rounding may
+    choose another expert, and both answers are right."""
+    margins = []
+
+    def measure(router, _, outputs):
+        logits = next(each for each in outputs if each.shape[-1] == router.num_experts)
+        ranked = logits.sort(descending=True).values
+        margins.append((ranked[:, router.top_k - 1] - ranked[:, router.top_k]).numpy())
+
+    routers = [part for part in reference_model(path).modules() if is_router(part)]
+    hooks = [router.register_forward_hook(measure) for router in routers]
+    tokens, generator = np.array(random_tokens(count)), np.random.default_rng(1)
+    while hooks:
+        margins.clear()
+        reference_logits(path, tokens.tolist())
+        close = np.min(margins, axis=0) < ROUTER_MARGIN
+        if not close.any():
+            break
+        tokens[close] = generator.integers(0, 256, close.sum())
+    for hook in hooks:
+        hook.remove()
+    return tokens.tolist()
+
+
+def typical_error(logits, expected):
+    return np.sqrt(np.mean((logits - expected) ** 2)) / expected.std()
 
 
 def assert_close(logits, expected, tolerance):

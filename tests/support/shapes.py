@@ -3,6 +3,10 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
+Sizes = dict[str, tuple[int, ...]]
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -17,7 +21,7 @@ class Shape:
     context: int = 65536
     tied: bool = True
     rope: dict[str, Any] = field(default_factory=dict)
-    # Of Qwen3.5 only.
+    # Of families with recurrent layers only.
     attention_every: int = 2
     key_heads: int = 2
     value_heads: int = 4
@@ -26,7 +30,8 @@ class Shape:
 
     @property
     def hybrid(self) -> bool:
-        return self.family == "qwen3_5"
+        """Whether it has Qwen's gated delta layers."""
+        return self.family in ("qwen3_5", "qwen3_5_moe", "qwen3_next")
 
     @property
     def rope_parameters(self) -> dict[str, Any]:
@@ -36,7 +41,7 @@ class Shape:
     def is_attention(self, layer: int) -> bool:
         return not self.hybrid or (layer + 1) % self.attention_every == 0
 
-    def mixer_tensors(self, layer: int) -> dict[str, tuple[int, ...]]:
+    def mixer_tensors(self, layer: int) -> Sizes:
         if self.is_attention(layer):
             queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
             norms = () if self.family == "llama" else ("q_norm", "k_norm")
@@ -61,8 +66,40 @@ class Shape:
             "linear_attn.out_proj.weight": (self.width, values),
         }
 
-    def tensors(self) -> dict[str, tuple[int, ...]]:
-        tensors: dict[str, tuple[int, ...]] = {
+    def feed_forward_tensors(self) -> Sizes:
+        return {
+            "mlp.gate_proj.weight": (self.inner, self.width),
+            "mlp.up_proj.weight": (self.inner, self.width),
+            "mlp.down_proj.weight": (self.width, self.inner),
+        }
+
+    def own_config(self) -> dict[str, Any]:
+        """What the family adds to config.json, or changes there."""
+        return {}
+
+    def own_metadata(self) -> dict[str, Any]:
+        """Likewise for GGUF, without the architecture's prefix."""
+        return {}
+
+    def state_metadata(self) -> dict[str, Any]:
+        return {
+            "ssm.conv_kernel": 4,
+            "ssm.state_size": self.key_dim,
+            "ssm.group_count": self.key_heads,
+            "ssm.time_step_rank": self.value_heads,
+            "ssm.inner_size": self.value_heads * self.value_dim,
+        }
+
+    def folder_parts(self, name: str, values: np.ndarray) -> dict[str, np.ndarray]:
+        """How a folder stores a tensor."""
+        return {name: values}
+
+    def gguf_parts(self, name: str, values: np.ndarray) -> dict[str, np.ndarray]:
+        """How conversion cuts it, by names that the `gguf` package maps to its own."""
+        return {name: values}
+
+    def tensors(self) -> Sizes:
+        tensors: Sizes = {
             "model.embed_tokens.weight": (self.vocabulary, self.width),
             "model.norm.weight": (self.width,),
         }
@@ -72,9 +109,7 @@ class Shape:
             own = self.mixer_tensors(layer) | {
                 "input_layernorm.weight": (self.width,),
                 "post_attention_layernorm.weight": (self.width,),
-                "mlp.gate_proj.weight": (self.inner, self.width),
-                "mlp.up_proj.weight": (self.inner, self.width),
-                "mlp.down_proj.weight": (self.width, self.inner),
+                **self.feed_forward_tensors(),
             }
             tensors |= {f"model.layers.{layer}.{name}": size for name, size in own.items()}
         return tensors

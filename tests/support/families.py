@@ -1,0 +1,256 @@
+"""One shape for each family, which test_families.py takes through every check, and what the
+families beyond those of shapes.py have of their own."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from support.shapes import QWEN3_5_08B, SHAPES, Shape, Sizes
+
+
+@dataclass(frozen=True)
+class QwenExperts(Shape):
+    """`inner` is the shared expert's."""
+
+    experts: int = 12
+    chosen: int = 3
+    expert_inner: int = 40
+
+    def feed_forward_tensors(self) -> Sizes:
+        shared = super().feed_forward_tensors()
+        return {name.replace("mlp", "mlp.shared_expert"): size for name, size in shared.items()} | {
+            "mlp.gate.weight": (self.experts, self.width),
+            "mlp.shared_expert_gate.weight": (1, self.width),
+            "mlp.experts.gate_up_proj": (self.experts, 2 * self.expert_inner, self.width),
+            "mlp.experts.down_proj": (self.experts, self.width, self.expert_inner),
+        }
+
+    def own_config(self) -> dict[str, Any]:
+        return {
+            "model_type": "qwen3_5_moe_text",
+            "num_experts": self.experts,
+            "num_experts_per_tok": self.chosen,
+            "moe_intermediate_size": self.expert_inner,
+            "shared_expert_intermediate_size": self.inner,
+        }
+
+    def own_metadata(self) -> dict[str, Any]:
+        return {
+            "expert_count": self.experts,
+            "expert_used_count": self.chosen,
+            "expert_feed_forward_length": self.expert_inner,
+            "expert_shared_feed_forward_length": self.inner,
+        }
+
+    def gguf_parts(self, name: str, values: np.ndarray) -> dict[str, np.ndarray]:
+        if name.endswith("experts.gate_up_proj"):
+            names = [name.replace("gate_up", part) + ".weight" for part in ("gate", "up")]
+            return dict(zip(names, np.split(values, 2, axis=1), strict=True))
+        if name.endswith("experts.down_proj"):
+            return {f"{name}.weight": values}
+        return {name: values[0] if "shared_expert_gate" in name else values}
+
+
+@dataclass(frozen=True)
+class QwenNext(QwenExperts):
+    """As published: the delta rule's projections are fused, and each expert has its own tensors."""
+
+    def mixer_tensors(self, layer: int) -> Sizes:
+        tensors = super().mixer_tensors(layer)
+        for parts in [] if self.is_attention(layer) else [("qkv", "z"), ("b", "a")]:
+            rows = sum(tensors.pop(f"linear_attn.in_proj_{part}.weight")[0] for part in parts)
+            tensors[f"linear_attn.in_proj_{''.join(parts)}.weight"] = (rows, self.width)
+        return tensors
+
+    def own_config(self) -> dict[str, Any]:
+        return super().own_config() | {"model_type": self.family}
+
+    def folder_parts(self, name: str, values: np.ndarray) -> dict[str, np.ndarray]:
+        if ".experts." not in name:
+            return {name: values}
+        return {
+            part.replace(".experts.", f".experts.{index}."): matrix
+            for part, stack in self.gguf_parts(name, values).items()
+            for index, matrix in enumerate(stack)
+        }
+
+    def gguf_parts(self, name: str, values: np.ndarray) -> dict[str, np.ndarray]:
+        if "qkvz" not in name:
+            return super().gguf_parts(name, values)
+        share = self.value_heads // self.key_heads * self.value_dim
+        ends = np.cumsum([self.key_dim, self.key_dim, share])
+        by_head = np.split(values.reshape(self.key_heads, -1, self.width), ends, axis=1)
+        *qkv, z = (part.reshape(-1, self.width) for part in by_head)
+        return {name.replace("qkvz", "qkv"): np.concatenate(qkv), name.replace("qkvz", "z"): z}
+
+
+def kv_heads_by_layer(shape: Shape) -> dict[str, Any]:
+    counts = [shape.kv_heads * shape.is_attention(layer) for layer in range(shape.layers)]
+    return {"attention.head_count_kv": counts}
+
+
+@dataclass(frozen=True)
+class Lfm2(Shape):
+    def is_attention(self, layer: int) -> bool:
+        return (layer + 1) % self.attention_every == 0
+
+    def mixer_tensors(self, layer: int) -> Sizes:
+        if self.is_attention(layer):
+            return super().mixer_tensors(layer)
+        return {
+            "conv.in_proj.weight": (3 * self.width, self.width),
+            "conv.conv.weight": (self.width, 1, 3),
+            "conv.out_proj.weight": (self.width, self.width),
+        }
+
+    def tensors(self) -> Sizes:
+        own = {
+            "model.norm": "model.embedding_norm",
+            "input_layernorm": "operator_norm",
+            "post_attention_layernorm": "ffn_norm",
+            "o_proj": "out_proj",
+            "q_norm": "q_layernorm",
+            "k_norm": "k_layernorm",
+            "mlp.gate_proj": "feed_forward.w1",
+            "mlp.down_proj": "feed_forward.w2",
+            "mlp.up_proj": "feed_forward.w3",
+        }
+        return {
+            re.sub("|".join(own), lambda usual: own[usual[0]], name): size
+            for name, size in super().tensors().items()
+        }
+
+    def own_config(self) -> dict[str, Any]:
+        kinds = ("conv", "full_attention")
+        return {
+            "layer_types": [kinds[self.is_attention(layer)] for layer in range(self.layers)],
+            "norm_eps": 1e-5,
+            "conv_L_cache": 3,
+            "intermediate_size": self.inner * 3 // 2,
+            "block_auto_adjust_ff_dim": True,
+            "block_ffn_dim_multiplier": 1.0,
+            "block_multiple_of": 2,
+        }
+
+    def own_metadata(self) -> dict[str, Any]:
+        return kv_heads_by_layer(self) | {"shortconv.l_cache": 3}
+
+    def gguf_parts(self, name: str, values: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: values.squeeze()}
+
+
+@dataclass(frozen=True)
+class Granite(Shape):
+    """Mamba2's groups are the key heads. `inner` is the shared expert's."""
+
+    experts: int = 0
+    chosen: int = 0
+    expert_inner: int = 40
+    uses_rope: bool = False
+
+    FACTORS = (
+        ("embedding_multiplier", "embedding_scale", 3.0),
+        ("residual_multiplier", "residual_scale", 0.5),
+        ("attention_multiplier", "attention.scale", 0.125),
+        ("logits_scaling", "logit_scale", 2.0),
+    )
+
+    def is_attention(self, layer: int) -> bool:
+        return (layer + 1) % self.attention_every == 0
+
+    def mixer_tensors(self, layer: int) -> Sizes:
+        if self.is_attention(layer):
+            return {n: size for n, size in super().mixer_tensors(layer).items() if "norm" not in n}
+        values = self.value_heads * self.value_dim
+        channels = values + 2 * self.key_heads * self.key_dim
+        return {
+            "mamba.in_proj.weight": (values + channels + self.value_heads, self.width),
+            "mamba.conv1d.weight": (channels, 1, 4),
+            "mamba.conv1d.bias": (channels,),
+            **{f"mamba.{name}": (self.value_heads,) for name in ("A_log", "D", "dt_bias")},
+            "mamba.norm.weight": (values,),
+            "mamba.out_proj.weight": (self.width, values),
+        }
+
+    def feed_forward_tensors(self) -> Sizes:
+        count, inner = self.experts, self.expert_inner
+        routed: Sizes = {
+            "block_sparse_moe.router.layer.weight": (count, self.width),
+            "block_sparse_moe.input_linear.weight": (count, 2 * inner, self.width),
+            "block_sparse_moe.output_linear.weight": (count, self.width, inner),
+        }
+        return (routed if count else {}) | {
+            "shared_mlp.input_linear.weight": (2 * self.inner, self.width),
+            "shared_mlp.output_linear.weight": (self.width, self.inner),
+        }
+
+    def own_config(self) -> dict[str, Any]:
+        kinds = ("mamba", "attention")
+        return {key: value for key, _, value in self.FACTORS} | {
+            "layer_types": [kinds[self.is_attention(layer)] for layer in range(self.layers)],
+            "position_embedding_type": "rope" if self.uses_rope else "nope",
+            "num_local_experts": self.experts,
+            "num_experts_per_tok": self.chosen,
+            "intermediate_size": self.expert_inner,
+            "shared_intermediate_size": self.inner,
+            "mamba_n_heads": self.value_heads,
+            "mamba_n_groups": self.key_heads,
+            "mamba_d_state": self.key_dim,
+            "mamba_d_head": self.value_dim,
+            "mamba_d_conv": 4,
+            "mamba_expand": self.value_heads * self.value_dim // self.width,
+        }
+
+    def own_metadata(self) -> dict[str, Any]:
+        return {
+            **{key: value for _, key, value in self.FACTORS},
+            **kv_heads_by_layer(self),
+            **self.state_metadata(),
+            "rope.scaling.finetuned": self.uses_rope,
+            "expert_count": self.experts,
+            "expert_used_count": self.chosen,
+            "feed_forward_length": self.expert_inner,
+            "expert_shared_feed_forward_length": self.inner,
+        }
+
+    def gguf_parts(self, name: str, values: np.ndarray) -> dict[str, np.ndarray]:
+        if match := re.fullmatch(r"(.*)\.(shared_mlp|block_sparse_moe)\.(in|out)put.*", name):
+            shared = "mlp.shared_expert" if self.experts else "mlp"
+            module = shared if match[2] == "shared_mlp" else "mlp.experts"
+            parts = ["gate", "up"] if match[3] == "in" else ["down"]
+            names = [f"{match[1]}.{module}.{part}_proj.weight" for part in parts]
+            return dict(zip(names, np.split(values, len(parts), axis=-2), strict=True))
+        if name.endswith(("A_log", ".D")):
+            return {name: values[:, np.newaxis]}
+        if name.endswith("mamba.norm.weight"):
+            return {name: values.reshape(self.key_heads, -1)}
+        return {name: values.squeeze()}
+
+
+# No size is a multiple of a vector or of a tile.
+ODD: dict[str, Any] = {"width": 54, "inner": 70, "heads": 3, "kv_heads": 1, "head_dim": 18}
+ODD |= {"value_heads": 6, "key_dim": 20, "value_dim": 18}
+QWEN = ODD | {"head_dim": 24, "tied": False}
+
+FAMILIES = {name: SHAPES[name] for name in ("hybrid-odd", "llama-odd", "qwen3")} | {
+    "qwen3_5_moe": QwenExperts("qwen3_5_moe", **QWEN),
+    "qwen3_next": QwenNext("qwen3_next", **QWEN),
+    "lfm2": Lfm2("lfm2", **ODD),
+    "granite": Granite("granitemoehybrid", **ODD, uses_rope=True),
+    "granite-experts": Granite("granitemoehybrid", **ODD, experts=6, chosen=2),
+}
+
+# Qwen3.5-35B-A3B's layers, but 4 of its 40, and a tenth of its vocabulary to match.
+QWEN3_5_35B_REDUCED = replace(
+    QwenExperts(**vars(QWEN3_5_08B), experts=256, chosen=8, expert_inner=512),
+    family="qwen3_5_moe",
+    width=2048,
+    inner=512,
+    layers=4,
+    heads=16,
+    value_heads=32,
+    vocabulary=24832,
+    tied=False,
+)

@@ -1,0 +1,108 @@
+"""What every family must do: match transformers in both layouts, give the same bits however it is
+read, and keep its place in the cache and its tiers."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from support import models
+from support.devices import DEVICES, EMULATED, cpu_devices
+from support.engine import run_suite
+from support.families import FAMILIES
+from support.oracle import (
+    assert_close,
+    assert_identical,
+    decisive_tokens,
+    random_tokens,
+    reference_logits,
+    typical_error,
+)
+
+every_family = pytest.mark.parametrize("name", FAMILIES)
+ONE_THREAD = ("--threads", "1")
+
+
+@pytest.mark.parametrize("layout", ["folder", "gguf"])
+@every_family
+def test_matches_transformers(device, zoo, name, layout):
+    tokens = decisive_tokens(zoo.folder(name), 135)  # over two page edges
+    logits = device.logits(getattr(zoo, layout)(name), tokens, options=ONE_THREAD)
+    expected = reference_logits(zoo.folder(name), tokens, device.f16_products)
+    assert_close(logits, expected, device.float_tolerance)
+
+
+@every_family
+def test_bits_do_not_depend_on_the_reading(device, zoo, name):
+    model, tokens = zoo.folder(name), random_tokens(75, seed=1)
+    whole = device.logits(model, tokens, options=ONE_THREAD)
+    mixed = device.logits(
+        model, tokens, "5,1,1,61,2", companions=2, resume_at=66, options=("--threads", "2")
+    )
+    assert_identical(mixed, whole)
+    assert_identical(device.logits(model, tokens[:10], "1", options=ONE_THREAD), whole[:10])
+
+
+@pytest.mark.parametrize("suite", ["reuse", "property", "tiers"])
+@every_family
+@pytest.mark.parametrize(
+    "real_device", [d for d in DEVICES if d.main and d not in EMULATED], ids=lambda d: d.label
+)
+def test_cache_and_tiers(real_device, zoo, tmp_path, name, suite):
+    run_suite(real_device, zoo, tmp_path, suite, name, skipped="long_*")
+
+
+def test_quantised_experts_match_their_values_as_floats(device, tmp_path):
+    """In the first layer alone, since rounding before a router would change its choices."""
+    shape = replace(FAMILIES["qwen3_5_moe"], layers=1, width=256, experts=4, expert_inner=96)
+    types = {"ffn_gate_exps": Type.Q4_K, "ffn_up_exps": Type.Q6_K, "ffn_down_exps": Type.Q5_0}
+
+    def logits(dequantised):
+        path = tmp_path / f"{dequantised}.gguf"
+        models.write_gguf(path, shape, lambda n: types.get(n.split(".")[-2], Type.F32), dequantised)
+        return device.logits(path, random_tokens(10), options=ONE_THREAD)
+
+    assert typical_error(logits(False), logits(True)) <= len(types) * device.rounding_error
+
+
+def with_settings(zoo, tmp_path, name, **settings):
+    """A setting of None is left out."""
+    folder = shutil.copytree(zoo.folder(name), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text()) | settings
+    kept = {key: value for key, value in config.items() if value is not None}
+    (folder / "config.json").write_text(json.dumps(kept))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("qwen3_next", {"norm_topk_prob": False}),
+        ("lfm2", {"layer_types": None, "full_attn_idxs": [1], "tie_word_embeddings": None}),
+        ("granite", {"layer_types": ["linear_attention", "full_attention"]}),
+        ("granite", {"time_step_limit": [0.0, {"__float__": "Infinity"}]}),
+    ],
+)
+def test_other_settings_match_transformers(zoo, tmp_path, name, settings):
+    device, folder = cpu_devices()[0], with_settings(zoo, tmp_path, name, **settings)
+    tokens = decisive_tokens(folder, 20)
+    logits = device.logits(folder, tokens, options=ONE_THREAD)
+    assert_close(logits, reference_logits(folder, tokens), device.float_tolerance)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "cause"),
+    [
+        ("qwen3_5_moe", {"num_experts_per_tok": 13}, "choosing 13 of 12 experts"),
+        ("qwen3_5_moe", {"moe_intermediate_size": 39}, r"\[12, 80, 54\].*\[12, 78, 54\]"),
+        ("qwen3_next", {"linear_num_key_heads": 3}, "in_proj_qkvz.weight has the shape"),
+        ("lfm2", {"layer_types": ["conv", "sliding_attention"]}, "type sliding_attention"),
+        ("granite", {"time_step_limit": [0.0, 100.0]}, "time_step_limit is not supported"),
+        ("granite", {"mamba_n_groups": None}, "mamba_n_groups is missing"),
+    ],
+)
+def test_wrong_settings_are_named(zoo, tmp_path, name, settings, cause):
+    with pytest.raises(AssertionError, match=cause):
+        cpu_devices()[0].logits(with_settings(zoo, tmp_path, name, **settings), [1])
