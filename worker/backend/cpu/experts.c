@@ -138,8 +138,7 @@ static void multiply(struct backend *backend, const struct job *job, const float
         }
         op++;
     }
-    for (const struct matmul_op *next = job->space.ops; next < op; next++)
-        cpu_matmul(backend, next);
+    cpu_matmul_several(backend, job->space.ops, (size_t)(op - job->space.ops));
 }
 
 void cpu_experts(struct backend *backend, const struct experts_op *op)

@@ -5,7 +5,7 @@ static bool prepare(struct backend *backend, const struct backend_limits *limits
                     struct error *error)
 {
     struct cpu *cpu = cpu_of(backend);
-    size_t rows = MAX(limits->rows, limits->outputs);
+    size_t rows = MAX((size_t)limits->rows * MAX(limits->experts.chosen, 1), limits->outputs);
     cpu->matmul_scratch =
         cpu->table.allocate(backend, cpu_matmul_scratch_bytes(rows, limits->columns), error);
     cpu->attention_scratch = cpu->table.allocate(
