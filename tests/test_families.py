@@ -45,7 +45,7 @@ def test_bits_do_not_depend_on_the_reading(device, zoo, name):
     assert_identical(device.logits(model, tokens[:10], "1", options=ONE_THREAD), whole[:10])
 
 
-@pytest.mark.parametrize("suite", ["reuse", "property", "tiers"])
+@pytest.mark.parametrize("suite", ["reuse", "property", "tiers", "speculation"])
 @every_family
 @pytest.mark.parametrize(
     "real_device", [d for d in DEVICES if d.main and d not in EMULATED], ids=lambda d: d.label
