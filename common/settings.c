@@ -73,6 +73,8 @@ static const struct option table[] = {
     OPTION("max-context", COUNT, max_context, FOR_WORKER, "N",
            "tokens in a prompt and its reply (default: the model's, or what fits)", .least = 1,
            .most = 1 << 30),
+    OPTION("quantize", CHOICE, quantize, FOR_WORKER, "q8_0",
+           "quantise float weights as they load, to a byte each"),
     OPTION("rope-scaling", CHOICE, rope_scaling, FOR_WORKER, "yarn",
            "stretch the model's positions, for a longer context"),
     OPTION("rope-scale", COUNT, rope_scale, FOR_WORKER, "N",

@@ -69,6 +69,7 @@ struct settings {
     uint32_t threads;
     uint32_t max_context;
     const char *kv;           /* "f16" or "int8" */
+    const char *quantize;     /* "q8_0" */
     const char *rope_scaling; /* "yarn", which `rope_scale` implies */
     uint32_t rope_scale;
     uint32_t parallel;

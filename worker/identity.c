@@ -116,6 +116,8 @@ bool identity_find(struct key *identity, const struct model_files *files, const 
         int length = snprintf(scaling, sizeof scaling, "yarn %u", model->options.yarn_factor);
         *identity = key_mix(*identity, scaling, (size_t)length);
     }
+    if (model->options.quantise)
+        *identity = key_mix(*identity, "q8_0", strlen("q8_0"));
     const struct layout *layout = &model->layout;
     for (uint32_t i = 0; i < layout->segment_count; i++) {
         const struct segment *segment = &layout->segments[i];

@@ -63,6 +63,7 @@ worker_sources = files(
   'model/loader.c',
   'model/parts.c',
   'model/pass.c',
+  'model/quantise.c',
   'model/rope.c',
   'pulse.c',
   'server.c',

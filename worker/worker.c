@@ -20,6 +20,7 @@ struct model_options worker_model_options(const struct settings *settings)
     return (struct model_options){
         .kv_type = strcmp(settings->kv, "int8") == 0 ? KV_INT8 : KV_F16,
         .yarn_factor = settings->rope_scale,
+        .quantise = settings->quantize != NULL,
     };
 }
 

@@ -3,8 +3,10 @@
 #include <float.h>
 #include <inttypes.h>
 #include <stdarg.h>
+#include <stdlib.h>
 
 #include "common/log.h"
+#include "worker/model/quantise.h"
 
 enum { MAX_COUNT = 1 << 24 };
 
@@ -170,7 +172,10 @@ struct matrix loader_place(struct loader *loader, const struct tensor *tensor, s
                            size_t columns)
 {
     struct matrix matrix = {0};
-    loader->model->weight_bytes += tensor->bytes;
+    bool quantise = loader->model->options.quantise && !loader->keeps_floats &&
+                    quantise_applies(tensor->type, columns);
+    loader->model->weight_bytes +=
+        quantise ? tensor_bytes(TENSOR_Q8_0, rows * columns) : tensor->bytes;
     if (loader->checking)
         return matrix;
 
@@ -179,7 +184,10 @@ struct matrix loader_place(struct loader *loader, const struct tensor *tensor, s
     flat.rank = 2;
     flat.shape[0] = rows;
     flat.shape[1] = columns;
-    loader->failed = !backend->table->load_matrix(backend, &matrix, &flat, loader->error);
+    void *quantised = quantise ? quantise_tensor(&flat, loader->error) : NULL;
+    loader->failed = (quantise && !quantised) ||
+                     !backend->table->load_matrix(backend, &matrix, &flat, loader->error);
+    free(quantised);
     return matrix;
 }
 

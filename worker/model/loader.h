@@ -35,6 +35,7 @@ struct loader {
     bool takes_biases;           /* the caller loads a weight's bias too */
     bool ties_by_default;        /* with no head, the embedding serves whatever the settings say */
     const struct alias *aliases; /* up to one of NULLs, or NULL */
+    bool keeps_floats;           /* the matrices now being named are spared by --quantize */
     struct arena scratch;
     bool failed;
     struct error *error;

@@ -88,6 +88,7 @@ struct activations {
 struct model_options {
     enum kv_type kv_type;
     uint32_t yarn_factor;
+    bool quantise; /* float matrices, to Q8_0 */
 };
 
 struct model {
