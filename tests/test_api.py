@@ -580,7 +580,13 @@ def test_a_failure_in_the_worker_ends_every_choice(gateway, worker, later, at_fa
 
 
 def test_unknown_routes_and_methods(gateway):
-    assert "/v1" in gateway.http.post("/chat/completions").json()["error"]["message"]
+    for path, advice in {
+        "/chat/completions": "; OpenAI clients need a base URL that ends in /v1",
+        "/v1/v1/messages": "; this client needs a base URL without /v1",
+        "/v1/embeddings": "",
+    }.items():
+        message = gateway.http.post(path).json()["error"]["message"]
+        assert message == f"there is no route {path}{advice}"
     assert gateway.http.head("/api/hello").status_code == 404
     assert gateway.http.head("/health").status_code == 200
     wrong = gateway.http.get(CHAT)

@@ -74,13 +74,22 @@ static bool refuse_method(struct exchange *exchange, struct failure *failure)
     return false;
 }
 
+/* The usual cause is a base URL in the other dialect's form. */
+static bool refuse_path(const char *path, struct failure *failure)
+{
+    const char *advice = "";
+    if (fnmatch("/v1/v1/*", path, 0) == 0)
+        advice = "; this client needs a base URL without /v1";
+    else if (fnmatch("/v1/*", path, 0) != 0)
+        advice = "; OpenAI clients need a base URL that ends in /v1";
+    return failure_set(failure, FAILURE_NO_ROUTE, NULL, "there is no route %s%s", path, advice);
+}
+
 static bool check_route(struct exchange *exchange, const struct route *route,
                         const struct caller *caller, struct failure *failure)
 {
     if (!route)
-        return failure_set(failure, FAILURE_NO_ROUTE, NULL,
-                           "there is no route %s; OpenAI clients need a base URL that ends in /v1",
-                           exchange_path(exchange));
+        return refuse_path(exchange_path(exchange), failure);
     if (exchange_method(exchange) == EVHTTP_REQ_OPTIONS)
         return true;
     if (!takes_method(route, exchange))
