@@ -25,22 +25,16 @@ static struct spelled_id spell_id(uint64_t id)
     return spelled;
 }
 
-static bool keep_text(struct text *text, struct arena *arena)
-{
-    text->bytes = arena_copy(arena, text->bytes ? text->bytes : "", text->length);
-    return text->bytes != NULL;
-}
-
 static bool add_copy(struct listing *listing, const char *worker_name, struct conversation held)
 {
     struct arena *arena = &listing->arena;
     struct text *bookmarks = arena_alloc(arena, held.bookmark_count, sizeof *bookmarks);
-    if (!bookmarks || !keep_text(&held.model_name, arena) ||
+    if (!bookmarks || !arena_keep(arena, &held.model_name) ||
         !ARRAY_RESERVE(listing->copies, listing->capacity, listing->count + 1))
         return false;
     for (uint32_t i = 0; i < held.bookmark_count; i++) {
         bookmarks[i] = held.bookmarks[i];
-        if (!keep_text(&bookmarks[i], arena))
+        if (!arena_keep(arena, &bookmarks[i]))
             return false;
     }
     held.bookmarks = bookmarks;
@@ -67,11 +61,11 @@ static int compare_copies(const void *first, const void *second)
     const struct copy *a = first;
     const struct copy *b = second;
     if (a->latest_ms != b->latest_ms)
-        return a->latest_ms > b->latest_ms ? -1 : 1;
+        return COMPARE(b->latest_ms, a->latest_ms);
     if (a->held.id != b->held.id)
-        return a->held.id < b->held.id ? -1 : 1;
+        return COMPARE(a->held.id, b->held.id);
     if (a->held.tier != b->held.tier)
-        return a->held.tier < b->held.tier ? -1 : 1;
+        return COMPARE(a->held.tier, b->held.tier);
     return strcmp(a->worker_name, b->worker_name);
 }
 

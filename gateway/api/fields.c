@@ -259,6 +259,26 @@ bool fields_parse_tool(struct tool *tool, const struct param *object, const char
            param_object(schema) && param_bool(param_member(object, "strict"), &tool->strict);
 }
 
+bool fields_parse_tool_mode(struct demands *demands, struct param mode)
+{
+    if (param_is(mode, "none"))
+        demands->tool_choice = TOOL_CHOICE_NONE;
+    else if (param_is(mode, "required"))
+        demands->tool_choice = TOOL_CHOICE_REQUIRED;
+    else if (mode.json && !param_is(mode, "auto"))
+        return param_refuse(mode, "must be auto, none or required");
+    return true;
+}
+
+bool fields_parse_parallel_calls(struct demands *demands, const struct param *body)
+{
+    bool parallel = true;
+    if (!param_bool(param_member(body, "parallel_tool_calls"), &parallel))
+        return false;
+    demands->single_call = !parallel;
+    return true;
+}
+
 bool fields_choose_tool(struct completion *completion, struct text name, struct param blamed)
 {
     const struct chat *chat = &completion->chat;

@@ -32,6 +32,10 @@ bool fields_parse_schema(struct demands *demands, struct param schema);
 
 /* From an object with name, description, strict, and the schema under `schema_key`. */
 bool fields_parse_tool(struct tool *tool, const struct param *object, const char *schema_key);
+/* OpenAI's "auto", "none" or "required". */
+bool fields_parse_tool_mode(struct demands *demands, struct param mode);
+/* OpenAI's parallel_tool_calls. */
+bool fields_parse_parallel_calls(struct demands *demands, const struct param *body);
 /* Demands a call of the tool with this name, which must be among the chat's. `blamed` is where the
  * client named it. */
 bool fields_choose_tool(struct completion *completion, struct text name, struct param blamed);

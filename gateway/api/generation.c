@@ -112,8 +112,8 @@ static bool add_score(struct runner *runner, const struct request_event *event, 
     return true;
 }
 
-/* A cancelled request keeps no bookmark. So the prompt is sent again to get one, and the requests
- * that follow the reply add its end. */
+/* A cancelled request is not told whether its bookmark was kept. So the prompt is sent again to get
+ * one, and the requests that follow the reply add its end. */
 static void end_early(struct runner *runner)
 {
     struct router *router = runner->generation->router;

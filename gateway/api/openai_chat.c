@@ -18,33 +18,15 @@ static bool refuse_unsupported(const struct param *body)
 
 static bool parse_tool_choice(struct completion *completion, struct param choice)
 {
-    static const char *const modes[] = {[TOOL_CHOICE_AUTO] = "auto",
-                                        [TOOL_CHOICE_NONE] = "none",
-                                        [TOOL_CHOICE_REQUIRED] = "required"};
-    if (!choice.json)
-        return true;
-    for (enum tool_choice mode = 0; mode < COUNT_OF(modes); mode++) {
-        if (param_is(choice, modes[mode])) {
-            completion->demands.tool_choice = mode;
-            return true;
-        }
-    }
+    if (!json_is_object(choice.json))
+        return fields_parse_tool_mode(&completion->demands, choice);
     struct param function = param_member(&choice, "function");
     struct param named = param_member(&function, "name");
     struct text name = {0};
     if (!function.json)
-        return param_refuse(choice, "must be \"auto\", \"none\", \"required\" or a function");
+        return param_refuse(choice, "must be auto, none, required or a function");
     return param_require(named) && param_text(named, &name) &&
            fields_choose_tool(completion, name, named);
-}
-
-static bool parse_calling(struct completion *completion, const struct param *body)
-{
-    bool parallel = true;
-    if (!param_bool(param_member(body, "parallel_tool_calls"), &parallel))
-        return false;
-    completion->demands.single_call = !parallel;
-    return parse_tool_choice(completion, param_member(body, "tool_choice"));
 }
 
 static void write_token(struct buffer *out, const struct served_model *model, uint32_t token,
@@ -174,7 +156,9 @@ static bool parse(struct completion *completion, const struct param *body)
     struct request *request = &completion->request;
     struct param top = param_member(body, "top_logprobs");
     if (!openai_parse_chat(&completion->chat, body) ||
-        !openai_parse_options(completion, body, &FORM) || !parse_calling(completion, body) ||
+        !openai_parse_options(completion, body, &FORM) ||
+        !fields_parse_parallel_calls(&completion->demands, body) ||
+        !parse_tool_choice(completion, param_member(body, "tool_choice")) ||
         !refuse_unsupported(body) ||
         !param_bool(param_member(body, "logprobs"), &request->logprobs) ||
         !param_count(top, 0, MAX_TOP_LOGPROBS, &request->top_logprobs))

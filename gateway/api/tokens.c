@@ -77,3 +77,15 @@ bool tokens_to_text(struct buffer *out, const struct param *body)
     buffer_free(&text);
     return true;
 }
+
+bool tokens_count_input(struct buffer *out, const struct param *body,
+                        bool (*parse)(struct completion *, const struct param *))
+{
+    const struct reading *reading = body->reading;
+    struct completion completion = completion_defaults(reading->model);
+    if (!parse(&completion, body) || !completion_prepare(&completion, reading->model, UINT32_MAX,
+                                                         reading->arena, reading->failure))
+        return false;
+    write_count(out, "input_tokens", completion.prompts[0].token_count);
+    return true;
+}

@@ -1,7 +1,13 @@
-/* POST /tokenize and /detokenize, in the spellings of both vLLM and llama-server. Any thread. */
+/* Routes that only deal in tokens. Any thread. */
 #pragma once
 
+#include "gateway/api/completion.h"
 #include "gateway/api/param.h"
 
+/* POST /tokenize and /detokenize, in the spellings of both vLLM and llama-server. */
 bool tokens_from_text(struct buffer *out, const struct param *body);
 bool tokens_to_text(struct buffer *out, const struct param *body);
+
+/* Writes the member "input_tokens" for the prompt that `parse` makes, also beyond the context. */
+bool tokens_count_input(struct buffer *out, const struct param *body,
+                        bool (*parse)(struct completion *, const struct param *));

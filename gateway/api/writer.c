@@ -42,6 +42,19 @@ void write_array_end(struct buffer *out)
     buffer_append_string(out, "]");
 }
 
+void write_event(struct buffer *out, const char *type)
+{
+    buffer_format(out, "event: %s\ndata: ", type);
+    write_object(out, NULL);
+    write_string(out, "type", type);
+}
+
+void write_event_end(struct buffer *out)
+{
+    write_object_end(out);
+    buffer_append_string(out, "\n\n");
+}
+
 void write_key(struct buffer *out, struct text key)
 {
     write_text(out, NULL, key);

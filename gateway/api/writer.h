@@ -12,6 +12,10 @@ void write_object_end(struct buffer *out);
 void write_array(struct buffer *out, const char *key);
 void write_array_end(struct buffer *out);
 
+/* A server-sent event whose data is an object, which repeats the event's type. */
+void write_event(struct buffer *out, const char *type);
+void write_event_end(struct buffer *out);
+
 /* A name that is not the program's own text. Its value follows, with a NULL key. */
 void write_key(struct buffer *out, struct text key);
 

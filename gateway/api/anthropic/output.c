@@ -152,19 +152,6 @@ static int write_failure(struct buffer *out, const struct failure *failure)
 
 /* Streams */
 
-static void begin_event(struct buffer *out, const char *type)
-{
-    buffer_format(out, "event: %s\ndata: ", type);
-    write_object(out, NULL);
-    write_string(out, "type", type);
-}
-
-static void end_event(struct buffer *out)
-{
-    write_object_end(out);
-    buffer_append_string(out, "\n\n");
-}
-
 /* It waits for the next event, by when the cache has mostly been looked up, because some clients
  * take the input counts from here alone. */
 static void start_message(struct buffer *out, const struct answer *answer)
@@ -173,60 +160,60 @@ static void start_message(struct buffer *out, const struct answer *answer)
     if (state->begun)
         return;
     state->begun = true;
-    begin_event(out, "message_start");
+    write_event(out, "message_start");
     write_message(out, "message", answer, false);
-    end_event(out);
+    write_event_end(out);
 }
 
 static void write_ping(struct buffer *out, const struct answer *answer,
                        const struct choice *reading)
 {
-    begin_event(out, "ping");
+    write_event(out, "ping");
     if (reading)
         answer_write_progress(out, answer, reading);
-    end_event(out);
+    write_event_end(out);
 }
 
 static void start_block(struct buffer *out, const struct answer *answer, size_t index)
 {
-    begin_event(out, "content_block_start");
+    write_event(out, "content_block_start");
     write_count(out, "index", index);
     write_block(out, "content_block", answer, index, false);
-    end_event(out);
+    write_event_end(out);
 }
 
 static void write_delta(struct buffer *out, size_t index, const char *type, const char *key,
                         struct text text)
 {
-    begin_event(out, "content_block_delta");
+    write_event(out, "content_block_delta");
     write_count(out, "index", index);
     write_object(out, "delta");
     write_string(out, "type", type);
     write_text(out, key, text);
     write_object_end(out);
-    end_event(out);
+    write_event_end(out);
 }
 
 static void stop_block(struct buffer *out, const struct update *update)
 {
     if (update->part->kind == PART_REASONING)
         write_delta(out, update->part_index, "signature_delta", "signature", text_of(SIGNATURE));
-    begin_event(out, "content_block_stop");
+    write_event(out, "content_block_stop");
     write_count(out, "index", update->part_index);
-    end_event(out);
+    write_event_end(out);
 }
 
 static void stop_message(struct buffer *out, const struct answer *answer)
 {
-    begin_event(out, "message_delta");
+    write_event(out, "message_delta");
     write_object(out, "delta");
     write_stop(out, answer, true);
     write_object_end(out);
     write_usage(out, answer, true);
     answer_write_cache(out, answer);
-    end_event(out);
-    begin_event(out, "message_stop");
-    end_event(out);
+    write_event_end(out);
+    write_event(out, "message_stop");
+    write_event_end(out);
 }
 
 static void write_update(struct buffer *out, const struct answer *answer,

@@ -2,6 +2,7 @@
 
 #include "gateway/api/anthropic/history.h"
 #include "gateway/api/fields.h"
+#include "gateway/api/tokens.h"
 #include "gateway/api/writer.h"
 
 /* Such a tool is run, or at least described, by Anthropic's servers, so no model here knows it. */
@@ -143,14 +144,8 @@ bool anthropic_parse(struct completion *completion, const struct param *body)
 
 bool anthropic_count_tokens(struct buffer *out, const struct param *body)
 {
-    const struct reading *reading = body->reading;
-    struct completion completion = completion_defaults(reading->model);
-    if (!anthropic_parse(&completion, body) ||
-        !completion_prepare(&completion, reading->model, UINT32_MAX, reading->arena,
-                            reading->failure))
-        return false;
     write_object(out, NULL);
-    write_count(out, "input_tokens", completion.prompts[0].token_count);
+    bool counted = tokens_count_input(out, body, anthropic_parse);
     write_object_end(out);
-    return true;
+    return counted;
 }

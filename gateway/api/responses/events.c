@@ -6,16 +6,8 @@
 static void open_event(struct buffer *out, const char *type, const struct answer *answer)
 {
     struct response_state *state = answer->dialect_state;
-    buffer_format(out, "event: %s\ndata: ", type);
-    write_object(out, NULL);
-    write_string(out, "type", type);
+    write_event(out, type);
     write_count(out, "sequence_number", state->event_count++);
-}
-
-static void close_event(struct buffer *out)
-{
-    write_object_end(out);
-    buffer_append_string(out, "\n\n");
 }
 
 static void tell_response(struct buffer *out, const char *type, const struct answer *answer,
@@ -23,7 +15,7 @@ static void tell_response(struct buffer *out, const char *type, const struct ans
 {
     open_event(out, type, answer);
     responses_write_response(out, "response", answer, failure);
-    close_event(out);
+    write_event_end(out);
 }
 
 static void tell_progress(struct buffer *out, const struct answer *answer)
@@ -31,7 +23,7 @@ static void tell_progress(struct buffer *out, const struct answer *answer)
     open_event(out, "response.in_progress", answer);
     responses_write_response(out, "response", answer, NULL);
     answer_write_progress(out, answer, &answer->choices[0]);
-    close_event(out);
+    write_event_end(out);
 }
 
 static void tell_item(struct buffer *out, const char *type, const struct item *item, bool blank)
@@ -39,7 +31,7 @@ static void tell_item(struct buffer *out, const char *type, const struct item *i
     open_event(out, type, item->answer);
     write_count(out, "output_index", item->index);
     responses_write_item(out, "item", item, blank);
-    close_event(out);
+    write_event_end(out);
 }
 
 static void open_event_within(struct buffer *out, const char *type, const struct item *item)
@@ -57,7 +49,7 @@ static void tell_part(struct buffer *out, const char *type, const struct item *i
         return;
     open_event_within(out, type, item);
     responses_write_part(out, "part", item, blank);
-    close_event(out);
+    write_event_end(out);
 }
 
 /* `text` is absent for all of the item's. */
@@ -73,7 +65,7 @@ static void tell_text(struct buffer *out, const char *type, const struct item *i
         write_array(out, "logprobs");
         write_array_end(out);
     }
-    close_event(out);
+    write_event_end(out);
 }
 
 /* A custom tool's input is a string inside the arguments, so it is told once they are whole. */

@@ -5,6 +5,7 @@
 #include "gateway/api/responses/events.h"
 #include "gateway/api/responses/output.h"
 #include "gateway/api/responses/store.h"
+#include "gateway/api/tokens.h"
 #include "gateway/api/writer.h"
 
 /* Storing is the default, so only a client that asked for it is refused when it cannot be done. */
@@ -62,15 +63,9 @@ const struct dialect OPENAI_RESPONSES = {
 
 bool responses_count_tokens(struct buffer *out, const struct param *body)
 {
-    struct reading *reading = body->reading;
-    struct completion completion = completion_defaults(reading->model);
-    if (!responses_parse_request(&completion, body) ||
-        !completion_prepare(&completion, reading->model, UINT32_MAX, reading->arena,
-                            reading->failure))
-        return false;
     write_object(out, NULL);
     write_string(out, "object", "response.input_tokens");
-    write_count(out, "input_tokens", completion.prompts[0].token_count);
+    bool counted = tokens_count_input(out, body, responses_parse_request);
     write_object_end(out);
-    return true;
+    return counted;
 }

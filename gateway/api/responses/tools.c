@@ -228,24 +228,13 @@ static bool keep_allowed(struct gathering *gathering, struct param list)
     return true;
 }
 
-static bool parse_mode(struct demands *demands, struct param mode)
-{
-    if (param_is(mode, "none"))
-        demands->tool_choice = TOOL_CHOICE_NONE;
-    else if (param_is(mode, "required"))
-        demands->tool_choice = TOOL_CHOICE_REQUIRED;
-    else if (mode.json && !param_is(mode, "auto"))
-        return param_refuse(mode, "must be auto, none or required");
-    return true;
-}
-
 static bool parse_choice(struct completion *completion, struct gathering *gathering,
                          struct param choice)
 {
     struct param type = param_member(&choice, "type");
     struct text name;
     if (!json_is_object(choice.json))
-        return parse_mode(&completion->demands, choice);
+        return fields_parse_tool_mode(&completion->demands, choice);
     if (param_is(type, "function") || param_is(type, "custom"))
         return responses_parse_tool_name(&name, &choice) &&
                fields_choose_tool(completion, name, param_member(&choice, "name"));
@@ -254,7 +243,7 @@ static bool parse_choice(struct completion *completion, struct gathering *gather
     if (!keep_allowed(gathering, param_member(&choice, "tools")))
         return false;
     completion->chat.tool_count = gathering->count;
-    return parse_mode(&completion->demands, param_member(&choice, "mode"));
+    return fields_parse_tool_mode(&completion->demands, param_member(&choice, "mode"));
 }
 
 bool responses_parse_tools(struct completion *completion, const struct item_lists *lists,
@@ -262,13 +251,11 @@ bool responses_parse_tools(struct completion *completion, const struct item_list
 {
     struct response_state *state = body->reading->dialect_state;
     struct gathering gathering;
-    bool parallel = true;
     if (!gather(&gathering, param_member(body, "tools"), lists) ||
-        !param_bool(param_member(body, "parallel_tool_calls"), &parallel))
+        !fields_parse_parallel_calls(&completion->demands, body))
         return false;
     state->origins = gathering.origins;
     completion->chat.tools = gathering.tools;
     completion->chat.tool_count = gathering.count;
-    completion->demands.single_call = !parallel;
     return parse_choice(completion, &gathering, param_member(body, "tool_choice"));
 }

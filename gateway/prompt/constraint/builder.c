@@ -70,7 +70,7 @@ static int compare_texts(const void *first, const void *second)
     const struct text *a = first;
     const struct text *b = second;
     int order = memcmp(a->bytes, b->bytes, MIN(a->length, b->length));
-    return order ? order : (a->length > b->length) - (a->length < b->length);
+    return order ? order : COMPARE(a->length, b->length);
 }
 
 void texts_sort(struct text *texts, size_t count)
