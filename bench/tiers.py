@@ -18,7 +18,7 @@ from support.scripted import wait_for_state
 from support.servers import Cluster, Process, program, wait_for
 from support.shapes import TINY
 
-WIDE = replace(TINY, layers=32, heads=16, kv_heads=16, head_dim=256, vocabulary=40000)
+WIDE = replace(TINY, layers=32, heads=16, kv_heads=16, head_dim=256)
 TOKEN_BYTES = WIDE.layers // WIDE.attention_every * WIDE.kv_heads * WIDE.head_dim * 4
 LENGTHS = [256, 1024, 4096]
 DISK_BYTES = 3 * 2**30
@@ -80,7 +80,7 @@ def measure_restores(options: list[str], device: str, rounds: int) -> None:
                 drop_page_cache(cluster)
             return [first_token_s(gateway, prompt, tier) for prompt in prompts]
 
-        prompts = [fresh_tokens(length) for length in LENGTHS]
+        prompts = [[token % 256 for token in fresh_tokens(length)] for length in LENGTHS]
         worker = start("--device-cache", "2G")
         times = {"fresh": [timed("none")], "live": [timed("device") for _ in range(rounds)]}
         worker.stop()

@@ -176,6 +176,31 @@ def test_dropping_and_purging_reach_every_tier(zoo):
         assert host.gateway.metric("pool_used_bytes") == 0
 
 
+def test_a_shared_system_prompt_keeps_nothing_of_a_dropped_conversation(zoo):
+    with host_for(zoo.folder("tiny-llama")) as host:
+        system = {"role": "system", "content": "Be brief. " * 30}
+        secret = question("secret", 400)
+        host.chat([system, secret], cache_bookmark="secret")
+        host.chat([system, question("other")])
+        host.restart("stop")
+        words = b"".join(ord(letter).to_bytes(4, "little") for letter in secret["content"][200:208])
+        assert any(words in path.read_bytes() for path in host.entries())
+        host.admin("drop", conversation="secret")
+        assert not any(words in path.read_bytes() for path in host.entries())
+        assert host.chat([system, question("other")])["cache"]["read"] == 0
+
+
+def test_a_write_that_failed_is_tried_again(zoo):
+    options = ["--disk-idle", "0", "--disk-period", "300ms"]
+    with host_for(zoo.folder("tiny"), *options) as host:
+        host.folder.chmod(0o777)
+        host.converse(0, turns=1)
+        host.worker.wait_for_log("conversations are not being kept in")
+        host.settle()
+        host.folder.chmod(0o700)
+        wait_for(lambda: host.tokens_on_disk() > 200, "another try")
+
+
 def test_a_deleted_folder_is_made_again(zoo):
     with host_for(zoo.folder("tiny"), *EXACT, "--pool-size", "0") as host:
         messages = host.converse(0)

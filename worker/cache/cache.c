@@ -153,9 +153,8 @@ static void inherit(const struct cache *cache, struct lease *lease, struct prove
 {
     const struct claim *claim = &lease->claim;
     bool own = lease->position == 0 || provenance.arithmetic == cache->arithmetic;
-    bool returns = kind == CHECKPOINT_TOKEN || is_shared_kind(kind)
-                       ? claim->rounds > 0 && lease->position >= claim->prefix->count / 2
-                       : lease->position > 0;
+    bool shared = kind == CHECKPOINT_TOKEN || is_shared_kind(kind);
+    bool returns = lease->position > 0 && (!shared || lease->position >= claim->opening_tokens);
     lease->resumed_at = lease->position;
     lease->provenance =
         (struct provenance){own ? cache->arithmetic : ARITHMETIC_MIXED, provenance.conversation};

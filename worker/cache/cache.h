@@ -38,10 +38,11 @@ struct cache {
 struct claim {
     const struct prefix *prefix;
     struct note note;
-    uint32_t rounds;       /* that the conversation is known to have had */
-    uint32_t spare_blocks; /* that must stay within reach of other leases */
-    bool cold;             /* reuses nothing that is on the device */
-    bool precious;         /* its end outranks every other checkpoint */
+    uint32_t rounds;         /* that the conversation is known to have had */
+    uint32_t opening_tokens; /* whoever shares these is the same conversation */
+    uint32_t spare_blocks;   /* that must stay within reach of other leases */
+    bool cold;               /* reuses nothing that is on the device */
+    bool precious;           /* its end outranks every other checkpoint */
     /* If set, it resumes from this: it shares the pages that are equal, and waits for the rest. */
     const struct parcel *parcel;
     /* No client waits for it. It is then only as fresh as the request that it follows, which was

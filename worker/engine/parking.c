@@ -1,4 +1,5 @@
-/* Hands checkpoints to the pool and the disk: a few as each sequence ends, and the rest at a stop. */
+/* Hands checkpoints to the pool and the disk: a few as each sequence ends, and the rest at a stop.
+ */
 #include <stdlib.h>
 
 #include "common/log.h"
@@ -72,7 +73,8 @@ void parking_offer(struct engine *engine, const struct sequence *sequence)
 {
     const struct lease *lease = &sequence->lease;
     bool foreground = sequence->purpose == PURPOSE_REPLY;
-    if (sequence->skip_cache || !tiers_keep_any(engine->tiers) || (!foreground && !sequence->reason))
+    if (sequence->skip_cache || !tiers_keep_any(engine->tiers) ||
+        (!foreground && !sequence->reason))
         return;
 
     /* A request that broke off before its reply must not replace a good bookmark. */
@@ -85,6 +87,8 @@ void parking_offer(struct engine *engine, const struct sequence *sequence)
         .replaces_bookmark = foreground,
         .receipt = owed && at_end ? &receipt : NULL,
     };
+    if (sequence->boundary_count > 0 && sequence->boundaries[0].kind == CHECKPOINT_ROOT)
+        parking.root_tokens = sequence->boundaries[0].position;
     choose(&parking, engine, sequence);
     if ((!park(engine, &parking) || !at_end) && owed) {
         error_system(&receipt.error, "the device had no room for the conversation's checkpoint");

@@ -169,6 +169,16 @@ static uint32_t rounds_in_prompt(const struct sequence *sequence)
                                                  : 0;
 }
 
+/* Through the first message after the system prompt; or half of a prompt that has no messages. */
+static uint32_t opening_of(const struct sequence *sequence)
+{
+    for (uint32_t i = 0; i < sequence->boundary_count; i++) {
+        if (sequence->boundaries[i].kind == CHECKPOINT_TURN)
+            return sequence->boundaries[i].position;
+    }
+    return sequence->prompt_count / 2;
+}
+
 static bool is_worth_restoring(struct engine *engine, const struct sequence *sequence)
 {
     const struct lead *lead = &sequence->lead;
@@ -184,6 +194,7 @@ static bool try_lease(struct engine *engine, struct sequence *sequence)
         .prefix = &sequence->prefix,
         .note = sequence->steering.note,
         .rounds = rounds_in_prompt(sequence),
+        .opening_tokens = opening_of(sequence),
         /* Without a page for each to grow into, it would be put back at once. */
         .spare_blocks = others > 0 ? others + 1 : 0,
         .cold = sequence->cold || sequence->skip_cache,

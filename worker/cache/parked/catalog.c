@@ -121,11 +121,18 @@ struct listed_page *catalog_parent(const struct catalog *catalog, const struct l
     return fits ? parent : NULL;
 }
 
-bool catalog_is_whole(const struct catalog *catalog, const struct listed_page *page)
+/* A search asks this of every page after a break, so the answer is left along the way. */
+bool catalog_is_whole(const struct catalog *catalog, struct listed_page *page)
 {
-    while (page && listed_pages_before(page) > 0)
-        page = catalog_parent(catalog, page);
-    return page != NULL;
+    uint64_t version = catalog->version;
+    const struct listed_page *at = page;
+    while (at && at->broken_version != version && listed_pages_before(at) > 0)
+        at = catalog_parent(catalog, at);
+    if (at && at->broken_version != version)
+        return true;
+    for (; page != at; page = catalog_parent(catalog, page))
+        page->broken_version = version;
+    return false;
 }
 
 #define FOR_PAGES_AT(page, catalog, anchor)                                                        \
@@ -136,7 +143,7 @@ bool catalog_is_whole(const struct catalog *catalog, const struct listed_page *p
 bool catalog_has_checkpoint(const struct catalog *catalog, const struct holding *place,
                             struct key steering)
 {
-    const struct listed_page *page;
+    struct listed_page *page;
     FOR_PAGES_AT(page, catalog, place->anchor)
     {
         const struct entry *entry = &page->owner->entry;
@@ -176,7 +183,7 @@ static void search_at(struct finding *finding, const struct catalog *catalog,
 {
     const struct prefix *prefix = search->prefix;
     uint64_t best_score = 0;
-    const struct listed_page *page;
+    struct listed_page *page;
     FOR_PAGES_AT(page, catalog, search->anchors[start / PAGE_TOKENS])
     {
         if (!is_usable(page, search, start))
@@ -239,6 +246,7 @@ bool catalog_make_parcel(const struct catalog *catalog, const struct listed_page
         parcel->pages[i] = *listed_record(page);
         parcel->page_ids[i] = page->by_id.key;
         parcel->locations[i] = (struct location){owner->item, owner->head_bytes + offset};
+        parcel->root_pages = owner->entry.page_count;
         if (i == 0)
             return true;
     }

@@ -11,6 +11,7 @@ struct listed_page {
     struct index_node by_id;
     struct index_node by_anchor;
     struct listed *owner;
+    uint64_t broken_version; /* of the catalog, when a page before it was found missing */
 
     /* A census's scratch. */
     struct resident *user;
@@ -71,7 +72,7 @@ static inline uint32_t listed_pages_before(const struct listed_page *page)
 
 /* NULL for a first page, and for one whose parent is missing. */
 struct listed_page *catalog_parent(const struct catalog *catalog, const struct listed_page *page);
-bool catalog_is_whole(const struct catalog *catalog, const struct listed_page *page);
+bool catalog_is_whole(const struct catalog *catalog, struct listed_page *page);
 
 /* Whether some checkpoint has that place and that prefix_steering. */
 bool catalog_has_checkpoint(const struct catalog *catalog, const struct holding *place,

@@ -128,6 +128,7 @@ static void claim_pages(struct resident *resident, size_t rank, const struct cat
     standing->saved_tokens = standing->leaf
                                  ? claimed_tokens + listed->entry.pages->token_count
                                  : tokens_saved_inside(catalog, last, standing->position);
+    resident->worth = policy_worth(standing);
     resident->path_used_ms = user->item.used_ms;
     resident->own_bytes = resident->space_bytes + claimed_tokens * listed->entry.token_bytes;
 }
@@ -140,14 +141,23 @@ static int compare_conversations(const void *left, const void *right)
                                               : COMPARE(a, b);
 }
 
-static bool rank_in_conversations(struct census *census)
+struct resident **census_sort(const struct census *census,
+                              int (*compare)(const void *, const void *))
 {
     struct resident **sorted = calloc(census->checkpoint_count + 1, sizeof(struct resident *));
     if (!sorted)
-        return false;
+        return NULL;
     for (size_t i = 0; i < census->checkpoint_count; i++)
         sorted[i] = &census->residents[i];
-    qsort(sorted, census->checkpoint_count, sizeof(struct resident *), compare_conversations);
+    qsort(sorted, census->checkpoint_count, sizeof(struct resident *), compare);
+    return sorted;
+}
+
+static bool rank_in_conversations(struct census *census)
+{
+    struct resident **sorted = census_sort(census, compare_conversations);
+    if (!sorted)
+        return false;
     for (size_t i = 0, latest = 0; i < census->checkpoint_count; i++) {
         if (sorted[i]->conversation != sorted[latest]->conversation)
             latest = i;

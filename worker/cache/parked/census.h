@@ -17,6 +17,7 @@ struct resident {
 
     /* A checkpoint's. */
     struct standing standing;
+    double worth;
     uint64_t path_used_ms;         /* of the latest checkpoint that needs all its pages */
     uint64_t conversation_used_ms; /* of its conversation's latest */
     uint32_t newer_in_conversation;
@@ -37,6 +38,10 @@ struct census {
 /* False when memory ran out. */
 bool census_take(struct census *census, struct catalog *catalog);
 void census_free(struct census *census);
+
+/* A malloc'ed array of pointers to the checkpoints, and then NULL. NULL when memory ran out. */
+struct resident **census_sort(const struct census *census,
+                              int (*compare)(const void *, const void *));
 
 /* What a checkpoint from another tier would be worth in this one. */
 double census_weigh_newcomer(const struct census *census, const struct resident *newcomer);

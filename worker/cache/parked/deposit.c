@@ -1,6 +1,7 @@
 #include "worker/cache/parked/deposit.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "common/log.h"
@@ -10,40 +11,52 @@ enum { MAX_ENTRY_BYTES = 64 * MIB, MAX_ENTRY_PAGES = 1024 };
 
 /* Making room */
 
-/* The checkpoint of least worth below `limit` that nobody holds. It comes seized. */
-static const struct resident *seize_victim(struct writer *writer, double limit)
+static bool evict(struct writer *writer, const struct resident *victim, uint8_t *scratch,
+                  struct error *error)
 {
-    for (;;) {
-        struct resident *victim = NULL;
-        double least = limit;
-        for (size_t i = 0; i < writer->census.checkpoint_count; i++) {
-            struct resident *resident = &writer->census.residents[i];
-            double worth = resident->needed ? INFINITY : policy_worth(&resident->standing);
-            if (worth < limit && worth <= least) {
-                least = worth;
-                victim = resident;
-            }
+    if (writer->store->below && census_is_worth_writing(victim))
+        deposit_pass_down(writer->store, victim, scratch);
+    bool removed = writer_remove(writer, victim, error);
+    ledger_release(writer->fd, victim->item.id);
+    return removed;
+}
+
+static int compare_worths(const void *left, const void *right)
+{
+    const struct resident *a = *(const struct resident *const *)left;
+    const struct resident *b = *(const struct resident *const *)right;
+    return a->worth != b->worth ? COMPARE(a->worth, b->worth) : COMPARE(b, a);
+}
+
+/* Each victim makes its neighbours worth more, but a census for each would take too long when much
+ * must go. So one census serves for half of what is lacking. */
+static bool evict_some(struct writer *writer, uint64_t lack, double limit, uint8_t *scratch,
+                       struct error *error)
+{
+    struct resident **ranking = census_sort(&writer->census, compare_worths);
+    if (!ranking)
+        return error_no_memory(error);
+    uint64_t freed = 0;
+    bool removed = true;
+    for (struct resident **at = ranking; removed && freed <= lack / 2 && *at; at++) {
+        if ((*at)->worth < limit && !(*at)->needed && ledger_seize(writer->fd, (*at)->item.id)) {
+            removed = evict(writer, *at, scratch, error);
+            freed += (*at)->own_bytes;
         }
-        if (!victim || ledger_seize(writer->fd, victim->item.id))
-            return victim;
-        victim->needed = true;
     }
+    free(ranking);
+    return removed && (freed > 0 || error_input(error, "the %s is full of what must stay",
+                                                store_name(writer->store)));
 }
 
 static bool make_room(struct writer *writer, uint64_t bytes, const struct resident *known,
                       uint8_t *scratch, struct error *error)
 {
-    struct store *store = writer->store;
-    while (store->catalog.used_bytes + bytes > store->capacity_bytes) {
-        const struct resident *victim =
-            seize_victim(writer, known ? census_weigh_newcomer(&writer->census, known) : INFINITY);
-        if (!victim)
-            return error_input(error, "the %s is full of what must stay", store_name(store));
-        if (store->below && census_is_worth_writing(victim))
-            deposit_pass_down(store, victim, scratch);
-        bool removed = writer_remove(writer, victim, error);
-        ledger_release(writer->fd, victim->item.id);
-        if (!removed || !writer_sweep(writer, error))
+    const struct store *store = writer->store;
+    for (uint64_t wanted; (wanted = store->catalog.used_bytes + bytes) > store->capacity_bytes;) {
+        double limit = known ? census_weigh_newcomer(&writer->census, known) : INFINITY;
+        if (!evict_some(writer, wanted - store->capacity_bytes, limit, scratch, error) ||
+            !writer_sweep(writer, error))
             return false;
     }
     return true;
@@ -72,7 +85,9 @@ static bool add_entry(struct writer *writer, const struct deposit *deposit,
 static bool has_entry(struct store *store, struct key id)
 {
     pthread_mutex_lock(&store->mutex);
-    bool has = catalog_entry(&store->catalog, id) != NULL;
+    struct listed *listed = catalog_entry(&store->catalog, id);
+    bool has = listed && !listed->damaged &&
+               (listed->entry.page_count == 0 || catalog_is_whole(&store->catalog, listed->pages));
     pthread_mutex_unlock(&store->mutex);
     return has;
 }
@@ -127,6 +142,8 @@ static bool add_pages(struct writer *writer, struct progress *progress, struct e
     const struct entry *end = &deposit->parcel->end;
     uint64_t fitting = MAX_ENTRY_BYTES / MAX(PAGE_TOKENS * end->token_bytes, 1);
     uint32_t first = progress->next_page;
+    uint32_t root_pages = deposit->parcel->root_pages;
+    uint32_t last = first < root_pages ? MIN(root_pages, end->pages_before) : end->pages_before;
     struct entry entry = {
         .kind = ENTRY_PAGES,
         .conversation = end->conversation,
@@ -134,8 +151,7 @@ static bool add_pages(struct writer *writer, struct progress *progress, struct e
         .arithmetic = end->arithmetic,
         .token_bytes = end->token_bytes,
         .pages_before = first,
-        .page_count =
-            (uint32_t)MIN(end->pages_before - first, MIN(MAX(fitting, 1), MAX_ENTRY_PAGES)),
+        .page_count = (uint32_t)MIN(last - first, MIN(MAX(fitting, 1), MAX_ENTRY_PAGES)),
         .pages = deposit->parcel->pages + first,
     };
     struct payload payload = {&deposit->source, deposit->parcel, first, first + entry.page_count};
@@ -174,6 +190,8 @@ static bool add_bookmark(struct writer *writer, const struct deposit *deposit, s
         .target = target,
     };
     struct key id = entry_id(&entry);
+    if (!has_entry(writer->store, target))
+        return error_input(error, "some of the conversation was removed while it was written");
     bool wanted = bookmark->replaces;
     for (size_t i = census->checkpoint_count; !wanted && i < census->count; i++)
         wanted = census->residents[i].conversation == entry.conversation &&
@@ -228,6 +246,13 @@ static void note_trouble(struct store *store, const struct error *error)
 
 bool deposit_put(struct store *store, const struct deposit *deposit, struct error *error)
 {
+    struct key id = entry_id(&deposit->parcel->end);
+    store_refresh(store);
+    if (!deposit->bookmark && has_entry(store, id)) {
+        store_touch(store, id, deposit->parcel->used_ms);
+        return true;
+    }
+
     struct progress progress = {
         .store = store,
         .deposit = deposit,

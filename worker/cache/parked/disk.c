@@ -74,12 +74,14 @@ static bool describe(struct shelf_item *item, DIR *folder, const char *name)
 {
     struct stat status;
     if (strlen(name) != 2 * sizeof item->id || name[strspn(name, "0123456789abcdef")] ||
-        sodium_hex2bin(item->id.bytes, sizeof item->id, name, strlen(name), NULL, NULL, NULL) != 0 ||
+        sodium_hex2bin(item->id.bytes, sizeof item->id, name, strlen(name), NULL, NULL, NULL) !=
+            0 ||
         fstatat(dirfd(folder), name, &status, 0) != 0 || !S_ISREG(status.st_mode))
         return false;
     item->serial = status.st_ino;
     item->bytes = (uint64_t)status.st_size;
-    item->used_ms = (uint64_t)status.st_mtim.tv_sec * 1000 + (uint64_t)status.st_mtim.tv_nsec / 1000000;
+    item->used_ms =
+        (uint64_t)status.st_mtim.tv_sec * 1000 + (uint64_t)status.st_mtim.tv_nsec / 1000000;
     return true;
 }
 
@@ -121,6 +123,8 @@ static bool disk_open_entry(struct shelf *shelf, struct shelf_cursor *cursor, ui
                             uint64_t bytes, struct error *error)
 {
     cursor->fd = open(path_of(shelf, &cursor->item).text, O_RDONLY | O_CLOEXEC);
+    if (cursor->fd < 0 && errno == EACCES)
+        return error_input(error, "this user may not read it");
     if (cursor->fd < 0)
         return failed(error, "open an entry");
     posix_fadvise(cursor->fd, (off_t)offset, (off_t)bytes, POSIX_FADV_WILLNEED);

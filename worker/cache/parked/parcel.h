@@ -18,6 +18,8 @@ struct parcel {
     struct page_record *pages;  /* [end.pages_before + 1] */
     struct key *page_ids;       /* [end.pages_before] */
     struct location *locations; /* of `pages`, if it comes from a tier */
+    /* Many conversations may share these first pages, so no entry has both them and others. */
+    uint32_t root_pages;
     uint64_t used_ms;
     struct arena arena;
 };

@@ -20,6 +20,7 @@ struct park {
 
     struct prefix prefix; /* of the deepest stop */
     uint32_t *pages;
+    uint32_t root_pages;
     uint64_t used_ms;
     struct stop stops[PARKED_A_TURN];
     uint32_t stop_count;
@@ -75,6 +76,7 @@ static bool describe(struct park *park, const struct parking *parking, const str
         return false;
     tree_list_pages(deepest, park->pages);
     park->prefix.origin = deepest->checkpoint->origin;
+    park->root_pages = parking->root_tokens / PAGE_TOKENS;
     park->used_ms = deepest->checkpoint->used_ms;
     park->bookmark = (struct bookmark){name, park->prefix.origin, parking->replaces_bookmark};
     park->has_receipt = parking->receipt != NULL;
@@ -260,6 +262,7 @@ static bool start_shipment(struct shipment *shipment)
     struct park *park = shipment->park;
     struct parcel *parcel = &shipment->parcel;
     parcel->end = park->stops[0].entry;
+    parcel->root_pages = park->root_pages;
     parcel->used_ms = park->used_ms;
     parcel->pages = arena_alloc(&parcel->arena, parcel_first_piece(parcel), sizeof *parcel->pages);
     parcel->page_ids = arena_alloc(&parcel->arena, parcel_first_piece(parcel), sizeof(struct key));

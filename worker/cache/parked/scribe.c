@@ -12,23 +12,17 @@ enum { ROUND_MS = 100, TIDY_MS = 1000, QUIET_TIDY_MS = 10000 };
 
 enum urgency {
     WHEN_IDLE,
-    NOW,      /* busy conversations too */
-    STOPPING, /* also what another checkpoint stands in for, or the disk has declined before */
-};
-
-struct due {
-    const struct resident *resident;
-    double worth;
+    NOW,      /* busy conversations too, and what the disk could not take before */
+    STOPPING, /* also what another checkpoint stands in for */
 };
 
 /* Leaves first: the others then add only their state. */
-static int compare_dues(const void *left, const void *right)
+static int compare_values(const void *left, const void *right)
 {
-    const struct due *a = left;
-    const struct due *b = right;
-    if (a->resident->standing.leaf != b->resident->standing.leaf)
-        return a->resident->standing.leaf ? -1 : 1;
-    return (a->worth < b->worth) - (a->worth > b->worth);
+    const struct resident *a = *(const struct resident *const *)left;
+    const struct resident *b = *(const struct resident *const *)right;
+    return a->standing.leaf != b->standing.leaf ? COMPARE(b->standing.leaf, a->standing.leaf)
+                                                : COMPARE(b->worth, a->worth);
 }
 
 static void mark_offered(struct store *pool, const struct resident *resident)
@@ -40,17 +34,21 @@ static void mark_offered(struct store *pool, const struct resident *resident)
     pthread_mutex_unlock(&pool->mutex);
 }
 
-static void write_dues(struct tiers *tiers, struct due *dues, size_t count, uint8_t *scratch)
+static void write_checkpoint(struct tiers *tiers, const struct resident *resident, uint8_t *scratch)
 {
-    qsort(dues, count, sizeof *dues, compare_dues);
-    for (size_t i = 0; i < count && !tiers_out_of_time(tiers); i++) {
-        int hold_fd = store_hold(tiers->pool, dues[i].resident->item.id);
-        deposit_pass_down(tiers->pool, dues[i].resident, scratch);
-        if (hold_fd >= 0)
-            close(hold_fd);
-        mark_offered(tiers->pool, dues[i].resident);
-        tiers_wake_engine(tiers);
-    }
+    int hold_fd = store_hold(tiers->pool, resident->item.id);
+    deposit_pass_down(tiers->pool, resident, scratch);
+    if (hold_fd >= 0)
+        close(hold_fd);
+    mark_offered(tiers->pool, resident);
+    tiers_wake_engine(tiers);
+}
+
+static bool is_wanted(const struct resident *resident, enum urgency urgency)
+{
+    if (urgency == STOPPING)
+        return !census_is_one_off(resident);
+    return census_is_worth_writing(resident) && (urgency == NOW || !resident->offered);
 }
 
 /* Returns how long from now the next conversation falls idle, if that is before `longest_ms`. */
@@ -58,24 +56,20 @@ static uint64_t write_pool(struct tiers *tiers, enum urgency urgency, uint64_t l
                            uint8_t *scratch)
 {
     struct census census;
-    if (!tiers->pool || !tiers->disk || !store_census(tiers->pool, &census))
+    if (!tiers->disk || !store_census(tiers->pool, &census))
         return longest_ms;
-    struct due *dues = calloc(census.checkpoint_count + 1, sizeof *dues);
-    size_t count = 0;
+    struct resident **ranking = census_sort(&census, compare_values);
     uint64_t now_ms = clock_wall_ms();
-    for (size_t i = 0; dues && i < census.checkpoint_count; i++) {
-        const struct resident *resident = &census.residents[i];
-        uint64_t idle_at_ms = resident->conversation_used_ms + tiers->settings->disk_idle_ms;
-        bool wanted = urgency == STOPPING ? !census_is_one_off(resident)
-                                          : !resident->offered && census_is_worth_writing(resident);
-        if (wanted && urgency == WHEN_IDLE && idle_at_ms > now_ms)
+    for (struct resident **at = ranking; at && *at && !tiers_out_of_time(tiers); at++) {
+        uint64_t idle_at_ms = (*at)->conversation_used_ms + tiers->settings->disk_idle_ms;
+        if (!is_wanted(*at, urgency))
+            continue;
+        if (urgency == WHEN_IDLE && idle_at_ms > now_ms)
             longest_ms = MIN(longest_ms, idle_at_ms - now_ms);
-        else if (wanted)
-            dues[count++] = (struct due){resident, policy_worth(&resident->standing)};
+        else
+            write_checkpoint(tiers, *at, scratch);
     }
-    if (dues)
-        write_dues(tiers, dues, count, scratch);
-    free(dues);
+    free(ranking);
     census_free(&census);
     return longest_ms;
 }

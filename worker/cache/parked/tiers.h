@@ -89,6 +89,7 @@ struct receipt {
 struct parking {
     const struct node *nodes[PARKED_A_TURN]; /* with checkpoints, on one path, the deepest first */
     uint32_t node_count;
+    uint32_t root_tokens; /* of the system prompt and tools, or 0 */
     struct text bookmark; /* or absent */
     bool replaces_bookmark;
     const struct receipt *receipt; /* or NULL */
