@@ -113,6 +113,32 @@ static void a_request_cancelled_during_its_restore_leaves_it_for_the_retry(UNUSE
     rig_close(rig);
 }
 
+static void reading_ahead_resumes_from_what_is_parked(UNUSED void **state)
+{
+    struct rig *rig = rig_open(roomy("ahead", AMPLE_BYTES, 0));
+    start_talk(&talk, 100);
+    rig_ask(rig, &talk, 1);
+    for (int interrupted = 0; interrupted < 2; interrupted++) {
+        uint64_t before = rig_statistics(rig).read_ahead_tokens;
+        forget_device(rig);
+        talk_add_message(&talk, 30);
+        struct request ahead = request_for(&talk, 0);
+        ahead.purpose = PURPOSE_READ_AHEAD;
+        rig_submit(rig, ahead);
+        rig_step(rig);
+        assert_int_equal(rig_statistics(rig).running_requests, 0);
+        if (interrupted) {
+            struct talk *other = talk_new(rig);
+            talk_add_random(other, 10);
+            rig_ask(rig, other, 2);
+        }
+        rig_settle(rig);
+        assert_int_equal(rig_statistics(rig).read_ahead_tokens - before, 30);
+        assert_resumed(rig_ask(rig, &talk, 1), TIER_DEVICE, talk.count);
+    }
+    rig_close(rig);
+}
+
 static void tenants_and_steering_share_nothing_parked(UNUSED void **state)
 {
     struct rig *rig = rig_open(roomy("apart", AMPLE_BYTES, 0));
@@ -286,6 +312,7 @@ int main(int count, char **arguments)
         cmocka_unit_test(a_repeated_prompt_reads_nothing_at_any_page_edge),
         cmocka_unit_test(requests_that_come_together_restore_once),
         cmocka_unit_test(a_request_cancelled_during_its_restore_leaves_it_for_the_retry),
+        cmocka_unit_test(reading_ahead_resumes_from_what_is_parked),
         cmocka_unit_test(tenants_and_steering_share_nothing_parked),
         cmocka_unit_test(long_a_turn_writes_its_new_pages_and_three_checkpoints),
         cmocka_unit_test(long_a_prefix_that_two_workers_read_is_stored_once),

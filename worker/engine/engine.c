@@ -162,6 +162,7 @@ bool engine_submit(struct engine *engine, const struct request *request, struct 
     sequence->epoch = engine->epoch;
     if (!sequence->skip_cache) {
         cancel_overtaken(&engine->running, sequence, &request->lineage);
+        cancel_overtaken(&engine->restoring, sequence, &request->lineage);
         cancel_overtaken(&engine->background, sequence, &request->lineage);
     }
     queue_append(&engine->waiting, sequence);
@@ -252,6 +253,8 @@ void engine_stop(struct engine *engine)
     engine_cancel_all(engine);
     FOR_QUEUE (sequence, &engine->running)
         sequence->cancelled |= sequence->purpose != PURPOSE_REPLY;
+    FOR_QUEUE (sequence, &engine->restoring)
+        sequence->cancelled = true;
     FOR_QUEUE (sequence, &engine->background)
         sequence->cancelled = true;
     while (engine_has_work(engine)) {
@@ -268,18 +271,27 @@ static uint64_t count_unread(const struct engine *engine)
         if (sequence->purpose == PURPOSE_REPLY && sequence->lease.position < sequence->read_end)
             tokens += sequence->read_end - sequence->lease.position;
     }
-    FOR_QUEUE (sequence, &engine->restoring)
-        tokens += sequence->prefix.count - sequence->lead.position;
+    FOR_QUEUE (sequence, &engine->restoring) {
+        if (sequence->purpose == PURPOSE_REPLY)
+            tokens += sequence->prefix.count - sequence->lead.position;
+    }
     FOR_QUEUE (sequence, &engine->waiting)
         tokens += sequence->prefix.count - sequence->lead.position;
     return tokens;
 }
 
+/* Background work starts only when nothing else has, so it is the first in its queue. */
+static uint32_t count_background(const struct queue *queue)
+{
+    const struct sequence *first = TAILQ_FIRST(&queue->list);
+    return first && first->purpose != PURPOSE_REPLY;
+}
+
 struct statistics engine_statistics(const struct engine *engine)
 {
     const struct cache *cache = &engine->cache;
-    const struct sequence *first = TAILQ_FIRST(&engine->running.list);
-    uint32_t in_background = first && first->purpose != PURPOSE_REPLY;
+    uint32_t in_background =
+        count_background(&engine->running) + count_background(&engine->restoring);
     struct statistics statistics = engine->totals;
     statistics.running_requests = engine->running.count + engine->restoring.count - in_background;
     statistics.unread_tokens = count_unread(engine);

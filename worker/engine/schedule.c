@@ -40,6 +40,11 @@ void schedule_fail(struct engine *engine, struct sequence *sequence, const char 
     engine_emit(engine, sequence, EVENT_FAILED)->failure = text_of(reason);
 }
 
+static struct queue *home_of(struct engine *engine, const struct sequence *sequence)
+{
+    return sequence->purpose == PURPOSE_REPLY ? &engine->waiting : &engine->background;
+}
+
 /* It will resume from whatever checkpoint of it is left by then. */
 static void put_back(struct engine *engine, struct sequence *sequence)
 {
@@ -47,12 +52,10 @@ static void put_back(struct engine *engine, struct sequence *sequence)
         schedule_retire(engine, sequence, CHECKPOINT_REPLY);
         return;
     }
-    bool foreground = sequence->purpose == PURPOSE_REPLY;
-    struct queue *queue = foreground ? &engine->waiting : &engine->background;
     save(engine, sequence, CHECKPOINT_CANCEL);
     stop_running(engine, sequence);
-    queue_prepend(queue, sequence);
-    engine->totals.preemptions += foreground;
+    queue_prepend(home_of(engine, sequence), sequence);
+    engine->totals.preemptions += sequence->purpose == PURPOSE_REPLY;
 }
 
 static void drop_cancelled(struct queue *queue)
@@ -206,7 +209,7 @@ static bool try_lease(struct engine *engine, struct sequence *sequence)
     /* Blocks that are being parked come back soon, and it would miss them for its checkpoints. */
     if (tiers_parking_count(engine->tiers) > 0)
         claim.spare_blocks += PARKED_A_TURN * engine->cache.state_blocks;
-    if (!claim.background && !sequence->skip_cache) {
+    if (!sequence->skip_cache) {
         tiers_update_lead(engine->tiers, &sequence->lead, &sequence->prefix);
         if (is_worth_restoring(engine, sequence))
             claim.parcel = &sequence->lead.parcel;
@@ -267,7 +270,7 @@ static void end_restore(struct engine *engine, struct sequence *sequence)
         cache_end_lease(&engine->cache, &sequence->lease);
         lead_drop(&sequence->lead);
         sequence->failed_restores++;
-        queue_prepend(&engine->waiting, sequence);
+        queue_prepend(home_of(engine, sequence), sequence);
         return;
     }
     sequence->report.tier = lead->tier;
@@ -286,6 +289,11 @@ static bool clear_device(struct engine *engine)
     return !is_transferring(engine);
 }
 
+static uint32_t count_active(const struct engine *engine)
+{
+    return engine->running.count + engine->restoring.count + engine->waiting.count;
+}
+
 static void admit_waiting(struct engine *engine)
 {
     FOR_QUEUE (sequence, &engine->waiting) {
@@ -294,8 +302,7 @@ static void admit_waiting(struct engine *engine)
         if (!follow(engine, sequence) && !admit(engine, &engine->waiting, sequence))
             break;
     }
-    if (engine->running.count + engine->restoring.count + engine->waiting.count == 0 &&
-        engine->background.count > 0)
+    if (count_active(engine) == 0 && engine->background.count > 0)
         admit(engine, &engine->background, TAILQ_FIRST(&engine->background.list));
 }
 
@@ -310,7 +317,7 @@ void schedule_update(struct engine *engine)
     FOR_QUEUE (sequence, &engine->running) {
         if (sequence->cancelled)
             schedule_retire(engine, sequence, CHECKPOINT_CANCEL);
-        else if (sequence->purpose != PURPOSE_REPLY && engine->waiting.count > 0)
+        else if (sequence->purpose != PURPOSE_REPLY && count_active(engine) > 1)
             put_back(engine, sequence);
     }
     extend_running(engine);
