@@ -101,7 +101,9 @@ def test_a_conversation_is_dropped_by_id_or_bookmark(fleet, name):
 def test_odd_bookmarks_are_neither_guessed_nor_let_loose(cluster):
     gateway, worker = start(cluster, disk_path="/disk")
     twins = [held(number, DISK, bookmarks=["twin"]) for number in [1, 2]]
-    stock(worker, *twins, held(3, DISK, bookmarks=["\x1b[2J\n\x9b\0", "--help"]))
+    odd = held(4, DISK, bookmarks=["\x1b[2J\n\x9b\0", "draft"])
+    stock(worker, *twins, held(3, DISK, bookmarks=["--help"]), odd)
+    assert "its id, 0000000000000004, to" in cache_command(gateway, "drop", "draft", fails=True)
     assert "no conversation has" in cache_command(gateway, "drop", "lost", fails=True)
     assert "0000000000000002: give an id" in cache_command(gateway, "drop", "twin", fails=True)
     assert gateway.http.post("/admin/cache/drop", json={"conversation": "a"}).status_code == 404
@@ -110,7 +112,7 @@ def test_odd_bookmarks_are_neither_guessed_nor_let_loose(cluster):
         assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "conversation")
     assert orders_of([worker], DROP) == [[]]
 
-    assert cache_command(gateway, "list").endswith("  ?[2J???, --help\n")
+    assert cache_command(gateway, "list").endswith("  ?[2J???, draft\n")
     cache_command(gateway, "drop", "--", "--help")
     assert worker.orders[-1]["conversation"] == 3
 

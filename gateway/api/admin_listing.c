@@ -158,6 +158,23 @@ void listing_write(struct buffer *out, struct listing *listing)
     write_array_end(out);
 }
 
+/* Two bookmarks can mark one conversation, and whoever names one does not expect to lose both. */
+static bool check_only_bookmark(const struct listing *listing, uint64_t id, struct text name,
+                                struct failure *failure)
+{
+    for (size_t i = 0; i < listing->count; i++) {
+        const struct conversation *held = &listing->copies[i].held;
+        for (uint32_t k = 0; held->id == id && k < held->bookmark_count; k++) {
+            if (!text_equals(held->bookmarks[k], name))
+                return failure_set(failure, FAILURE_INVALID, NULL,
+                                   "that conversation has other bookmarks too: give its id, %s, to "
+                                   "drop them all",
+                                   spell_id(id).digits);
+        }
+    }
+    return true;
+}
+
 bool listing_find(const struct listing *listing, struct text name, uint64_t *id,
                   struct failure *failure)
 {
@@ -187,5 +204,5 @@ bool listing_find(const struct listing *listing, struct text name, uint64_t *id,
             "several conversations have that bookmark, such as %s and %s: give an id",
             spell_id(marked->held.id).digits, spell_id(rival->held.id).digits);
     *id = marked->held.id;
-    return true;
+    return check_only_bookmark(listing, *id, name, failure);
 }

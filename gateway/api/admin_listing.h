@@ -20,6 +20,6 @@ void listing_free(struct listing *listing);
 
 /* The JSON member "conversations", with the one that was used last first. */
 void listing_write(struct buffer *out, struct listing *listing);
-/* The one conversation that has this id, or else this bookmark. */
+/* The one conversation that has this id, or else this bookmark and no other. */
 bool listing_find(const struct listing *listing, struct text name, uint64_t *id,
                   struct failure *failure);
