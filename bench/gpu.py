@@ -28,7 +28,7 @@ from gguf import GGMLQuantizationType as Type
 from harness import Gateway, q4_k_m_type, serve
 
 # isort: split
-from support import models
+from support import blocks, models
 from support.shapes import QUANTISABLE, QWEN3_5_08B, TINY, Shape
 
 STREAMS = 32
@@ -63,7 +63,7 @@ def write_tensor(
 ) -> None:
     few = (min(size[0], DISTINCT_ROWS), size[1]) if len(size) == 2 else size
     if gguf.GGML_QUANT_SIZES[kind][0] > 1:
-        stored = models.random_blocks(name, few, kind).tobytes()
+        stored = blocks.random_blocks(models.generator(name), few, kind).tobytes()
     else:
         values = models.random_tensor(shape, name, few)
         stored = gguf.quantize(-np.exp(values) if "A_log" in name else values, kind).tobytes()

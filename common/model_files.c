@@ -75,7 +75,7 @@ bool model_files_open(struct model_files *files, const char *path, struct error 
         if (compare_names(&files->tensors[i - 1], &files->tensors[i]) == 0)
             return error_input(error, "%s holds tensor %s twice", path, files->tensors[i].name);
     }
-    return true;
+    return safetensors_find_scales(files, error);
 }
 
 void model_files_close(struct model_files *files)

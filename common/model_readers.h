@@ -6,6 +6,8 @@
 /* Each fills the config and the tensors from `files->path`. */
 bool gguf_read(struct model_files *files, struct error *error);
 bool safetensors_read(struct model_files *files, struct error *error);
+/* Once the tensors are sorted: gives those of FP8 their scales. */
+bool safetensors_find_scales(struct model_files *files, struct error *error);
 
 /* The mapping lasts until the files are closed. */
 bool model_files_map(struct model_files *files, struct mapping *mapping, const char *path,

@@ -1,5 +1,6 @@
 /* Reads a Hugging Face folder: config.json, and one safetensors file or an index of shards.
  * A safetensors file is a 64-bit length, a JSON header of that length, and the tensors' bytes. */
+#include "common/fp8.h"
 #include "common/model_readers.h"
 
 static enum tensor_type type_named(const char *name)
@@ -128,4 +129,27 @@ bool safetensors_read(struct model_files *files, struct error *error)
     json_decref(seen);
     json_decref(index);
     return read;
+}
+
+bool safetensors_find_scales(struct model_files *files, struct error *error)
+{
+    /* transformers' own name and compressed-tensors'. Despite the first, both are multipliers. */
+    static const char *const suffixes[] = {"_scale_inv", "_scale"};
+    for (size_t i = 0; i < files->tensor_count; i++) {
+        struct tensor *tensor = &files->tensors[i];
+        if (strcmp(tensor->type_name, "F8_E4M3") != 0)
+            continue;
+        const struct tensor *scales = NULL;
+        for (size_t j = 0; !scales && j < COUNT_OF(suffixes); j++) {
+            const char *name = arena_format(&files->arena, "%s%s", tensor->name, suffixes[j]);
+            if (!name)
+                return error_no_memory(error);
+            scales = model_files_tensor(files, name);
+        }
+        if (!scales)
+            tensor->type_name = "F8_E4M3 with no scales";
+        else if (!fp8_attach_scales(tensor, scales))
+            tensor->type_name = "F8_E4M3 in other than whole blocks of 128 with float scales";
+    }
+    return true;
 }

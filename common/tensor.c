@@ -1,6 +1,8 @@
-/* The bit layouts of GGUF's quantised blocks. */
+/* Tensors' values, and the bit layouts of GGUF's blocks of plain integers. */
 #include "common/tensor.h"
 
+#include "common/coded.h"
+#include "common/fp8.h"
 #include "common/half.h"
 
 static uint16_t read_u16(const uint8_t *data)
@@ -112,9 +114,33 @@ void tensor_block_to_floats(float *floats, enum tensor_type type, const struct q
 
 static void block_to_floats(float *floats, enum tensor_type type, const uint8_t *data)
 {
-    struct quant_block block = {0};
-    tensor_unpack_block(&block, type, data);
-    tensor_block_to_floats(floats, type, &block);
+    if (type == TENSOR_FP8) {
+        struct fp8_block block;
+        memcpy(&block, data, sizeof block);
+        fp8_block_to_floats(floats, &block);
+    } else if (tensor_is_coded(type)) {
+        struct coded_block block = {0};
+        coded_read_block(&block, type, data);
+        coded_block_to_floats(floats, type, &block);
+    } else {
+        struct quant_block block = {0};
+        tensor_unpack_block(&block, type, data);
+        tensor_block_to_floats(floats, type, &block);
+    }
+}
+
+void tensor_copy(uint8_t *to, const struct tensor *tensor, size_t first_value, size_t values)
+{
+    if (!tensor->scales) {
+        memcpy(to, tensor->data + tensor_bytes(tensor->type, first_value),
+               tensor_bytes(tensor->type, values));
+        return;
+    }
+    for (size_t i = 0; i < values; i += FP8_BLOCK_VALUES) {
+        struct fp8_block block;
+        fp8_join_block(&block, tensor, first_value + i);
+        memcpy(to + tensor_bytes(TENSOR_FP8, i), &block, sizeof block);
+    }
 }
 
 void tensor_to_floats(float *floats, enum tensor_type type, const uint8_t *data, size_t values)

@@ -6,7 +6,7 @@ import itertools
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from support import models
+from support import blocks, models
 from support.devices import DEVICES, EMULATED
 from support.families import FAMILIES
 from support.shapes import QUANTISABLE, SHAPES, TINY_SHAPES
@@ -66,10 +66,10 @@ class Zoo:
     def gguf(self, name):
         return models.write_gguf(self.directory / f"{name}.gguf", self.shapes[name])
 
-    def quantised(self, dequantised=False):
-        """Has every quantised type."""
-        turns = itertools.cycle(Type[name] for name in models.QUANTISED)
-        path = self.directory / f"quantised-{dequantised}.gguf"
+    def quantised(self, dequantised=False, coded=False):
+        """Has every type of plain integers, or else every coded one."""
+        turns = itertools.cycle(Type[name] for name in (blocks.CODED if coded else blocks.INTEGERS))
+        path = self.directory / f"quantised-{dequantised}-{coded}.gguf"
         return models.write_gguf(path, QUANTISABLE, lambda name: next(turns), dequantised)
 
 

@@ -57,9 +57,9 @@ def test_an_unknown_type_is_named(zoo, folder, tmp_path):
 
     path = shutil.copy(zoo.quantised(), tmp_path / "model.gguf")
     reader = gguf.GGUFReader(path, "r+")
-    reader.tensors[0].field.parts[4][0] = gguf.GGMLQuantizationType.IQ4_XS
+    reader.tensors[0].field.parts[4][0] = gguf.GGMLQuantizationType.TQ2_0
     reader.data.flush()
-    assert "token_embd.weight has the type IQ4_XS" in refusal(path)
+    assert "token_embd.weight has the type TQ2_0" in refusal(path)
 
 
 @pytest.mark.parametrize("kept_bytes", [6, 30, 700, 9000, -1000])

@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
-from support import models
+from support import blocks, models
 from support.devices import cpu_devices
 from support.families import FAMILIES
 from support.oracle import (
@@ -55,7 +55,7 @@ def with_one_tensor_as(device, directory, tensor, kind):
     return [device.logits(path, TOKENS[:20]) for path in paths]
 
 
-@pytest.mark.parametrize("kind", ["F16", "BF16", *models.QUANTISED])
+@pytest.mark.parametrize("kind", ["F16", "BF16", *blocks.INTEGERS])
 def test_gguf_type_is_read_exactly(device, tmp_path, kind):
     logits, expected = with_one_tensor_as(device, tmp_path, "token_embd.weight", kind)
     if device.f16_products and kind.endswith("_K"):  # its group scales are rounded too
@@ -64,7 +64,7 @@ def test_gguf_type_is_read_exactly(device, tmp_path, kind):
         assert_identical(logits, expected)
 
 
-@pytest.mark.parametrize("kind", ["F16", "BF16", *models.QUANTISED])
+@pytest.mark.parametrize("kind", ["F16", "BF16", *blocks.INTEGERS])
 def test_gguf_type_multiplies_within_the_rounding_of_its_inputs(device, tmp_path, kind):
     error = typical_error(*with_one_tensor_as(device, tmp_path, "output.weight", kind))
     assert error <= device.rounding_error

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from gguf import GGMLQuantizationType as Type
 
-from support import models
+from support import blocks, models
 from support.shapes import QUANTISABLE, SHAPES
 
 SKIPPED_STATUS = 77
@@ -22,7 +22,7 @@ TOOLS = ["memcheck", "racecheck", "synccheck"]
 
 def workloads(programs: Path, device: str, directory: Path) -> dict[str, list[object]]:
     """Between them they launch every kernel, with products of each size and decode steps."""
-    turns = itertools.cycle(Type[name] for name in models.QUANTISED)
+    turns = itertools.cycle(Type[name] for name in blocks.INTEGERS + blocks.CODED)
     wide = replace(QUANTISABLE, inner=1024, head_dim=256, key_dim=128, value_dim=128)
     quantised = models.write_gguf(directory / "quantised.gguf", wide, lambda name: next(turns))
     odd = models.write_folder(directory / "odd", SHAPES["hybrid-odd"])

@@ -14,7 +14,7 @@ static double tolerance_of(enum tensor_type type)
 {
     if (!backend->host_memory)
         return tensor_is_quantised(type) ? 4e-3 : 2e-3;
-    return tensor_is_quantised(type) ? 4e-2 : FLOAT_TOLERANCE;
+    return tensor_is_quantised(type) && type != TENSOR_FP8 ? 4e-2 : FLOAT_TOLERANCE;
 }
 
 static void write_half(uint8_t *bytes, float value)
@@ -23,19 +23,36 @@ static void write_half(uint8_t *bytes, float value)
     memcpy(bytes, &half, sizeof half);
 }
 
-/* Any bits are a valid block, once its one or two f16 are finite. */
+/* Any minimum is such that the mean is near 0. */
+static void write_scale(uint8_t *block, enum tensor_type type, float scale)
+{
+    const struct tensor_format *format = &tensor_formats[type];
+    if (type == TENSOR_FP8) {
+        memcpy(block, &scale, sizeof scale);
+    } else if (type == TENSOR_MXFP4) {
+        block[0] = (uint8_t)(float_to_bits(scale) >> 23);
+    } else if (type == TENSOR_IQ1_M) {
+        for (size_t i = 0; i < 4; i++)
+            block[49 + 2 * i] =
+                (uint8_t)((block[49 + 2 * i] & 15) | half_from_float(scale) >> 4 * i << 4);
+    } else {
+        if (type == TENSOR_Q2_K || type == TENSOR_Q3_K || type == TENSOR_Q6_K)
+            block += format->block_bytes - (format->has_minimum ? 4 : 2);
+        write_half(block, scale);
+        float middle = scale * (float)(1 << format->bits) / 2;
+        if (format->has_minimum)
+            write_half(block + 2, format->block_values > 32 ? middle : -middle);
+    }
+}
+
+/* Any bits are a valid block, once its scale and minimum are finite. */
 static void make_block(uint8_t *block, enum tensor_type type, float scale)
 {
     const struct tensor_format *format = &tensor_formats[type];
     for (size_t i = 0; i < format->block_bytes; i++)
         block[i] = (uint8_t)random_bits();
     float step = scale * (1 + (float)(random_bits() % 1000) / 1000) / (float)(1 << format->bits);
-    step /= format->block_values > 32 ? 32 : 1;
-    write_half(block + (type == TENSOR_Q6_K ? format->block_bytes - 2 : 0), step);
-    if (format->has_minimum) {
-        float middle = step * (float)(1 << format->bits) / 2;
-        write_half(block + 2, format->block_values > 32 ? middle : -middle);
-    }
+    write_scale(block, type, step / (format->block_values == QUANT_MAX_VALUES ? 32 : 1));
 }
 
 static const uint8_t *make_data(enum tensor_type type, size_t count, float scale)
@@ -148,6 +165,16 @@ static void every_type_matches_in_every_batch(UNUSED void **state)
     }
 }
 
+static void every_type_keeps_about_its_size(UNUSED void **state)
+{
+    enum { ROWS = 64, COLUMNS = 512 };
+    open_backend(NUMERICS_EXACT);
+    for (enum tensor_type type = 0; type < TENSOR_TYPE_COUNT; type++) {
+        size_t file_bytes = tensor_bytes(type, ROWS * COLUMNS);
+        assert_in_range(load(type, ROWS, COLUMNS, 1)->matrix.bytes, 1, file_bytes * 108 / 100);
+    }
+}
+
 static void small_shapes_match(UNUSED void **state)
 {
     static const uint32_t shapes[][2] = {{40, 1}, {33, 31}, {129, 128}, {64, 129}};
@@ -166,7 +193,7 @@ static void small_shapes_match(UNUSED void **state)
 static void products_of_one_input_equal_separate_ones(UNUSED void **state)
 {
     enum { COLUMNS = 1280, TOKENS = 34 };
-    static const enum tensor_type types[] = {TENSOR_Q6_K, TENSOR_F32, TENSOR_Q4_K, TENSOR_Q8_0};
+    static const enum tensor_type types[] = {TENSOR_Q6_K, TENSOR_F32, TENSOR_IQ3_S, TENSOR_Q8_0};
     static const uint32_t rows[] = {1500, 1, 1500, 19};
     open_backend(NUMERICS_EXACT);
     const struct weights *weights[MATMUL_MAX_PRODUCTS];
@@ -226,13 +253,15 @@ static void fast_numerics_match(UNUSED void **state)
 {
     check_range(NUMERICS_FAST, TENSOR_BF16, 1e6F, 45, 70);
     check_range(NUMERICS_FAST, TENSOR_Q6_K, 0.05F, 45, 257);
+    check_range(NUMERICS_FAST, TENSOR_IQ2_XS, 0.05F, 20, 256);
     check_range(NUMERICS_FAST, TENSOR_Q4_1, 0.05F, 925, 256); /* dequantised in pieces */
 }
 
 static void a_nan_stays_in_its_token(UNUSED void **state)
 {
     enum { ROWS = 20, COLUMNS = 256 };
-    static const enum tensor_type types[] = {TENSOR_F16, TENSOR_Q4_0, TENSOR_Q4_K};
+    static const enum tensor_type types[] = {TENSOR_F16,   TENSOR_Q4_0,  TENSOR_Q4_K,
+                                             TENSOR_IQ2_S, TENSOR_MXFP4, TENSOR_FP8};
     for (size_t i = 0; i < COUNT_OF(types); i++) {
         open_backend(NUMERICS_EXACT);
         const struct weights *weights = load(types[i], ROWS, COLUMNS, 1);
@@ -328,6 +357,7 @@ int test_matmul(void)
 {
     const struct CMUnitTest tests[] = {
         TEST(every_type_matches_in_every_batch),
+        TEST(every_type_keeps_about_its_size),
         TEST(small_shapes_match),
         TEST(products_of_one_input_equal_separate_ones),
         TEST(magnitudes_need_not_suit_f16),

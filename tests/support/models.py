@@ -16,6 +16,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from support.blocks import random_blocks
 from support.shapes import Shape
 
 MERGED = ["\n\n", "QZ"]
@@ -37,7 +38,6 @@ ARCHITECTURES = {
     "lfm2": gguf.MODEL_ARCH.LFM2,
     "granitemoehybrid": gguf.MODEL_ARCH.GRANITE_HYBRID,
 }
-QUANTISED = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
 
 VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 INVISIBLE = [byte for byte in range(256) if byte not in VISIBLE]
@@ -196,25 +196,6 @@ def convert_tensor(shape: Shape, name: str, values: np.ndarray) -> np.ndarray:
     return values
 
 
-def random_blocks(name: str, size: tuple[int, ...], kind: Type) -> np.ndarray:
-    """Random bits, with scales that give the spread of random_tensor and a mean near 0."""
-    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    count = int(np.prod(size)) // block_values
-    blocks = np.frombuffer(generator(name).bytes(count * block_bytes), np.uint8)
-    halves = blocks.reshape(count, block_bytes).view(np.float16).copy()
-    minimum = {Type.Q4_1: -7.5, Type.Q5_1: -15.5, Type.Q4_K: 7.5, Type.Q5_K: 15.5}.get(kind)
-
-    def set_scales(scale: float) -> None:
-        scales = scale * generator(name).uniform(0.5, 1.5, count)
-        halves[:, -1 if kind == Type.Q6_K else 0] = scales
-        if minimum:
-            halves[:, 1] = minimum * scales
-
-    set_scales(1)
-    set_scales(1 / gguf.dequantize(halves[:256].view(np.uint8), kind).std() / np.sqrt(size[-1]))
-    return halves.view(np.uint8).reshape(*size[:-1], -1)
-
-
 def describe_rope(writer: gguf.GGUFWriter, shape: Shape) -> None:
     rope = shape.rope_parameters
     turning = int(shape.head_dim * rope.get("partial_rotary_factor", 1))
@@ -305,7 +286,7 @@ def write_gguf(
             is_matrix = "_exps" in new_name or (len(size) == 2 and "gate_inp" not in new_name)
             kind = type_of(new_name) if is_matrix else Type.F32
             if gguf.GGML_QUANT_SIZES[kind][0] > 1:
-                stored = random_blocks(part, blank.shape, kind)
+                stored = random_blocks(generator(part), blank.shape, kind)
             else:
                 values = convert_tensor(shape, name, random_tensor(shape, name, size))
                 stored = gguf.quantize(shape.gguf_parts(name, values)[part], kind)

@@ -1,5 +1,6 @@
 # Each NAME.c is a small driver for the Python tests, listed with what it links.
 tools = {
+  'dequantise': common,
   'hasty_gateway': serving,
   'logits': worker,
   'make_prompts': prompt,

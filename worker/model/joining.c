@@ -2,13 +2,13 @@
 
 #include <stdlib.h>
 
-static void copy_runs(uint8_t *to, const struct row_run *runs, size_t run_count, size_t row_bytes)
+static void copy_runs(uint8_t *to, const struct row_run *runs, size_t run_count, size_t columns)
 {
     for (const struct row_run *run = runs; run < runs + run_count; run++) {
         for (size_t i = 0; i <= run->repeats; i++) {
-            memcpy(to, run->tensor->data + (run->first + i * run->stride) * row_bytes,
-                   run->count * row_bytes);
-            to += (run->count + run->padding) * row_bytes;
+            tensor_copy(to, run->tensor, (run->first + i * run->stride) * columns,
+                        run->count * columns);
+            to += tensor_bytes(run->tensor->type, (run->count + run->padding) * columns);
         }
     }
 }
@@ -33,19 +33,21 @@ struct matrix loader_join(struct loader *loader, const struct row_run *runs, siz
         return (struct matrix){0};
     struct tensor joined = *runs->tensor;
     size_t row_bytes = tensor_bytes(joined.type, columns);
-    joined.data += runs->first * row_bytes;
+    joined.scales = NULL;
     joined.bytes = rows * row_bytes;
 
     uint8_t *copy = NULL;
-    bool unbroken =
-        run_count == 1 && runs->padding == 0 && (runs->repeats == 0 || runs->stride == runs->count);
-    if (!unbroken && !loader->checking) {
+    bool unbroken = run_count == 1 && !runs->tensor->scales && runs->padding == 0 &&
+                    (runs->repeats == 0 || runs->stride == runs->count);
+    if (unbroken) {
+        joined.data += runs->first * row_bytes;
+    } else if (!loader->checking) {
         joined.data = copy = calloc(MAX(joined.bytes, 1), 1);
         if (!copy) {
             loader->failed = !error_no_memory(loader->error);
             return (struct matrix){0};
         }
-        copy_runs(copy, runs, run_count, row_bytes);
+        copy_runs(copy, runs, run_count, columns);
     }
     struct matrix matrix = loader_place(loader, &joined, rows, columns);
     free(copy);

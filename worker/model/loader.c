@@ -168,6 +168,21 @@ const struct tensor *loader_require(struct loader *loader, struct name name, siz
     return loader->failed ? NULL : tensor;
 }
 
+/* Turns a copy of a file's tensor into blocks. The caller frees what that took, if anything. */
+static uint8_t *join_scales(struct loader *loader, struct tensor *tensor, size_t values)
+{
+    if (!tensor->scales)
+        return NULL;
+    tensor->bytes = tensor_bytes(tensor->type, values);
+    uint8_t *blocks = malloc(tensor->bytes);
+    if (blocks)
+        tensor_copy(blocks, tensor, 0, values);
+    loader->failed = !blocks && !error_no_memory(loader->error);
+    tensor->data = blocks;
+    tensor->scales = NULL;
+    return blocks;
+}
+
 struct matrix loader_place(struct loader *loader, const struct tensor *tensor, size_t rows,
                            size_t columns)
 {
@@ -181,6 +196,9 @@ struct matrix loader_place(struct loader *loader, const struct tensor *tensor, s
 
     struct backend *backend = loader->model->backend;
     struct tensor flat = *tensor;
+    uint8_t *joined = join_scales(loader, &flat, rows * columns);
+    if (loader->failed)
+        return matrix;
     flat.rank = 2;
     flat.shape[0] = rows;
     flat.shape[1] = columns;
@@ -188,6 +206,7 @@ struct matrix loader_place(struct loader *loader, const struct tensor *tensor, s
     loader->failed = (quantise && !quantised) ||
                      !backend->table->load_matrix(backend, &matrix, &flat, loader->error);
     free(quantised);
+    free(joined);
     return matrix;
 }
 
@@ -215,8 +234,13 @@ float *loader_floats(struct loader *loader, struct name name, size_t rows, size_
 {
     const struct tensor *tensor = loader_require(loader, name, 1, rows, columns);
     float *floats = loader_scratch(loader, rows * columns);
-    if (tensor && floats)
-        tensor_to_floats(floats, tensor->type, tensor->data, rows * columns);
+    if (!tensor || !floats)
+        return floats;
+    struct tensor flat = *tensor;
+    uint8_t *joined = join_scales(loader, &flat, rows * columns);
+    if (!loader->failed)
+        tensor_to_floats(floats, flat.type, flat.data, rows * columns);
+    free(joined);
     return floats;
 }
 

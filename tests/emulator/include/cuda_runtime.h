@@ -132,6 +132,16 @@ inline float __uint_as_float(unsigned bits)
     return __builtin_bit_cast(float, bits);
 }
 
+/* Each of the four low nibbles of `places` picks a byte, by its low three bits. */
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned places)
+{
+    unsigned long long bytes = static_cast<unsigned long long>(high) << 32 | low;
+    unsigned picked = 0;
+    for (unsigned i = 0; i < 4; i++)
+        picked |= static_cast<unsigned>(bytes >> (places >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+    return picked;
+}
+
 inline float rsqrtf(float value)
 {
     return 1 / sqrtf(value);

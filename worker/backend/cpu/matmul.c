@@ -1,6 +1,6 @@
 /* Matrix products: rounds the inputs, and then shares out the strips of every matrix among the
  * threads. A strip stays in the cache while all the tiles of tokens pass over it. */
-#include "worker/backend/cpu/tiles.h"
+#include "worker/backend/cpu/panels.h"
 
 enum { TASKS_A_THREAD = 16 };
 
@@ -67,8 +67,11 @@ static void multiply_strip(const struct product *product, size_t strip, const st
     float *out = product->out + strip * STRIP_ROWS;
     for (size_t row = 0; row < inputs->row_count;) {
         size_t tokens = tile_tokens(inputs->row_count - row);
-        float_tile sums;
-        tile_functions[matrix->type](sums, weights, inputs, row, tokens);
+        vfloat sums[PANEL_TOKENS][STRIP_VECTORS];
+        if (uses_panels(matrix->type))
+            tokens = panels_multiply(sums, matrix->type, weights, inputs, row);
+        else
+            tile_functions[matrix->type](sums, weights, inputs, row, tokens);
         for (size_t t = 0; t < tokens; t++, row++) {
             UNROLL
             for (ptrdiff_t v = 0; v < STRIP_VECTORS; v++) {

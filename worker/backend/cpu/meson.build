@@ -2,7 +2,7 @@
 kernel_sources = files('attention.c', 'convolution.c', 'delta.c', 'experts.c',
   'kernels.c', 'matmul.c', 'rows.c',
   'sample.c', 'stint.c', 'strips.c')
-kernel_sources += files('inputs.c', 'tiles.c')
+kernel_sources += files('inputs.c', 'panel_rows.c', 'panels.c', 'tiles.c')
 
 instruction_sets = {'portable': []}
 if host_machine.cpu_family() == 'x86_64'

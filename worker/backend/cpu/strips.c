@@ -1,5 +1,5 @@
 /* Repacks a tensor into strips, and reads single rows back out of them. */
-#include "worker/backend/cpu/strips.h"
+#include "worker/backend/cpu/panels.h"
 
 /* A lane's four bytes in one plane of a run. */
 static uint32_t *plane_word(uint8_t *run, size_t plane, size_t lane)
@@ -96,6 +96,8 @@ static void pack_strip(const void *context, uint32_t task, UNUSED uint32_t threa
             pack_floats(strip, lane, row, matrix->columns, sizeof(float));
         } else if (!tensor_is_quantised(matrix->type)) {
             pack_floats(strip, lane, row, matrix->columns, sizeof(uint16_t));
+        } else if (uses_panels(matrix->type)) {
+            panels_pack_row(strip, matrix, lane, row);
         } else {
             for (size_t b = 0; b < matrix->columns / format->block_values; b++)
                 pack_block(strip + b * packed_bytes, matrix->type, lane,
@@ -137,6 +139,10 @@ static void embed_row(const void *context, const struct batch *batch, size_t row
     const uint8_t *packed =
         (const uint8_t *)table->data + batch->tokens[row] / STRIP_ROWS * strip_bytes(table);
     float *out = job->out + row * table->columns;
+    if (uses_panels(table->type)) {
+        panels_read_row(out, table, lane, packed);
+        return;
+    }
 
     for (size_t i = 0; i < table->columns; i += format->block_values, packed += packed_bytes) {
         if (tensor_is_quantised(table->type)) {

@@ -53,12 +53,6 @@ PRIMITIVE struct block_layout block_layout_of(const struct tensor_format *format
     return layout;
 }
 
-static inline size_t strip_bytes(const struct matrix *matrix)
-{
-    const struct tensor_format *format = &tensor_formats[matrix->type];
-    return matrix->columns / format->block_values * block_layout_of(format).bytes;
-}
-
 /* Where the bits above the low four of a step lie, for a format of 5 or 6 bits. */
 struct high_bits {
     size_t plane;

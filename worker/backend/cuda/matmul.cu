@@ -142,10 +142,11 @@ struct Band {
                                              tiles.steps * STEP_CHUNKS, TILE_ROWS, lane_index());
         } else {
             from += (first_step + step) * tile_chunks;
+            /* Codes are four bits at most, and scales a bit. */
             UNROLL
-            for (uint32_t i = 0; i < count_units(BITS + 1, 2); i++) { /* scales are a bit at most */
+            for (uint32_t i = 0; i < count_units((BITS == CODED_BITS ? 4 : BITS) + 1, 2); i++) {
                 uint32_t chunk = i * WARP + lane_index();
-                if (i < BITS / 2 || chunk < tile_chunks)
+                if (2 * i + 1 < BITS || chunk < tile_chunks)
                     copy_to_shared<16>(to + chunk * sizeof(uint4), from + chunk);
             }
         }

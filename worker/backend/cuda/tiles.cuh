@@ -3,6 +3,16 @@
 
 #include "worker/backend/cuda/kernel.cuh"
 
+#define CODING_FUNCTION DEVICE
+using code_word = uint32_t;
+
+DEVICE code_word codebook_entry(const uint32_t *codebook, code_word index)
+{
+    return codebook[index];
+}
+
+#include "common/coding_reader.h"
+
 /* A group is read in four parts of eight columns, each of them four pairs. */
 constexpr uint32_t GROUP_PARTS = 4;
 
@@ -88,6 +98,104 @@ struct Group {
     }
 };
 
+/* Moved into an f16, an E4M3 is too small by a power of two, which its scale makes up for. */
+template <>
+struct Group<FP8_BITS> : Group<8> {
+    DEVICE void read(uint32_t (&pairs)[4], uint32_t part) const
+    {
+        UNROLL
+        for (uint32_t i = 0; i < 4; i++) {
+            uint32_t bytes = low[part * 2 + i / 2] << (1 - i % 2) * 8;
+            pairs[i] = halves_multiply(
+                mask_and_merge(bytes, twice(0x8000), bytes >> 1 & twice(0x3f80)), scale[0]);
+        }
+    }
+};
+
+/* One instance serves all the coded types. Its branches are the same for every thread. */
+template <>
+struct Group<CODED_BITS> {
+    uint32_t digits[RUN_OCTETS];
+    uint32_t scales; /* a pair, for the halves of the group */
+    uint32_t offsets;
+    uint32_t levels[LEVEL_COUNT / 4]; /* bytes, with FACTOR_BIAS added */
+
+    DEVICE void load(const tiles &tiles, const uint8_t *tile, uint32_t group)
+    {
+        const coding *coding = &tiles.coding;
+        const uint32_t *words = reinterpret_cast<const uint32_t *>(tile) + group;
+        const uint8_t *tails = tile + coding_words(coding) * WORD_PLANE_BYTES;
+        run_reader run = {};
+        UNROLL
+        for (uint32_t i = 0; i < RUN_OCTETS; i++) {
+            if (i < coding_code_words(coding))
+                run.codes[i] = words[i * TILE_GROUPS];
+            if (i < coding->tail_bytes)
+                run.tail |= uint32_t{tails[i * TILE_GROUPS + group]} << 8 * i;
+        }
+        if (coding_has_sign_word(coding))
+            run.signs = words[coding_code_words(coding) * TILE_GROUPS];
+        run_open(&run, coding);
+
+        UNROLL
+        for (uint32_t i = 0; i < RUN_OCTETS; i++)
+            digits[i] = run_digits(&run, coding, tiles.codebooks, i);
+        UNROLL
+        for (uint32_t i = 0; i < LEVEL_COUNT / 4; i++)
+            levels[i] = reinterpret_cast<const uint32_t *>(coding->levels)[i] ^ 0x80808080;
+        read_scales(run, coding,
+                    reinterpret_cast<const uint16_t *>(tails + coding->tail_bytes * TILE_GROUPS) +
+                        group / ROW_GROUPS);
+    }
+
+    DEVICE void read(uint32_t (&pairs)[4], uint32_t part) const
+    {
+        /* A permutation picks among eight bytes, so the digits' top bits pick between two. */
+        uint32_t places = digits[part] & 0x77777777;
+        uint32_t sides = mask_and_merge(digits[part] >> 1, 0x44444444, 0x32103210);
+        UNROLL
+        for (uint32_t i = 0; i < 2; i++) {
+            uint32_t bytes =
+                __byte_perm(__byte_perm(levels[0], levels[1], places >> 16 * i),
+                            __byte_perm(levels[2], levels[3], places >> 16 * i), sides >> 16 * i);
+            pairs[i] = weigh(__byte_perm(bytes, HALF_1024, 0x5250), part / 2);
+            pairs[2 + i] = weigh(__byte_perm(bytes, HALF_1024, 0x5351), part / 2);
+        }
+    }
+
+    DEVICE uint32_t weigh(uint32_t biased, uint32_t half) const
+    {
+        uint32_t both = half == 0 ? 0x1010 : 0x3232;
+        return halves_multiply_add(halves_subtract(biased, twice(HALF_1024 + FACTOR_BIAS)),
+                                   __byte_perm(scales, 0, both), __byte_perm(offsets, 0, both));
+    }
+
+    /* `biased` has two numbers from 0 to 255, each `bias` too high. */
+    static DEVICE uint32_t multiply_factors(uint32_t biased, uint32_t bias, uint32_t by)
+    {
+        return halves_multiply(halves_subtract(biased | twice(HALF_1024), twice(HALF_1024 + bias)),
+                               twice(by));
+    }
+
+    DEVICE void read_scales(const run_reader &run, const coding *coding, const uint16_t *of_row)
+    {
+        scales = twice(run.tail);
+        offsets = 0;
+        if (coding->scale == SCALE_IS_EXPONENT) {
+            scales = halves_from_floats(__uint_as_float(run.tail << 23),
+                                        __uint_as_float(run.tail << 23));
+        } else if (coding->scale == SCALE_OF_BLOCK) {
+            scales = multiply_factors(run_factor(&run, coding, 0) +
+                                          (run_factor(&run, coding, 1) << 16) + twice(FACTOR_BIAS),
+                                      FACTOR_BIAS, of_row[0]);
+        }
+        if (coding_has_minimum(coding))
+            offsets = multiply_factors(run_minimum_factor(&run, coding, 0) |
+                                           run_minimum_factor(&run, coding, 1) << 16,
+                                       0, of_row[TILE_ROWS] ^ 0x8000);
+    }
+};
+
 template <uint32_t VALUE>
 struct Bits {
     static constexpr uint32_t value = VALUE;
@@ -105,6 +213,10 @@ DEVICE void with_bits(const tiles &tiles, Function function)
         function(Bits<6>());
     else if (tiles.bits == 8)
         function(Bits<8>());
+    else if (tiles.bits == CODED_BITS)
+        function(Bits<CODED_BITS>());
+    else if (tiles.bits == FP8_BITS)
+        function(Bits<FP8_BITS>());
     else
         function(Bits<FLOAT_BITS>());
 }

@@ -15,10 +15,14 @@
  * Quad j is columns 4j to 4j + 3 of a group, in the bytes 0, 2, 1 and 3 of a word, so that a mask
  * leaves two neighbours in the halves of a register. With 8 bits, it is word j. Otherwise its low
  * bits are nibble j % 2 of each byte of word j / 2, and its high bits are field j of each byte,
- * going on from one plane to the next. */
+ * going on from one plane to the next. FP8 lies as 8 bits do.
+ *
+ * In the types of common/coding.h a group is a run. They have a plane for each of its words, and
+ * one for each byte of its tail. Then come the rows' f16 scales and minimums, if the type has
+ * those. */
 #pragma once
 
-#include "common/base.h"
+#include "common/coding.h"
 
 enum {
     TILE_ROWS = 16,
@@ -27,10 +31,12 @@ enum {
     ROW_GROUPS = TILE_COLUMNS / GROUP_COLUMNS,
     TILE_GROUPS = TILE_ROWS * ROW_GROUPS,
     LOW_PLANE_BYTES = TILE_GROUPS * 16,
-    HIGH_PLANE_BYTES = TILE_GROUPS * 4,
-    FLOAT_BITS = 16,
+    WORD_PLANE_BYTES = TILE_GROUPS * 4,
     FACTOR_BIAS = 128,
 };
+
+/* What stands for the bits of the types that are no plain integers. */
+enum { CODED_BITS = 1, FP8_BITS = 9, FLOAT_BITS = 16 };
 
 /* A weight is scale * (quant - zero) + offset, rounded to f16. */
 enum tile_scales {
@@ -46,9 +52,11 @@ struct tiles {
     uint32_t rows;
     uint32_t steps; /* tiles along the columns */
     uint32_t tile_bytes;
-    uint32_t bits; /* 4, 5, 6, 8 or FLOAT_BITS */
+    uint32_t bits; /* 4, 5, 6, 8, or one of the above */
     uint32_t zero;
     enum tile_scales scales;
     float scale;          /* multiplies every weight */
     uint32_t slice_steps; /* a product adds up each slice of this many steps, and then the slices */
+    struct coding coding; /* with CODED_BITS */
+    const uint32_t *codebooks;
 };

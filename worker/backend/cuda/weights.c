@@ -3,6 +3,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "common/coded.h"
+#include "common/fp8.h"
 #include "common/half.h"
 #include "worker/backend/cpu/threads.h"
 #include "worker/backend/cuda/device.h"
@@ -136,20 +138,72 @@ static void pack_scales(uint8_t *plane, size_t group, const struct quant_block *
     }
 }
 
-static void pack_quantised_row(uint8_t *strip, const struct job *job, size_t row)
+/* Where a group lies. */
+struct place {
+    uint8_t *tile;
+    size_t group;
+};
+
+static struct place place_of(uint8_t *strip, const struct tiles *tiles, size_t row, size_t column)
+{
+    return (struct place){strip + column / TILE_COLUMNS * tiles->tile_bytes,
+                          row % TILE_ROWS * ROW_GROUPS + column / GROUP_COLUMNS % ROW_GROUPS};
+}
+
+static void pack_integer_block(uint8_t *strip, const struct job *job, size_t row, size_t column)
 {
     const struct tiles *tiles = job->tiles;
+    struct quant_block block;
+    tensor_unpack_block(&block, job->tensor->type, source_at(job, row, column));
+    for (size_t i = 0; i < tensor_formats[job->tensor->type].block_values / GROUP_COLUMNS; i++) {
+        struct place at = place_of(strip, tiles, row, column + i * GROUP_COLUMNS);
+        pack_quants(at.tile, at.group, block.quants + i * GROUP_COLUMNS, tiles->bits);
+        pack_scales(at.tile + tiles->bits * TILE_ROWS * TILE_COLUMNS / 8, at.group, &block, i,
+                    tiles);
+    }
+}
+
+static void pack_fp8_block(uint8_t *strip, const struct job *job, size_t row, size_t column)
+{
+    struct fp8_block block;
+    memcpy(&block, source_at(job, row, column), sizeof block);
+    for (size_t i = 0; i < FP8_BLOCK_VALUES; i += GROUP_COLUMNS) {
+        struct place at = place_of(strip, job->tiles, row, column + i);
+        pack_quants(at.tile, at.group, block.values + i, 8);
+        ((uint16_t *)(at.tile + TILE_ROWS * TILE_COLUMNS))[at.group] =
+            half_from_float(block.scale * FP8_HALF_RATIO);
+    }
+}
+
+static void pack_coded_block(uint8_t *strip, const struct job *job, size_t row, size_t column)
+{
+    const struct coding *coding = &job->tiles->coding;
+    struct coded_block block;
+    coded_read_block(&block, job->tensor->type, source_at(job, row, column));
+    for (size_t r = 0; r < tensor_formats[job->tensor->type].block_values / GROUP_COLUMNS; r++) {
+        struct place at = place_of(strip, job->tiles, row, column + r * GROUP_COLUMNS);
+        uint8_t *plane = at.tile;
+        for (size_t i = 0; i < coding_words(coding); i++, plane += WORD_PLANE_BYTES)
+            ((uint32_t *)plane)[at.group] = *coded_word(&block.runs[r], coding, i);
+        for (size_t i = 0; i < coding->tail_bytes; i++, plane += TILE_GROUPS)
+            plane[at.group] = (uint8_t)(block.runs[r].tail >> 8 * i);
+        if (coding->scale == SCALE_OF_BLOCK)
+            ((uint16_t *)plane)[row % TILE_ROWS] = block.scale;
+        if (coding_has_minimum(coding))
+            ((uint16_t *)plane)[TILE_ROWS + row % TILE_ROWS] = block.minimum;
+    }
+}
+
+static void pack_quantised_row(uint8_t *strip, const struct job *job, size_t row)
+{
     size_t block_values = tensor_formats[job->tensor->type].block_values;
-    for (size_t first = 0; first < job->columns; first += block_values) {
-        struct quant_block block;
-        tensor_unpack_block(&block, job->tensor->type, source_at(job, row, first));
-        for (size_t i = 0; i < block_values / GROUP_COLUMNS; i++) {
-            size_t along = first / GROUP_COLUMNS + i;
-            uint8_t *tile = strip + along / ROW_GROUPS * tiles->tile_bytes;
-            size_t group = row % TILE_ROWS * ROW_GROUPS + along % ROW_GROUPS;
-            pack_quants(tile, group, block.quants + i * GROUP_COLUMNS, tiles->bits);
-            pack_scales(tile + tiles->bits * TILE_ROWS * TILE_COLUMNS / 8, group, &block, i, tiles);
-        }
+    for (size_t column = 0; column < job->columns; column += block_values) {
+        if (job->tiles->bits == CODED_BITS)
+            pack_coded_block(strip, job, row, column);
+        else if (job->tiles->bits == FP8_BITS)
+            pack_fp8_block(strip, job, row, column);
+        else
+            pack_integer_block(strip, job, row, column);
     }
 }
 
@@ -178,6 +232,16 @@ static uint32_t choose_slice_steps(size_t rows, size_t steps)
     return divide_up(steps, slices);
 }
 
+static void describe_coded(struct tiles *tiles, const struct coding *coding)
+{
+    size_t row_halves = (coding->scale == SCALE_OF_BLOCK) + coding_has_minimum(coding);
+    tiles->bits = CODED_BITS;
+    tiles->coding = *coding;
+    tiles->scale = coding->unit;
+    tiles->tile_bytes = coding_words(coding) * WORD_PLANE_BYTES + coding->tail_bytes * TILE_GROUPS +
+                        row_halves * TILE_ROWS * sizeof(uint16_t);
+}
+
 static struct tiles describe(enum tensor_type type, size_t rows, size_t columns)
 {
     const struct tensor_format *format = &tensor_formats[type];
@@ -190,7 +254,13 @@ static struct tiles describe(enum tensor_type type, size_t rows, size_t columns)
     };
     tiles.slice_steps = choose_slice_steps(rows, tiles.steps);
     tiles.tile_bytes = tiles.bits * TILE_ROWS * TILE_COLUMNS / 8;
-    if (format->block_values > GROUP_COLUMNS) {
+    if (tensor_is_coded(type)) {
+        describe_coded(&tiles, &tensor_codings[type]);
+    } else if (type == TENSOR_FP8) {
+        tiles.bits = FP8_BITS;
+        tiles.scales = SCALES_SINGLE;
+        tiles.tile_bytes += TILE_GROUPS * 2;
+    } else if (format->block_values > GROUP_COLUMNS) {
         tiles.scales = SCALES_NESTED;
         tiles.tile_bytes += TILE_GROUPS * 2 + TILE_ROWS * 4;
     } else if (tensor_is_quantised(type)) {
@@ -198,6 +268,14 @@ static struct tiles describe(enum tensor_type type, size_t rows, size_t columns)
         tiles.tile_bytes += TILE_GROUPS * (format->has_minimum ? 4 : 2);
     }
     return tiles;
+}
+
+static bool send_codebooks(struct cuda *cuda, struct error *error)
+{
+    cuda->codebooks = cuda_allocate(&cuda->backend, sizeof tensor_codebooks, error);
+    if (cuda->codebooks)
+        cuda_upload(&cuda->backend, cuda->codebooks, tensor_codebooks, sizeof tensor_codebooks);
+    return cuda->codebooks;
 }
 
 static bool send_tiles(struct cuda *cuda, struct tiles *tiles, const struct tensor *tensor,
@@ -241,6 +319,9 @@ bool cuda_load_matrix(struct backend *backend, struct matrix *matrix, const stru
         cuda->unplaced_bytes += matrix->bytes;
         return true;
     }
+    if (tiles->bits == CODED_BITS && !cuda->codebooks && !send_codebooks(cuda, error))
+        return false;
+    tiles->codebooks = cuda->codebooks;
     tiles->data = cuda_allocate(backend, matrix->bytes, error);
     return tiles->data && send_tiles(cuda, tiles, tensor, error);
 }

@@ -1,0 +1,138 @@
+"""The values that each type of weight stands for, against the `gguf` package's and torch's.
+tests/operations holds every backend to those same values."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from support import blocks, codebooks, models
+from support.oracle import assert_close, assert_identical, random_tokens, typical_error
+from support.servers import program, refusal
+from support.shapes import QUANTISABLE
+
+TOKENS = random_tokens(20)
+
+
+def values_of(model, name):
+    command = [program("tests/tools/dequantise"), model, name]
+    return np.frombuffer(subprocess.run(command, capture_output=True, check=True).stdout, "f4")
+
+
+def test_the_codebooks_are_those_of_the_gguf_package():
+    assert (Path(__file__).parents[1] / "common/codebooks.c").read_text() == codebooks.source()
+
+
+@pytest.mark.parametrize("kind", blocks.INTEGERS + blocks.CODED)
+def test_blocks_read_as_the_gguf_package_reads_them(tmp_path, kind):
+    """They are enough to use every entry of a codebook."""
+    stored = blocks.random_blocks(models.generator(kind), (256, 1024), Type[kind])
+    writer = gguf.GGUFWriter(tmp_path / "blocks.gguf", "blocks")
+    writer.add_tensor("weight", stored, raw_dtype=Type[kind])
+    expected = gguf.dequantize(stored, Type[kind]).ravel()
+    assert np.isfinite(expected).all() and expected.std() > 0
+    assert np.array_equal(values_of(models.finish_gguf(writer), "weight"), expected)
+
+
+def test_coded_model_matches_its_values_as_floats_in_any_batch(device, zoo):
+    model = zoo.quantised(coded=True)
+    logits = device.logits(model, TOKENS, options=("--threads", "1"))
+    expected = device.logits(zoo.quantised(dequantised=True, coded=True), TOKENS)
+    roundings = 4 * QUANTISABLE.layers + 1
+    assert typical_error(logits, expected) <= roundings * device.rounding_error
+    for way in [{"chunks": "1"}, {"chunks": "7,1,3", "companions": 2, "resume_at": 9}]:
+        assert_identical(device.logits(model, TOKENS, options=("--threads", "2"), **way), logits)
+
+
+def fp8_tensors(name, size, sharing=(128, 128), suffix="_scale_inv", scale_type="float32"):
+    """Random bytes with their scales, and the values that torch gives them."""
+    import torch
+
+    generator = models.generator(name)
+    bits = generator.integers(0, 127, size, "u1") | generator.integers(0, 2, size, "u1") << 7
+    weight = torch.from_numpy(bits).view(torch.float8_e4m3fn)
+    counts = [*size[:-2], *(-(-n // each) for n, each in zip(size[-2:], sharing, strict=True))]
+    scales = generator.uniform(0.5, 1.5, counts) / 100 / np.sqrt(size[-1])
+    scales = torch.from_numpy(scales).to(getattr(torch, scale_type))
+    spread = scales.float().repeat_interleave(sharing[0], -2).repeat_interleave(sharing[1], -1)
+    values = weight.float() * spread[..., : size[-2], : size[-1]]
+    return {name: weight, name + suffix: scales}, values
+
+
+def save(folder, tensors):
+    from safetensors.torch import save_file
+
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+@pytest.fixture
+def empty_folder(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({}))
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("size", "arguments"),
+    [
+        ((300, 384), {}),
+        ((300, 384), {"scale_type": "bfloat16"}),
+        ((3, 130, 256), {}),
+        ((5, 256), {"sharing": (1, 256), "suffix": "_scale"}),
+        ((200, 256), {"sharing": (200, 256), "suffix": "_scale"}),
+    ],
+    ids=["blocks", "16-bit scales", "a stack", "a scale a row", "one scale"],
+)
+def test_fp8_reads_as_torch_reads_it(empty_folder, size, arguments):
+    tensors, expected = fp8_tensors("weight", size, **arguments)
+    assert np.array_equal(values_of(save(empty_folder, tensors), "weight"), expected.ravel())
+
+
+def test_a_nan_in_fp8_is_not_read_as_a_number(empty_folder):
+    tensors, _ = fp8_tensors("weight", (2, 128))
+    tensors["weight"][1, 5] = float("nan")
+    values = values_of(save(empty_folder, tensors), "weight")
+    assert np.isfinite(values[:128]).all() and np.isnan(values[128 + 5])
+
+
+def write_fp8_model(path, dequantised=False, **arguments):
+    """As in published ones, the embedding and the head stay floats."""
+    import torch
+
+    tensors = {}
+    for name, floats in models.random_tensors(QUANTISABLE).items():
+        tensors[name] = torch.from_numpy(floats)
+        if "proj" in name:
+            stored, values = fp8_tensors(name, floats.shape, **arguments)
+            tensors |= {name: values} if dequantised else stored
+    return save(models.write_folder(path, QUANTISABLE), tensors)
+
+
+@pytest.fixture(scope="module")
+def fp8_models(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("fp8")
+    return [write_fp8_model(directory / f"{floats}", floats) for floats in (False, True)]
+
+
+def test_fp8_model_matches_its_values_as_floats_in_any_batch(device, fp8_models):
+    logits, expected = (device.logits(model, TOKENS) for model in fp8_models)
+    if device.f16_products:
+        assert_close(logits, expected, device.float_tolerance)
+    else:
+        assert_identical(logits, expected)
+    assert_identical(device.logits(fp8_models[0], TOKENS, chunks="1,3,9", companions=2), logits)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"suffix": "_other"}, "has the type F8_E4M3 with no scales"),
+        ({"sharing": (64, 64)}, "has the type F8_E4M3 in other than whole blocks of 128"),
+    ],
+)
+def test_fp8_with_unusable_scales_is_named(tmp_path, arguments, cause):
+    assert cause in refusal(write_fp8_model(tmp_path / "model", **arguments))

@@ -1,0 +1,67 @@
+/* The types that take work to decode: the coded ones and FP8. 256 columns of a coded strip are
+ * decoded into a panel, which stays in the first-level cache while many tokens pass over it.
+ *
+ * A coded block holds, each for all of the strip's rows: its scale and minimum where it has them,
+ * each byte of each run's tail, and each word of each run. An FP8 block holds its f32 scale, and
+ * then each column. */
+#pragma once
+
+#include "common/coded.h"
+#include "worker/backend/cpu/tiles.h"
+
+#define panels_pack_row SIMD_NAME(panels_pack_row)
+#define panels_read_row SIMD_NAME(panels_read_row)
+#define panels_multiply SIMD_NAME(panels_multiply)
+
+enum { PANEL_TOKENS = 64 };
+
+/* Offsets and sizes in bytes. */
+struct coded_layout {
+    size_t runs;
+    size_t minimum;
+    size_t tails;
+    size_t words;
+    size_t bytes;
+};
+
+PRIMITIVE struct coded_layout coded_layout_of(enum tensor_type type)
+{
+    const struct coding *coding = &tensor_codings[type];
+    size_t halves_bytes = sizeof(uint16_t) * STRIP_ROWS;
+    struct coded_layout layout = {
+        .runs = tensor_formats[type].block_values / RUN_COLUMNS,
+        .minimum = coding->scale == SCALE_OF_BLOCK ? halves_bytes : 0,
+    };
+    layout.tails = layout.minimum + (coding_has_minimum(coding) ? halves_bytes : 0);
+    layout.words = layout.tails + layout.runs * coding->tail_bytes * STRIP_ROWS;
+    layout.bytes = layout.words + layout.runs * coding_words(coding) * PLANE_BYTES;
+    return layout;
+}
+
+static inline bool uses_panels(enum tensor_type type)
+{
+    return tensor_is_coded(type) || type == TENSOR_FP8;
+}
+
+PRIMITIVE size_t panels_block_bytes(enum tensor_type type)
+{
+    return type == TENSOR_FP8 ? (size_t)tensor_formats[type].block_bytes * STRIP_ROWS
+                              : coded_layout_of(type).bytes;
+}
+
+/* The bytes of a strip of any type. */
+static inline size_t strip_bytes(const struct matrix *matrix)
+{
+    const struct tensor_format *format = &tensor_formats[matrix->type];
+    size_t block_bytes = uses_panels(matrix->type) ? panels_block_bytes(matrix->type)
+                                                   : block_layout_of(format).bytes;
+    return matrix->columns / format->block_values * block_bytes;
+}
+
+/* `row` is as the file has it. */
+void panels_pack_row(uint8_t *strip, const struct matrix *matrix, size_t lane, const uint8_t *row);
+void panels_read_row(float *floats, const struct matrix *matrix, size_t lane, const uint8_t *strip);
+
+/* Takes up to PANEL_TOKENS of the tokens from `row` on, in whole tiles, and returns how many. */
+size_t panels_multiply(vfloat (*sums)[STRIP_VECTORS], enum tensor_type type, const uint8_t *strip,
+                       const struct inputs *inputs, size_t row);
