@@ -90,11 +90,12 @@ static void prepare_row(const void *context, const struct batch *batch, size_t r
         store_head(op, page, token % PAGE_TOKENS * op->kv_heads + head, op->keys + first,
                    op->values + first);
     }
+    float scale = op->scale * (float)M_LOG2E;
     for (size_t head = 0; op->out && head < op->query_heads; head++) {
         float *query = query_values(op, row * op->query_heads + head);
         prepare_head(query, op, op->query_norm, &rotation);
         for (ptrdiff_t i = 0, dim = op->head_dim; i < dim; i += LANES)
-            vfloat_store(query + i, vfloat_load(query + i, dim - i) * op->scale, dim - i);
+            vfloat_store(query + i, vfloat_load(query + i, dim - i) * scale, dim - i);
     }
 }
 
@@ -147,13 +148,15 @@ static void fold_query(const struct round *round, const struct stint *stint, uin
         memcpy(out, sums, (size_t)dim * sizeof *out);
     } else {
         float highest = MAX(softmax->highest, stint->highest[index]);
-        vfloat kept = vfloat_exp(vfloat_of(softmax->highest - highest));
-        vfloat added = vfloat_exp(vfloat_of(stint->highest[index] - highest));
+        float kept = power_of_two(softmax->highest - highest);
+        float added = power_of_two(stint->highest[index] - highest);
         softmax->highest = highest;
-        softmax->total = softmax->total * kept[0] + stint->totals[index] * added[0];
+        softmax->total = softmax->total * kept + stint->totals[index] * added;
         for (ptrdiff_t i = 0; i < dim; i += LANES) {
             vfloat before = vfloat_load(out + i, dim - i) * kept;
-            vfloat_store(out + i, vfloat_fma(vfloat_load(sums + i, LANES), added, before), dim - i);
+            vfloat_store(out + i,
+                         vfloat_fma(vfloat_load(sums + i, LANES), vfloat_of(added), before),
+                         dim - i);
         }
     }
     if (query.key_count <= stint->first_key + SEGMENT_KEYS)

@@ -17,29 +17,26 @@ enum {
     PANEL = PANEL_VECTORS * LANES,
 };
 
-/* One KV head's keys or values in a page. */
+/* One KV head's keys or values in a page, from some token on. */
 struct slice {
     const uint8_t *bytes;
-    const float *scales; /* NULL for f16 */
-    size_t token_bytes;  /* from one token to the next */
-    size_t token_scales; /* likewise */
-    size_t token_count;  /* what lies past them is not ours to read */
+    const float *scales;  /* NULL for f16 */
+    size_t token_bytes;   /* from one token to the next */
+    size_t token_scales;  /* likewise */
+    size_t token_count;   /* what lies past them is not ours to read */
+    ptrdiff_t next_bytes; /* from here to the slice that is read next */
 };
 
 struct work {
     const struct attention_op *op;
     struct stint *stint;
+    size_t key_end;                      /* of those that any query sees in the segment */
     size_t query_count;                  /* in whole quads: a short one repeats its last query */
     const float *queries[STINT_QUERIES]; /* [head_dim] each */
     int32_t key_counts[STINT_QUERIES];
     vfloat totals[STINT_QUERIES]; /* a lane has the weights of every LANES-th key */
     _Alignas(CACHE_LINE_BYTES) float weights[STINT_QUERIES][TILE]; /* a page's; first its scores */
     float tile[TILE][TILE];
-
-    /* The slice that comes next, which is fetched a little at a time during this one's products. */
-    struct slice ahead;
-    size_t head_bytes;
-    size_t fetched_tokens;
 };
 
 static struct slice find_slice(const struct work *work, const struct batch *batch, size_t first_key,
@@ -47,17 +44,14 @@ static struct slice find_slice(const struct work *work, const struct batch *batc
 {
     const struct attention_op *op = work->op;
     const struct stint *stint = work->stint;
-    size_t end =
-        MIN((size_t)work->key_counts[work->query_count - 1], stint->first_key + SEGMENT_KEYS);
-    if (first_key >= end)
-        return (struct slice){0};
+    size_t head_bytes = op->head_dim * kv_value_bytes(op->kv_type);
     const uint8_t *page = cpu_block(batch, stint->span->first_page + first_key / PAGE_TOKENS, 0);
     struct slice slice = {
-        .bytes = page + (of_values ? op->values_offset : op->keys_offset) +
-                 stint->kv_head * work->head_bytes,
-        .token_bytes = op->kv_heads * work->head_bytes,
+        .bytes =
+            page + (of_values ? op->values_offset : op->keys_offset) + stint->kv_head * head_bytes,
+        .token_bytes = op->kv_heads * head_bytes,
         .token_scales = (size_t)2 * op->kv_heads,
-        .token_count = MIN(end - first_key, PAGE_TOKENS),
+        .token_count = MIN(work->key_end - first_key, PAGE_TOKENS),
     };
     if (op->kv_type == KV_INT8)
         slice.scales =
@@ -65,65 +59,73 @@ static struct slice find_slice(const struct work *work, const struct batch *batc
     return slice;
 }
 
-PRIMITIVE void fetch_ahead(struct work *work, size_t token_count)
+/* Left to itself, the compiler would keep an address for each token, on the stack. */
+PRIMITIVE void skip_tokens(struct slice *slice, size_t count, enum kv_type type)
 {
-    size_t end = MIN(work->fetched_tokens + token_count, work->ahead.token_count);
-    for (size_t token = work->fetched_tokens; token < end; token++) {
-        const uint8_t *head = work->ahead.bytes + token * work->ahead.token_bytes;
-        for (size_t at = 0; at < work->head_bytes; at += CACHE_LINE_BYTES)
-            __builtin_prefetch(head + at, 0, SECOND_LEVEL_CACHE);
+    slice->bytes += count * slice->token_bytes;
+    __asm__("" : "+r"(slice->bytes));
+    if (type == KV_INT8) {
+        slice->scales += count * slice->token_scales;
+        __asm__("" : "+r"(slice->scales));
     }
-    work->fetched_tokens = end;
 }
 
-/* Values of a token's head from `at` on, of which `count` are left. */
-PRIMITIVE vfloat load_stored(const struct slice *slice, size_t token, size_t at, ptrdiff_t count,
+/* The first token's values from `at` on, of which `count` are left. Starts to fetch the same ones
+ * of the next slice. */
+PRIMITIVE vfloat load_stored(const struct slice *slice, size_t at, ptrdiff_t count,
                              enum kv_type type)
 {
-    const void *head = slice->bytes + token * slice->token_bytes;
+    const void *from = slice->bytes + at * kv_value_bytes(type);
+    __builtin_prefetch((const uint8_t *)from + slice->next_bytes, 0, SECOND_LEVEL_CACHE);
     if (type == KV_F16)
-        return vfloat_load_halves((const uint16_t *)head + at, count);
-    const int8_t *from = (const int8_t *)head + at;
+        return vfloat_load_halves(from, count);
     int8_t padded[LANES];
     if (count < LANES)
         from = memcpy(memset(padded, 0, sizeof padded), from, (size_t)count);
-    return vfloat_from_ints(vint_load_bytes(from)) * slice->scales[token * slice->token_scales];
+    return vfloat_from_ints(vint_load_bytes(from)) * *slice->scales;
 }
 
-/* Fills LANES rows of the tile, from `rows` on, with one place of every key each. */
-KERNEL void unpack_keys(struct work *work, float (*rows)[TILE], struct slice keys, size_t at,
+/* square[i] gets place at + i of the LANES keys from `first` on, or zeros for those past the last.
+ */
+KERNEL void load_square(vfloat square[LANES], struct slice keys, size_t first, size_t at,
                         ptrdiff_t count, enum kv_type type)
+{
+    skip_tokens(&keys, first, type);
+    UNROLL
+    for (size_t i = 0; i < LANES; i++, skip_tokens(&keys, 1, type))
+        square[i] =
+            first + i < keys.token_count ? load_stored(&keys, at, count, type) : vfloat_of(0);
+    vfloat_transpose(square);
+}
+
+/* Fills LANES rows of the tile, with a column for each token. */
+KERNEL void unpack_keys(struct work *work, struct slice keys, size_t at, ptrdiff_t count,
+                        enum kv_type type)
 {
     for (size_t first = 0; first < TILE; first += LANES) {
         vfloat square[LANES];
+        load_square(square, keys, first, at, count, type);
         UNROLL
         for (size_t i = 0; i < LANES; i++)
-            square[i] = load_stored(&keys, MIN(first + i, keys.token_count - 1), at, count, type);
-        vfloat_transpose(square);
-        UNROLL
-        for (size_t i = 0; i < LANES; i++)
-            vfloat_store(&rows[i][first], square[i], LANES);
-        fetch_ahead(work, 1);
+            vfloat_store(&work->tile[at % TILE + i][first], square[i], LANES);
     }
 }
 
 /* Fills LANES columns of the tile, with a row for each token. */
-KERNEL void unpack_values(struct work *work, size_t column, struct slice values, size_t at,
-                          ptrdiff_t count, enum kv_type type)
+KERNEL void unpack_values(struct work *work, struct slice values, size_t at, ptrdiff_t count,
+                          enum kv_type type)
 {
-    for (size_t token = 0; token < values.token_count; token++)
-        vfloat_store(&work->tile[token][column], load_stored(&values, token, at, count, type),
-                     LANES);
-    fetch_ahead(work, TILE / LANES);
+    for (size_t token = 0; token < values.token_count; token++, skip_tokens(&values, 1, type))
+        vfloat_store(&work->tile[token][at % TILE], load_stored(&values, at, count, type), LANES);
 }
 
 KERNEL void unpack_vector(struct work *work, const struct slice *slice, bool of_values, size_t at,
                           ptrdiff_t count, enum kv_type type)
 {
     if (of_values)
-        unpack_values(work, at % TILE, *slice, at, count, type);
+        unpack_values(work, *slice, at, count, type);
     else
-        unpack_keys(work, &work->tile[at % TILE], *slice, at, count, type);
+        unpack_keys(work, *slice, at, count, type);
 }
 
 /* Unpacks the places of the head from `first` on, and returns how many the tile took. */
@@ -182,8 +184,65 @@ KERNEL void multiply(const struct work *work, struct product_of_quad product, si
         multiply_panel(work, &product, column, 1);
 }
 
+/* One quad would use a tile only once, so it takes whole pages straight from registers. */
+static bool skips_tiles(const struct work *work, const struct slice *slice)
+{
+    return work->query_count == QUAD && slice->token_count == TILE &&
+           work->op->head_dim % PANEL == 0;
+}
+
+KERNEL void score_quad(struct work *work, struct slice keys, enum kv_type type)
+{
+    keys.token_count = TILE; /* as it is, but now the compiler knows */
+    for (size_t first = 0; first < TILE; first += LANES) {
+        vfloat sums[QUAD] = {0};
+        for (size_t at = 0; at < work->op->head_dim; at += LANES) {
+            vfloat square[LANES];
+            load_square(square, keys, first, at, LANES, type);
+            UNROLL
+            for (size_t i = 0; i < LANES; i++) {
+                UNROLL
+                for (size_t q = 0; q < QUAD; q++)
+                    sums[q] = vfloat_fma(vfloat_of(work->queries[q][at + i]), square[i], sums[q]);
+            }
+        }
+        UNROLL
+        for (size_t q = 0; q < QUAD; q++)
+            vfloat_store(&work->weights[q][first], sums[q], LANES);
+    }
+}
+
+KERNEL void add_values_of_quad(struct work *work, struct slice values, enum kv_type type)
+{
+    size_t dim = work->op->head_dim;
+    for (size_t at = 0; at < dim; at += PANEL) {
+        float *out = work->stint->sums + at;
+        vfloat sums[QUAD * PANEL_VECTORS];
+        UNROLL
+        for (size_t i = 0; i < COUNT_OF(sums); i++)
+            sums[i] = vfloat_load(out + i % QUAD * dim + i / QUAD * LANES, LANES);
+        struct slice rest = values;
+        for (size_t token = 0; token < TILE; token++, skip_tokens(&rest, 1, type)) {
+            UNROLL
+            for (size_t v = 0; v < PANEL_VECTORS; v++) {
+                vfloat part = load_stored(&rest, at + v * LANES, LANES, type);
+                UNROLL
+                for (size_t i = v * QUAD; i < (v + 1) * QUAD; i++)
+                    sums[i] = vfloat_fma(vfloat_of(work->weights[i % QUAD][token]), part, sums[i]);
+            }
+        }
+        UNROLL
+        for (size_t i = 0; i < COUNT_OF(sums); i++)
+            vfloat_store(out + i % QUAD * dim + i / QUAD * LANES, sums[i], LANES);
+    }
+}
+
 static void score(struct work *work, const struct slice *keys)
 {
+    if (skips_tiles(work, keys)) {
+        keys->scales ? score_quad(work, *keys, KV_INT8) : score_quad(work, *keys, KV_F16);
+        return;
+    }
     for (size_t at = 0; at < work->op->head_dim; at += TILE) {
         struct product_of_quad product = {
             .out_stride = TILE, .depth = unpack(work, keys, false, at), .fresh = at == 0};
@@ -198,6 +257,11 @@ static void score(struct work *work, const struct slice *keys)
 
 static void add_values(struct work *work, const struct slice *values)
 {
+    if (skips_tiles(work, values)) {
+        values->scales ? add_values_of_quad(work, *values, KV_INT8)
+                       : add_values_of_quad(work, *values, KV_F16);
+        return;
+    }
     struct product_of_quad product = {.out_stride = stint_stride(work->op),
                                       .depth = values->token_count};
     for (size_t at = 0; at < work->op->head_dim; at += TILE) {
@@ -216,7 +280,7 @@ static void raise_highest(struct work *work, size_t query, float highest)
 {
     size_t stride = stint_stride(work->op);
     float *sums = work->stint->sums + query * stride;
-    vfloat kept = vfloat_exp(vfloat_of(work->stint->highest[query] - highest));
+    float kept = power_of_two(work->stint->highest[query] - highest);
     work->stint->highest[query] = highest;
     work->totals[query] *= kept;
     for (size_t at = 0; at < stride; at += LANES)
@@ -243,11 +307,17 @@ static void weigh(struct work *work, size_t first_key)
         float *scores = work->weights[query];
         float highest = work->stint->highest[query];
         vfloat total = work->totals[query];
-        UNROLL
-        for (size_t key = 0; key < TILE; key += LANES) {
-            vfloat weights = vfloat_exp(vfloat_load(scores + key, LANES) - highest);
-            vfloat_store(scores + key, weights, LANES);
-            total += weights;
+        for (size_t key = 0; key < TILE; key += (size_t)POWER_VECTORS * LANES) {
+            vfloat weights[POWER_VECTORS];
+            UNROLL
+            for (size_t i = 0; i < POWER_VECTORS; i++)
+                weights[i] = vfloat_load(scores + key + i * LANES, LANES) - highest;
+            powers_of_two(weights, POWER_VECTORS);
+            UNROLL
+            for (size_t i = 0; i < POWER_VECTORS; i++) {
+                vfloat_store(scores + key + i * LANES, weights[i], LANES);
+                total += weights[i];
+            }
         }
         work->totals[query] = total;
     }
@@ -258,7 +328,6 @@ static void start(struct work *work, struct stint *stint, const struct attention
     work->op = op;
     work->stint = stint;
     work->query_count = round_up(stint->query_count, QUAD);
-    work->head_bytes = op->head_dim * kv_value_bytes(op->kv_type);
     for (uint32_t i = 0; i < work->query_count; i++) {
         struct query query = stint_query(stint, op, MIN(i, stint->query_count - 1));
         work->queries[i] = query_values(op, query.number);
@@ -266,30 +335,25 @@ static void start(struct work *work, struct stint *stint, const struct attention
         work->totals[i] = vfloat_of(0);
         stint->highest[i] = -FLT_MAX;
     }
+    work->key_end =
+        MIN((size_t)work->key_counts[work->query_count - 1], stint->first_key + SEGMENT_KEYS);
     memset(stint->sums, 0, work->query_count * stint_stride(op) * sizeof(float));
-}
-
-/* Returns the slice that was next until now. */
-static struct slice advance(struct work *work, struct slice next)
-{
-    fetch_ahead(work, PAGE_TOKENS);
-    struct slice current = work->ahead;
-    work->ahead = next;
-    work->fetched_tokens = 0;
-    return current;
 }
 
 void stint_attend(struct stint *stint, const struct attention_op *op, const struct batch *batch)
 {
     struct work work;
     start(&work, stint, op);
-    work.ahead = find_slice(&work, batch, stint->first_key, false);
-    work.fetched_tokens = 0;
-    for (size_t key = stint->first_key; work.ahead.token_count > 0; key += PAGE_TOKENS) {
-        struct slice keys = advance(&work, find_slice(&work, batch, key, true));
+    struct slice next = find_slice(&work, batch, stint->first_key, false);
+    for (size_t key = stint->first_key; key < work.key_end; key += PAGE_TOKENS) {
+        struct slice keys = next;
+        struct slice values = find_slice(&work, batch, key, true);
+        next = key + PAGE_TOKENS < work.key_end ? find_slice(&work, batch, key + PAGE_TOKENS, false)
+                                                : values;
+        keys.next_bytes = values.bytes - keys.bytes;
+        values.next_bytes = next.bytes - values.bytes;
         score(&work, &keys);
         weigh(&work, key);
-        struct slice values = advance(&work, find_slice(&work, batch, key + PAGE_TOKENS, false));
         add_values(&work, &values);
     }
     for (size_t i = 0; i < stint->query_count; i++)

@@ -1,5 +1,5 @@
 /* The unit of attention's work: some queries that share a KV head, against one segment of their
- * keys. A query here is one head of one row. */
+ * keys. A query here is one head of one row, and scores are in units of log 2. */
 #pragma once
 
 #include "worker/backend/cpu/kernels.h"
@@ -42,6 +42,44 @@ static inline size_t stint_stride(const struct attention_op *op)
 static inline float *query_values(const struct attention_op *op, size_t number)
 {
     return op->queries + number * (op->gated ? 2 : 1) * op->head_dim;
+}
+
+enum { POWER_VECTORS = 4 };
+
+/* 2^x for x <= 0, in place: within 3e-7 of it, exactly 1 at 0, 0 from -127 down, and NaN for NaN.
+ * With a small head this is much of the work, so several vectors go through each step together. */
+PRIMITIVE void powers_of_two(vfloat *vectors, size_t count)
+{
+    /* The polynomial with the least greatest error from -1/2 to 1/2. */
+    static const float series[] = {0.00132647271F, 0.00967151286F, 0.0555073375F,
+                                   0.240222421F,   0.693146978F,   1};
+    /* Adding it rounds to a whole number, whose lowest bits are then a float's exponent. */
+    const float rounder = 0x1.8p23F + 127;
+    vfloat wholes[POWER_VECTORS];
+    vfloat rests[POWER_VECTORS];
+    UNROLL
+    for (size_t i = 0; i < count; i++) {
+        vfloat x = vfloat_max(vfloat_of(-127), vectors[i]);
+        wholes[i] = x + rounder;
+        rests[i] = x - (wholes[i] - rounder);
+        vectors[i] = vfloat_of(series[0]);
+    }
+    UNROLL
+    for (size_t term = 1; term < COUNT_OF(series); term++) {
+        UNROLL
+        for (size_t i = 0; i < count; i++)
+            vectors[i] = vfloat_fma(vectors[i], rests[i], vfloat_of(series[term]));
+    }
+    UNROLL
+    for (size_t i = 0; i < count; i++)
+        vectors[i] *= (vfloat)((vuint)wholes[i] << 23);
+}
+
+PRIMITIVE float power_of_two(float exponent)
+{
+    vfloat vector = vfloat_of(exponent);
+    powers_of_two(&vector, 1);
+    return vector[0];
 }
 
 /* The queries are already turned and scaled, and their rows' keys and values are in the pages. */
