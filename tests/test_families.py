@@ -5,13 +5,14 @@ import json
 import shutil
 from dataclasses import replace
 
+import gguf
 import pytest
 from gguf import GGMLQuantizationType as Type
 
 from support import models
 from support.devices import DEVICES, EMULATED, cpu_devices
 from support.engine import run_suite
-from support.families import FAMILIES
+from support.families import FAMILIES, QwenExperts
 from support.oracle import (
     assert_close,
     assert_identical,
@@ -45,7 +46,9 @@ def test_bits_do_not_depend_on_the_reading(device, zoo, name):
     assert_identical(device.logits(model, tokens[:10], "1", options=ONE_THREAD), whole[:10])
 
 
-@pytest.mark.parametrize("suite", ["reuse", "property", "tiers", "speculation"])
+@pytest.mark.parametrize(
+    "suite", [pytest.param("reuse", marks=pytest.mark.slow), "property", "tiers", "speculation"]
+)
 @every_family
 @pytest.mark.parametrize(
     "real_device", [d for d in DEVICES if d.main and d not in EMULATED], ids=lambda d: d.label
@@ -65,6 +68,20 @@ def test_quantised_experts_match_their_values_as_floats(device, tmp_path):
         return device.logits(path, random_tokens(10), options=ONE_THREAD)
 
     assert typical_error(logits(False), logits(True)) <= len(types) * device.rounding_error
+
+
+def test_quantising_at_load_spares_only_the_routers(tmp_path, monkeypatch):
+    def rounded_noise(name, size, kind):
+        """Unlike random bits, these blocks come back from being quantised again."""
+        return gguf.quantize(models.random_tensor(shape, name, size), kind)
+
+    def logits(dequantised, *options):
+        path = models.write_gguf(tmp_path / "model.gguf", shape, lambda _: Type.Q8_0, dequantised)
+        return cpu_devices()[0].logits(path, random_tokens(10), options=ONE_THREAD + options)
+
+    shape = QwenExperts("qwen3_5_moe", expert_inner=32)
+    monkeypatch.setattr(models, "random_blocks", rounded_noise)
+    assert_identical(logits(True, "--quantize", "q8_0"), logits(False))
 
 
 def with_settings(zoo, tmp_path, name, **settings):

@@ -127,6 +127,15 @@ static struct expert_shape describe_shape(struct loader *loader)
     return shape;
 }
 
+/* Rounding these would change which experts are chosen, and save next to nothing. */
+static struct matrix load_router(struct loader *loader, struct name name, size_t rows)
+{
+    loader->keeps_floats = true;
+    struct matrix matrix = loader_matrix(loader, name, rows, loader->model->width);
+    loader->keeps_floats = false;
+    return matrix;
+}
+
 void describe_experts(struct loader *loader, struct layer *layer, const char *gguf_norm,
                       bool shared_is_gated)
 {
@@ -143,8 +152,8 @@ void describe_experts(struct loader *loader, struct layer *layer, const char *gg
             !json_is_false(loader_setting(loader, NAME("norm_topk_prob", "expert_weights_norm"))),
         .scale = 1,
     };
-    mixture->router = loader_matrix(loader, NAME("mlp.gate.weight", "ffn_gate_inp.weight"),
-                                    shape.count, shape.width);
+    mixture->router =
+        load_router(loader, NAME("mlp.gate.weight", "ffn_gate_inp.weight"), shape.count);
     describe_stacks(loader, mixture);
 
     struct name inner =
@@ -152,7 +161,6 @@ void describe_experts(struct loader *loader, struct layer *layer, const char *gg
     describe_swiglu(loader, layer, gguf_norm, NAME("mlp.shared_expert", "_shexp"),
                     loader_count(loader, inner, REQUIRED));
     if (shared_is_gated)
-        mixture->shared_gate = loader_matrix(
-            loader, NAME("mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight"), 1,
-            shape.width);
+        mixture->shared_gate = load_router(
+            loader, NAME("mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight"), 1);
 }
