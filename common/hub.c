@@ -96,6 +96,7 @@ static const char *choose_folder(const struct search *search, struct error *erro
         "generation_config.json",  "tokenizer_config.json",
         "special_tokens_map.json", "chat_template.jinja",
         "chat_template.json",      "additional_chat_templates/tool_use.jinja",
+        "processor_config.json",   "preprocessor_config.json",
     };
     for (size_t i = 0; i < COUNT_OF(required); i++) {
         if (!require_file(search, required[i], error))

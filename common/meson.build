@@ -1,4 +1,4 @@
-common_deps = [crypto, curl, jansson, libm, sodium, threads, utf8proc, xxhash]
+common_deps = [crypto, curl, exif, jansson, jpeg, libm, png, sodium, threads, utf8proc, xxhash]
 common = declare_dependency(
   link_with: static_library('common',
     'arena.c',
@@ -19,6 +19,9 @@ common = declare_dependency(
     'model_files.c',
     'options.c',
     'paths.c',
+    'picture/jpeg.c',
+    'picture/picture.c',
+    'picture/png.c',
     'pool_files.c',
     'progress.c',
     'safetensors.c',

@@ -116,6 +116,12 @@ static const struct option table[] = {
     OPTION("flush-limit", TIME, flush_limit_ms, FOR_WORKER, "TIME",
            "how long a worker may write to disk after SIGTERM", .preset = "2m"),
 
+    OPTION("mmproj", PATH, mmproj, FOR_WORKER, "FILE", "a GGUF file with the model's vision tower"),
+    OPTION("image-tokens", COUNT, image_tokens, FOR_WORKER, "N",
+           "scale images down to at most this many tokens", .preset = "2048", .least = 16,
+           .most = 16384),
+    OPTION("no-images", FLAG, no_images, FOR_WORKER, NULL, "do not load a vision tower"),
+
     OPTION("control-vector", LIST, control_vectors, FOR_WORKER, "NAME=FILE[:SCALE]",
            "load a steering vector; may be repeated"),
     OPTION("control-vector-layers", STRING, control_vector_layers, FOR_WORKER, "A-B",

@@ -90,6 +90,10 @@ struct settings {
     uint64_t disk_period_ms;
     uint64_t flush_limit_ms;
 
+    const char *mmproj;
+    uint32_t image_tokens;
+    bool no_images;
+
     struct string_list control_vectors; /* each NAME=FILE[:SCALE], unparsed */
     const char *control_vector_layers;  /* A-B, unparsed */
     const char *control_vector_mode;    /* "add" or "project" */

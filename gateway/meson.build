@@ -21,6 +21,7 @@ serving = declare_dependency(
     'api/fields.c',
     'api/generation.c',
     'api/helpers.c',
+    'api/images.c',
     'api/inquiry.c',
     'api/openai.c',
     'api/openai_chat.c',

@@ -42,6 +42,16 @@ static const struct field steering_fields[] = {
     {0},
 };
 
+static const struct field vision_fields[] = {
+    SCALAR(vision, token),      SCALAR(vision, cell_pixels), SCALAR(vision, min_pixels),
+    SCALAR(vision, max_pixels), SCALAR(vision, identity),    {0},
+};
+
+static const struct field image_fields[] = {
+    SCALAR(image_span, position), SCALAR(image_span, rows), SCALAR(image_span, columns),
+    SCALAR(image_span, digest),   SCALAR(image_span, file), {0},
+};
+
 static const struct field welcome_fields[] = {
     SCALAR(welcome, worker_name),
     SCALAR(welcome, worker_version),
@@ -56,6 +66,7 @@ static const struct field welcome_fields[] = {
     SCALAR(welcome, resumes_anywhere),
     SCALAR(welcome, pool_path),
     SCALAR(welcome, disk_path),
+    RECORD(welcome, vision, vision_fields),
     {0},
 };
 
@@ -87,6 +98,7 @@ static const struct field request_fields[] = {
     SCALAR(request, purpose),
     PACKED(request, prompt, prompt_count),
     PACKED(request, boundaries, boundary_count),
+    LIST(request, images, image_count, image_fields),
     PACKED(request, reply, reply_count),
     SCALAR(request, max_tokens),
     SCALAR(request, min_tokens),
@@ -151,6 +163,7 @@ static const struct field statistics_fields[] = {
     SCALAR(statistics, read_ahead_wasted_tokens),
     SCALAR(statistics, evictions),
     SCALAR(statistics, preemptions),
+    SCALAR(statistics, encoded_images),
     SCALAR(statistics, pool_reused_tokens),
     SCALAR(statistics, disk_reused_tokens),
     SCALAR(statistics, pool_restores),

@@ -6,6 +6,7 @@
 
 #include "common/model_card.h"
 #include "proto/grammar.h"
+#include "proto/image.h"
 #include "proto/key.h"
 
 enum { PROTOCOL_VERSION = 1, MESSAGE_MAX_BYTES = 256 * MIB };
@@ -53,6 +54,7 @@ struct welcome {
     /* Workers with equal paths share that tier. Absent if it is off. */
     struct text pool_path;
     struct text disk_path;
+    struct vision vision;
 };
 
 enum checkpoint_kind {
@@ -105,6 +107,8 @@ struct request {
     const uint32_t *prompt; /* at least one token */
     uint32_t boundary_count;
     const struct boundary *boundaries; /* ascending */
+    uint32_t image_count;
+    const struct image_span *images; /* ascending */
     uint32_t reply_count;
     const uint32_t *reply; /* generated so far, and not reported again */
 
@@ -203,6 +207,7 @@ struct statistics {
     uint64_t read_ahead_wasted_tokens; /* evicted unused */
     uint64_t evictions;
     uint64_t preemptions;
+    uint64_t encoded_images;
     uint64_t pool_reused_tokens; /* among reused_tokens */
     uint64_t disk_reused_tokens;
     uint64_t pool_restores;

@@ -15,6 +15,7 @@
 #include "common/log.h"
 #include "common/paths.h"
 #include "worker/cache/survey.h"
+#include "worker/model/vision/tower.h"
 #include "worker/pulse.h"
 #include "worker/worker.h"
 
@@ -78,6 +79,8 @@ static void greet(struct server *server, uint64_t epoch)
     welcome.steering = worker->vectors.defaults;
     welcome.identity = worker->identity;
     welcome.resumes_anywhere = !worker->model.layout.recurrent;
+    if (worker->model.tower)
+        welcome.vision = worker->model.tower->vision;
     welcome.pool_path = path_of(worker->engine, TIER_POOL);
     welcome.disk_path = path_of(worker->engine, TIER_DISK);
     send_message(server, &(struct message){.kind = MESSAGE_WELCOME, .welcome = welcome});

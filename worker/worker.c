@@ -6,6 +6,7 @@
 #include "common/clock.h"
 #include "common/log.h"
 #include "worker/identity.h"
+#include "worker/model/vision/tower.h"
 
 struct backend *worker_open_backend(const struct settings *settings, struct error *error)
 {
@@ -27,12 +28,14 @@ struct model_options worker_model_options(const struct settings *settings)
 static bool load_model(struct worker *worker, const char *path, struct error *error)
 {
     struct model_files files;
-    bool loaded = model_files_open(&files, path, error) &&
-                  model_load(&worker->model, &files, worker_model_options(worker->settings),
-                             worker->backend, error) &&
-                  model_card_load(&worker->card, &files, &worker->arena, error) &&
-                  identity_find(&worker->identity, &files, &worker->model,
-                                worker->settings->cache_dir, error);
+    bool loaded =
+        model_files_open(&files, path, error) &&
+        model_load(&worker->model, &files, worker_model_options(worker->settings), worker->backend,
+                   error) &&
+        model_card_load(&worker->card, &files, &worker->arena, error) &&
+        tower_load(&worker->model, &files, &worker->card.vocabulary, worker->settings, error) &&
+        identity_find(&worker->identity, &files, &worker->model, worker->settings->cache_dir,
+                      error);
     model_files_close(&files);
     /* The tokenizer's file, parsed, took tens of megabytes in small pieces. */
     malloc_trim(0);
@@ -55,6 +58,8 @@ static void log_sizes(const struct worker *worker, double start_ms)
              "checkpoint %.1f MiB",
              budget->context_tokens, budget->parallel, budget->chunk_tokens,
              (double)model->layout.page_bytes / PAGE_TOKENS / KIB, state_mib);
+    if (model->tower)
+        log_info("images: up to %u tokens each", vision_max_tokens(&model->tower->vision));
     if (budget->context_tokens > model->context_tokens)
         log_warning("the model was made for at most %u tokens", model->context_tokens);
 }

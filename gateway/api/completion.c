@@ -43,6 +43,9 @@ static struct lineage trace_lineage(const struct chat *chat, const struct prompt
             lineage.digest = XXH3_64bits_withSeed(message->content.bytes, message->content.length,
                                                   lineage.digest + message->role);
         }
+        for (const struct chat_image *image = message->images; image; image = image->next)
+            lineage.digest = XXH3_64bits_withSeed(&image->span.digest, sizeof image->span.digest,
+                                                  lineage.digest);
     }
     return lineage;
 }
@@ -220,6 +223,8 @@ static void set_prompt(struct request *request, const struct prompt *prompt)
     request->prompt = prompt->tokens;
     request->boundary_count = prompt->boundary_count;
     request->boundaries = prompt->boundaries;
+    request->image_count = prompt->image_count;
+    request->images = prompt->images;
 }
 
 struct request completion_request(const struct completion *completion, uint32_t choice,

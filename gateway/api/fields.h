@@ -5,8 +5,8 @@
 #include "gateway/api/completion.h"
 #include "gateway/api/param.h"
 
-/* Stands for an image or a file that a tool returned. An agent sends that again in every later
- * request, so refusing it would end the conversation for good. */
+/* Stands for what a tool returned and the model cannot take. An agent sends that again in every
+ * later request, so refusing it would end the conversation for good. */
 #define UNREADABLE_RESULT "[Not shown: the model reads only text.]"
 
 enum { MAX_MESSAGES = 100000 };

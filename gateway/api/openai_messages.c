@@ -1,6 +1,7 @@
 #include "gateway/api/openai_messages.h"
 
 #include "gateway/api/fields.h"
+#include "gateway/api/images.h"
 
 static bool parse_role(enum role *role, struct param value)
 {
@@ -20,7 +21,25 @@ static bool parse_role(enum role *role, struct param value)
     return param_refuse(value, "must be system, developer, user, assistant or tool");
 }
 
-static bool parse_part(struct buffer *joined, struct param part, enum role role)
+static bool parse_image(struct chat_message *message, struct buffer *joined,
+                        const struct param *part)
+{
+    struct param holder = param_member(part, "image_url");
+    struct image_part image = {
+        .role = message->role,
+        .offset = joined->length,
+        .type = param_member(part, "type"),
+        .source = json_is_object(holder.json) ? param_member(&holder, "url") : holder,
+        .is_url = true,
+    };
+    struct text note;
+    if (!images_add(&message->images, &image, &note))
+        return false;
+    buffer_append(joined, note.bytes, note.length);
+    return true;
+}
+
+static bool parse_part(struct chat_message *message, struct buffer *joined, struct param part)
 {
     struct param type = param_member(&part, "type");
     struct param text = param_member(&part, param_is(type, "refusal") ? "refusal" : "text");
@@ -28,8 +47,11 @@ static bool parse_part(struct buffer *joined, struct param part, enum role role)
     struct text piece = text_of(UNREADABLE_RESULT);
     if (!param_require(part) || !param_object(part))
         return false;
-    if (!textual && (role != ROLE_TOOL || !type.json))
-        return param_refuse(type, "must be \"text\": images, audio and files are not supported");
+    if (param_is(type, "image_url"))
+        return parse_image(message, joined, &part);
+    if (!textual && (message->role != ROLE_TOOL || !type.json))
+        return param_refuse(type,
+                            "must be \"text\" or \"image_url\": audio and files are not supported");
     if (textual && (!param_require(text) || !param_text(text, &piece)))
         return false;
     buffer_append(joined, piece.bytes, piece.length);
@@ -37,8 +59,9 @@ static bool parse_part(struct buffer *joined, struct param part, enum role role)
 }
 
 /* Nothing goes between parts, as in the templates that take parts themselves. */
-static bool parse_content(struct text *content, struct param value, enum role role)
+static bool parse_content(struct chat_message *message, struct param value)
 {
+    struct text *content = &message->content;
     if (!value.json || json_is_string(value.json))
         return param_text(value, content);
     if (!json_is_array(value.json))
@@ -47,7 +70,7 @@ static bool parse_content(struct text *content, struct param value, enum role ro
     struct buffer joined = {0};
     bool parsed = true;
     for (size_t i = 0; parsed && i < json_array_size(value.json); i++)
-        parsed = parse_part(&joined, param_item(&value, i), role);
+        parsed = parse_part(message, &joined, param_item(&value, i));
     *content = buffer_text(&joined);
     if (parsed)
         parsed =
@@ -96,7 +119,7 @@ static bool parse_message(struct chat_message *message, struct param item)
     struct param content = param_member(&item, "content");
     if (!param_require(item) || !param_object(item) ||
         !parse_role(&message->role, param_member(&item, "role")) ||
-        !parse_content(&message->content, content, message->role) ||
+        !parse_content(message, content) ||
         !param_text(param_member(&item, "name"), &message->name) ||
         !param_text(param_member(&item, "tool_call_id"), &message->tool_call_id) ||
         !parse_tool_calls(message, param_member(&item, "tool_calls")) ||

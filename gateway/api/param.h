@@ -14,6 +14,8 @@ struct reading {
     struct arena *arena;
     json_t *documents; /* an array that owns the body, and whatever is made from it */
     size_t document_bytes;
+    uint32_t image_count; /* so far */
+    uint64_t image_pixels;
     struct failure *failure;
     const struct caller *caller;
     struct response_store *responses;

@@ -126,6 +126,7 @@ static const struct metric WORKER_METRICS[] = {
     COUNTER(read_ahead_wasted_tokens, "Tokens read while idle and evicted unused."),
     COUNTER(evictions, "Evictions from the cache."),
     COUNTER(preemptions, "Requests that left the batch for lack of memory."),
+    COUNTER(encoded_images, "Images that went through the vision tower."),
     COUNTER(pool_reused_tokens, "Reused tokens that came from the pool."),
     COUNTER(disk_reused_tokens, "Reused tokens that came from disk."),
     COUNTER(pool_restores, "Checkpoints restored from the pool."),

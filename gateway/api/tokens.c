@@ -46,7 +46,9 @@ bool tokens_from_text(struct buffer *out, const struct param *body)
     write_count(out, "count", prompt.token_count);
     write_array(out, "tokens");
     for (uint32_t i = 0; i < prompt.token_count; i++)
-        write_count(out, NULL, prompt.tokens[i]);
+        write_count(out, NULL,
+                    token_is_image(prompt.tokens[i]) ? body->reading->model->vision.token
+                                                     : prompt.tokens[i]);
     write_array_end(out);
     write_object_end(out);
     return true;

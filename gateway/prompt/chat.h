@@ -4,6 +4,7 @@
 #include <jansson.h>
 
 #include "common/text.h"
+#include "proto/image.h"
 
 enum role { ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL };
 
@@ -24,6 +25,13 @@ struct tool_call {
     json_t *arguments; /* an object; or the client's string, if that held no object */
 };
 
+struct chat_image {
+    struct chat_image *next;
+    size_t offset;          /* in its message's content */
+    uint32_t placeholder;   /* the token that stands for it in the template's text */
+    struct image_span span; /* with no position yet */
+};
+
 struct chat_message {
     enum role role;
     struct text content;      /* text parts are joined; absent only beside tool calls */
@@ -32,6 +40,7 @@ struct chat_message {
     struct text tool_call_id; /* may be absent */
     const struct tool_call *tool_calls;
     size_t tool_call_count;
+    struct chat_image *images; /* in order */
 };
 
 /* Where the prompt stops. */

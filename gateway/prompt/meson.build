@@ -17,6 +17,7 @@ prompt = declare_dependency(
     'constraint/shape.c',
     'constraint/spelling.c',
     'prompt.c',
+    'prompt_images.c',
     'reference.c',
     'rendering.c',
     'reply.c',

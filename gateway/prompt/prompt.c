@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "gateway/prompt/probe.h"
+#include "gateway/prompt/prompt_images.h"
 #include "gateway/prompt/reply.h"
 #include "gateway/prompt/tokenizer.h"
 #include "gateway/prompt/turns.h"
@@ -277,7 +278,8 @@ bool prompt_from_chat(struct prompt *prompt, const struct prompter *prompter,
     bool made = rendering_make(&job.rendering, &prompter->format, chat, &sandbox, error) &&
                 sandbox_run(&sandbox, prepare_input, &job, error) &&
                 tokenizer_encode(prompter->tokenizer, &job.input, &job.tokenized, arena, error) &&
-                assemble(prompt, &job, arena, error);
+                assemble(prompt, &job, arena, error) &&
+                prompt_images_expand(prompt, chat, arena, error);
     arena_free(&sandbox.arena);
     return made;
 }

@@ -13,6 +13,8 @@ struct prompt {
     const uint32_t *tokens;
     uint32_t boundary_count;
     const struct boundary *boundaries;
+    uint32_t image_count;
+    const struct image_span *images;
     size_t message_count;
     const uint32_t *message_starts; /* [message_count]: each one's first token, never descending */
     bool in_reasoning;              /* the prompt ends inside an open reasoning block */

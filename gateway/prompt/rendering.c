@@ -3,6 +3,8 @@
  * template from trimming the whitespace before it. */
 #include "gateway/prompt/rendering.h"
 
+#include "gateway/prompt/prompt_images.h"
+
 /* Where the placeholder goes in a message that is continued. */
 enum continuation { CONTINUE_CONTENT, CONTINUE_REASONING, CONTINUE_REASONING_IN_CONTENT };
 
@@ -81,7 +83,7 @@ static struct dict *describe_message(const struct renderer *renderer,
     struct dict *described = dict_create(sandbox);
     dict_set_named(sandbox, described, "role", literal(sandbox, roles[role]));
     dict_set_named(sandbox, described, "content",
-                   value_string(string_borrow(sandbox, message->content, origin)));
+                   value_string(prompt_images_mark(sandbox, message, origin)));
     set_text(sandbox, described, "reasoning_content", message->reasoning, origin);
     set_text(sandbox, described, "name", message->name, origin);
     if (role == ROLE_TOOL)

@@ -11,7 +11,8 @@ bool served_model_digest(const struct welcome *welcome, uint64_t *digest, struct
                     .card = welcome->card,
                     .steering_count = welcome->steering_count,
                     .steering = welcome->steering,
-                    .identity = welcome->identity},
+                    .identity = welcome->identity,
+                    .vision = welcome->vision},
     };
     struct buffer frame = {0};
     bool encoded = message_encode(&description, &frame, error);
@@ -39,6 +40,7 @@ struct served_model *served_model_create(const struct welcome *welcome, uint64_t
         .steering = welcome->steering,
         .identity = welcome->identity,
         .resumes_anywhere = welcome->resumes_anywhere,
+        .vision = welcome->vision,
         .first_seen = time(NULL),
         .digest = digest,
         .references = 1,

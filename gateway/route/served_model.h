@@ -13,6 +13,7 @@ struct served_model {
     const struct steering_scale *steering;
     struct key identity;
     bool resumes_anywhere;
+    struct vision vision;
     struct prompter *prompter;
     time_t first_seen;
 

@@ -5,6 +5,7 @@ tools = {
   'logits': worker,
   'make_prompts': prompt,
   'resolve_model': common,
+  'scale_picture': worker_core,
 }
 
 foreach name, deps : tools

@@ -11,6 +11,7 @@
 #include "worker/backend/batch.h"
 #include "worker/backend/experts.h"
 #include "worker/backend/operations.h"
+#include "worker/backend/vision.h"
 
 enum numerics { NUMERICS_DEFAULT, NUMERICS_EXACT, NUMERICS_FAST };
 
@@ -113,6 +114,10 @@ struct backend_table {
     void (*steer)(struct backend *backend, const struct batch *batch, const struct steer_op *op);
     void (*collect)(struct backend *backend, const struct batch *batch,
                     const struct collect_op *op);
+    void (*layer_norm)(struct backend *backend, const struct layer_norm_op *op);
+    void (*bias)(struct backend *backend, const struct bias_op *op);
+    void (*patch_turn)(struct backend *backend, const struct patch_turn_op *op);
+    void (*patch_attention)(struct backend *backend, const struct patch_attention_op *op);
 
     /* Outside a pass. */
     void (*sample)(struct backend *backend, const struct sample_op *op);

@@ -33,6 +33,20 @@ struct output {
     uint32_t row;
 };
 
+/* Where a row lies in its image, counted in tokens. It is zero for text. */
+struct cell {
+    uint16_t down;
+    uint16_t across;
+};
+
+/* Rows of an image, which start from these values and not from their tokens' embeddings. */
+struct inlay {
+    uint32_t first_row;
+    uint32_t row_count;
+    const float *values;   /* host, [the image's tokens, the model's width] */
+    uint32_t skipped_rows; /* of those, before the first that is used */
+};
+
 struct batch {
     struct storage storage;
     uint32_t row_count;
@@ -47,8 +61,11 @@ struct batch {
     const struct output *outputs;
     uint32_t block_id_count;
     const uint32_t *block_ids;
-    uint32_t steering_count; /* control vectors; the same in every batch */
-    const float *steering;   /* [row_count, steering_count]: each one's scale */
-    uint32_t logged_rows;    /* the first ones, which may have to be replayed */
-    bool may_abandon;        /* the pass may stop between layers, so it must not be recorded */
+    uint32_t steering_count;    /* control vectors; the same in every batch */
+    const float *steering;      /* [row_count, steering_count]: each one's scale */
+    uint32_t logged_rows;       /* the first ones, which may have to be replayed */
+    uint32_t inlay_count;       /* with any, the pass is not recorded */
+    const struct inlay *inlays; /* host */
+    const struct cell *cells;   /* [row_count]; read only if there are inlays */
+    bool may_abandon;           /* the pass may stop between layers, so it must not be recorded */
 };

@@ -59,12 +59,15 @@ struct multiply_op {
     uint32_t width;
 };
 
-/* Pair i of a head turns by the f32 product position * frequencies[i]. */
+/* Pair i of a head turns by the f32 product position * frequencies[i]. In an image, some pairs
+ * add one of the cell's coordinates to the position. */
 struct rope {
     const float *frequencies; /* [pair_count] */
     uint32_t pair_count;      /* values past 2 * pair_count do not turn */
     bool adjacent;            /* pair i is (2i, 2i + 1), and otherwise (i, i + pair_count) */
     float magnitude;          /* multiplies the sine and the cosine */
+    uint32_t down_end;        /* pairs 1, 4, 7... below this add `down` */
+    uint32_t across_end;      /* pairs 2, 5, 8... below this add `across` */
 };
 
 enum { MAX_HEAD_DIM = 256 };

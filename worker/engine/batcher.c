@@ -27,6 +27,7 @@ bool batcher_create(struct batcher *batcher, struct cache *cache,
                     const struct backend_limits *limits, struct arena *arena)
 {
     bool allocated = ALLOCATE(tokens, limits->rows) && ALLOCATE(positions, limits->rows) &&
+                     ALLOCATE(cells, limits->rows) && ALLOCATE(inlays, limits->rows) &&
                      ALLOCATE(row_spans, limits->rows) &&
                      ALLOCATE(steering, (size_t)limits->rows * limits->steering_count) &&
                      ALLOCATE(spans, limits->spans) && ALLOCATE(span_sequences, limits->spans) &&
@@ -46,6 +47,8 @@ void batcher_start(struct batcher *batcher)
         .tokens = batcher->tokens,
         .positions = batcher->positions,
         .row_spans = batcher->row_spans,
+        .cells = batcher->cells,
+        .inlays = batcher->inlays,
         .spans = batcher->spans,
         .snapshots = batcher->snapshots,
         .outputs = batcher->outputs,
@@ -71,7 +74,8 @@ static void add_snapshots(struct batcher *batcher, struct span *span,
     uint32_t previous = sequence->lease.base->end;
     for (uint32_t i = 0; i < placements->count; i++) {
         struct placement placement = placements->items[i];
-        if (placement.position <= span->start_token)
+        if (placement.position <= span->start_token ||
+            image_spans_ambiguous(&sequence->images, placement.position))
             continue;
         if (placement.position > span->start_token + span->row_count)
             return;
@@ -97,12 +101,15 @@ static void add_rows(struct batcher *batcher, const struct span *span,
                      const struct sequence *sequence)
 {
     struct batch *batch = &batcher->batch;
+    batch->inlay_count += image_spans_lay_out(&sequence->images, span, batcher->cells,
+                                              batcher->inlays + batch->inlay_count);
     for (uint32_t i = 0; i < span->row_count; i++) {
         size_t row = batch->row_count++;
         uint32_t position = span->start_token + i;
         uint32_t phase = prefix_run_at(&sequence->prefix, position);
-        batcher->tokens[row] = sequence->tokens[position];
-        batcher->positions[row] = position;
+        batcher->tokens[row] =
+            token_is_image(sequence->tokens[position]) ? 0 : sequence->tokens[position];
+        batcher->positions[row] = image_spans_position(&sequence->images, position);
         batcher->row_spans[row] = (uint32_t)(span - batcher->spans);
         memcpy(batcher->steering + row * batch->steering_count,
                sequence->steering.phases[phase].scales, batch->steering_count * sizeof(float));
@@ -145,6 +152,7 @@ struct span *batcher_add(struct batcher *batcher, struct sequence *sequence, uin
 {
     struct span *span =
         open_span(batcher, sequence, MIN(row_count, sequence_unread_tokens(sequence)));
+    span->row_count = image_spans_readable(&sequence->images, span->start_token, span->row_count);
     add_snapshots(batcher, span, sequence);
     fill_span(batcher, span, sequence);
     if (span->row_count == sequence_unread_tokens(sequence) &&

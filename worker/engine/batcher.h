@@ -11,6 +11,8 @@ struct batcher {
     uint32_t *tokens;
     uint32_t *positions;
     uint32_t *row_spans;
+    struct cell *cells;
+    struct inlay *inlays;
     float *steering;
     struct span *spans;
     struct sequence **span_sequences;

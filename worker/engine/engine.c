@@ -65,6 +65,7 @@ struct engine *engine_create(const struct engine_parts *parts, struct error *err
     TAILQ_INIT(&engine->restoring.list);
     TAILQ_INIT(&engine->waiting.list);
     TAILQ_INIT(&engine->background.list);
+    gallery_create(&engine->gallery, parts->model->tower);
     if (set_up(engine, error))
         return engine;
     engine_destroy(engine);
@@ -92,6 +93,7 @@ void engine_destroy(struct engine *engine)
     FOR_QUEUE (sequence, &engine->background)
         drop(&engine->background, sequence);
     cache_destroy(&engine->cache);
+    gallery_destroy(&engine->gallery);
     free(engine->news.items);
     arena_free(&engine->step_arena);
     arena_free(&engine->arena);
@@ -132,6 +134,7 @@ bool engine_submit(struct engine *engine, const struct request *request, struct 
     struct sequence_rules rules = {
         .card = engine->parts.card,
         .lexicon = &engine->lexicon,
+        .vision = engine->gallery.tower ? &engine->gallery.tower->vision : NULL,
         .steering = {engine->parts.identity, engine->parts.vectors,
                      engine->parts.settings->steering_keep_cache ? &engine->cache : NULL,
                      engine->tiers},
@@ -221,6 +224,22 @@ static struct events gather(struct engine *engine, bool afresh)
     };
 }
 
+/* A sequence reads up to an image that is not encoded yet, and waits there. */
+static void encode_images(struct engine *engine)
+{
+    gallery_begin(&engine->gallery);
+    FOR_QUEUE (sequence, &engine->running) {
+        struct error error;
+        if (gallery_want(&engine->gallery, &sequence->images, sequence->lease.position,
+                         engine->budget.chunk_tokens, sequence->skip_cache, &error))
+            continue;
+        const char *reason = arena_format(&engine->step_arena, "%s", error.message);
+        schedule_fail(engine, sequence, reason ? reason : "out of memory");
+        schedule_retire(engine, sequence, CHECKPOINT_CANCEL);
+    }
+    gallery_work(&engine->gallery);
+}
+
 struct events engine_step(struct engine *engine)
 {
     engine->event_count = 0;
@@ -229,6 +248,7 @@ struct events engine_step(struct engine *engine)
     tiers_acknowledge(engine->tiers);
     parking_collect(engine);
     schedule_update(engine);
+    encode_images(engine);
     if (engine->running.count > 0) {
         step_run(engine);
         heartbeat();
@@ -304,6 +324,7 @@ struct statistics engine_statistics(const struct engine *engine)
     statistics.read_ahead_used_tokens = cache->used_ahead_tokens;
     statistics.read_ahead_wasted_tokens = cache->tree.wasted_ahead_tokens;
     statistics.evictions = cache->evictions;
+    statistics.encoded_images = engine->gallery.encoded_images;
     tiers_add_statistics(engine->tiers, &statistics);
     return statistics;
 }

@@ -54,6 +54,8 @@ static bool start_adjustments(struct sampler *sampler, const struct request *req
 
     for (uint32_t i = 0; request->sampling.repetition_penalty != 1 && i < request->prompt_count;
          i++) {
+        if (token_is_image(request->prompt[i]))
+            continue;
         tally_of(sampler, request->prompt[i])->seen = true;
         settle(sampler, request->prompt[i]);
     }

@@ -10,7 +10,8 @@ enum { MAX_FAILED_RESTORES = 8 };
 
 static void save(struct engine *engine, struct sequence *sequence, enum checkpoint_kind kind)
 {
-    if (kind != CHECKPOINT_NONE && !sequence->skip_cache)
+    if (kind != CHECKPOINT_NONE && !sequence->skip_cache &&
+        !image_spans_ambiguous(&sequence->images, sequence->lease.position))
         cache_save(&engine->cache, &sequence->lease, kind);
 }
 
@@ -185,9 +186,18 @@ static uint32_t opening_of(const struct sequence *sequence)
 static bool is_worth_restoring(struct engine *engine, const struct sequence *sequence)
 {
     const struct lead *lead = &sequence->lead;
-    return lead->tier != TIER_NONE && sequence->failed_restores < MAX_FAILED_RESTORES &&
+    return lead->tier != TIER_NONE && !image_spans_ambiguous(&sequence->images, lead->position) &&
+           sequence->failed_restores < MAX_FAILED_RESTORES &&
            (sequence->cold ||
             lead->position > cache_reusable_tokens(&engine->cache, &sequence->prefix));
+}
+
+/* Only a model that resumes at any token can, and only if two images' digests begin alike. */
+static bool would_resume_ambiguously(struct engine *engine, const struct sequence *sequence)
+{
+    return sequence->images.count > 0 &&
+           image_spans_ambiguous(&sequence->images,
+                                 cache_reusable_tokens(&engine->cache, &sequence->prefix));
 }
 
 static bool try_lease(struct engine *engine, struct sequence *sequence)
@@ -200,7 +210,8 @@ static bool try_lease(struct engine *engine, struct sequence *sequence)
         .opening_tokens = opening_of(sequence),
         /* Without a page for each to grow into, it would be put back at once. */
         .spare_blocks = others > 0 ? others + 1 : 0,
-        .cold = sequence->cold || sequence->skip_cache,
+        .cold =
+            sequence->cold || sequence->skip_cache || would_resume_ambiguously(engine, sequence),
         .precious = sequence->bookmark.bytes != NULL,
         .background = sequence->purpose != PURPOSE_REPLY,
         .after_request = sequence->after_request,

@@ -1,6 +1,7 @@
 #include "worker/engine/sequence.h"
 
 #include <math.h>
+#include <sodium.h>
 #include <stdlib.h>
 
 static bool check_tokens(const uint32_t *tokens, uint32_t count, const struct model_card *card,
@@ -54,7 +55,12 @@ static bool check_request(const struct request *request, const struct sequence_r
         if (boundary->kind != CHECKPOINT_ROOT && boundary->kind != CHECKPOINT_TURN)
             return error_input(error, "boundary %u is of an unknown kind", i);
     }
-    return check_tokens(request->prompt, request->prompt_count, rules->card, error) &&
+    for (uint32_t i = 0; i < request->prompt_count; i++) {
+        if (!token_is_image(request->prompt[i]) &&
+            !check_tokens(&request->prompt[i], 1, rules->card, error))
+            return false;
+    }
+    return image_spans_check(request, rules->vision, error) &&
            check_tokens(request->reply, request->reply_count, rules->card, error) &&
            (request->purpose != PURPOSE_REPLY || check_sampling(request, rules->card, error));
 }
@@ -92,6 +98,11 @@ static bool fill(struct sequence *sequence, const struct request *request,
         steering.cache = NULL;
     if (!steering_plan(&sequence->steering, request, &steering, arena, error))
         return false;
+    struct key scope = sequence->steering.origin;
+    if (request->skip_cache)
+        randombytes_buf(&scope, sizeof scope);
+    if (!image_spans_copy(&sequence->images, request, scope, arena))
+        return error_no_memory(error);
 
     memcpy(sequence->tokens, request->prompt, request->prompt_count * sizeof *request->prompt);
     for (uint32_t i = 0; i < request->reply_count; i++)

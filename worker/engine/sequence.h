@@ -1,6 +1,7 @@
 /* One request inside the engine, from its arrival to its last checkpoint. */
 #pragma once
 
+#include "worker/engine/image_spans.h"
 #include "worker/engine/ngrams.h"
 #include "worker/engine/sampler.h"
 #include "worker/engine/steering.h"
@@ -23,6 +24,7 @@ struct sequence {
     uint32_t max_count; /* of the prompt and the reply together */
     const struct boundary *boundaries;
     uint32_t boundary_count;
+    struct image_spans images;
     struct steering_plan steering;
     struct sampler sampler;
     struct ngrams ngrams;
@@ -54,6 +56,7 @@ struct sequence {
 struct sequence_rules {
     const struct model_card *card;
     const struct lexicon *lexicon;
+    const struct vision *vision; /* NULL with no tower */
     struct steering_rules steering;
     uint32_t context_tokens;
     bool drafts_from_ngrams;

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "worker/engine/engine.h"
+#include "worker/engine/gallery.h"
 #include "worker/engine/trials.h"
 
 TAILQ_HEAD(sequence_list, sequence);
@@ -21,6 +22,7 @@ struct engine {
     struct batcher batcher;
     struct trials trials;
     struct lexicon lexicon;
+    struct gallery gallery;
 
     struct queue running;   /* foreground sequences, or else one background sequence */
     struct queue restoring; /* each keeps a place among those */

@@ -2,6 +2,7 @@
 #include "common/heartbeat.h"
 #include "common/log.h"
 #include "worker/model/pass.h"
+#include "worker/model/vision/tower.h"
 
 static void run_layer(struct pass *pass, const struct layer *layer)
 {
@@ -38,6 +39,17 @@ static void run_head(struct pass *pass)
     pass->backend->table->matmul(pass->backend, &op);
 }
 
+static void inlay_images(struct pass *pass)
+{
+    size_t width = pass->model->width;
+    for (uint32_t i = 0; i < pass->batch->inlay_count; i++) {
+        const struct inlay *inlay = &pass->batch->inlays[i];
+        pass->backend->table->upload(
+            pass->backend, pass->model->activations.residual + inlay->first_row * width,
+            inlay->values + inlay->skipped_rows * width, inlay->row_count * width * sizeof(float));
+    }
+}
+
 static void run_pass(void *context, const struct batch *batch)
 {
     struct pass *pass = context;
@@ -49,6 +61,7 @@ static void run_pass(void *context, const struct batch *batch)
                                     &model->embedding);
         pass_multiply(pass, (struct multiply_op){model->activations.residual, NULL, NULL,
                                                  model->embedding_scale, model->width});
+        inlay_images(pass);
         for (uint32_t i = 0; i < model->layer_count; i++) {
             pass->abandoned = batch->may_abandon && pass->abandon(pass->context);
             if (pass->abandoned)
@@ -127,6 +140,9 @@ bool model_prepare(struct model *model, struct backend_limits limits, struct err
         inner = MAX(inner, MAX(mixing, feeding));
         limits.columns = MAX(limits.columns, layer->mixer_out.columns);
     }
+
+    if (model->tower && !tower_prepare(model, &limits, error))
+        return false;
 
     struct activations *activations = &model->activations;
     size_t rows = limits.rows;

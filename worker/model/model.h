@@ -108,6 +108,7 @@ struct model {
     const float *final_norm; /* [width] */
     struct matrix head;      /* [vocabulary, width]; may be the embedding */
     bool steer_by_projection;
+    struct tower *tower; /* NULL unless it takes images */
 
     struct layout layout;
     size_t last_row_offset;

@@ -149,6 +149,14 @@ static void stretch_as_stored(struct loader *loader, struct spectrum *spectrum)
         spectrum->frequencies[i] /= divisors[i];
 }
 
+/* The axes take the pairs in turn, so an axis with n pairs has them all below 3 * n. */
+static uint32_t axis_end(const struct loader *loader, size_t axis, uint32_t usual_pairs)
+{
+    const json_t *sections = rope_setting(loader, "mrope_section", "rope.dimension_sections");
+    const json_t *pairs = json_array_get(sections, axis);
+    return 3 * (pairs ? (uint32_t)json_integer_value(pairs) : usual_pairs);
+}
+
 struct rope describe_rope(struct loader *loader, const struct attention_features *features,
                           uint32_t head_dim)
 {
@@ -171,5 +179,9 @@ struct rope describe_rope(struct loader *loader, const struct attention_features
     stretch_as_configured(loader, &spectrum);
     stretch_as_stored(loader, &spectrum);
     return (struct rope){loader_upload(loader, spectrum.frequencies, spectrum.count),
-                         spectrum.count, features->adjacent_pairs, spectrum.magnitude};
+                         spectrum.count,
+                         features->adjacent_pairs,
+                         spectrum.magnitude,
+                         axis_end(loader, 1, 11),
+                         axis_end(loader, 2, 10)};
 }

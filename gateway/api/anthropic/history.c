@@ -34,6 +34,7 @@ static bool add_result(struct history *history, const struct param *block)
         buffer_append_string(&content.text, "The call failed.");
     bool read = passage_add_content(&content, param_member(block, "content")) &&
                 passage_take(&content, &message->content, history->reading);
+    message->images = content.images;
     buffer_free(&content.text);
     return read;
 }
@@ -85,7 +86,9 @@ static bool end_turn(struct history *history)
         .role = history->content.role,
         .tool_calls = &history->calls[history->first_call],
         .tool_call_count = history->call_count - history->first_call,
+        .images = history->content.images,
     };
+    history->content.images = NULL;
     return passage_take(&history->content, &message->content, history->reading) &&
            (passage_is_empty(&history->reasoning) ||
             passage_take(&history->reasoning, &message->reasoning, history->reading));

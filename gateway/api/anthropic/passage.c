@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "gateway/api/fields.h"
+#include "gateway/api/images.h"
 
 #define BILLING_HEADER "x-anthropic-billing-header:"
 
@@ -35,12 +36,20 @@ static struct text without_billing_header(struct text text)
     return (struct text){text.bytes + at, text.length - at};
 }
 
+static bool ends_with_text(const struct passage *passage)
+{
+    const struct chat_image *last = passage->images;
+    while (last && last->next)
+        last = last->next;
+    return passage->text.length > (last ? last->offset : 0);
+}
+
 /* A client's blocks are paragraphs. The assistant's are pieces of what the model wrote. */
 static void append_text(struct passage *passage, struct text text)
 {
     if (passage->role == ROLE_SYSTEM)
         text = without_billing_header(text);
-    if (passage->role != ROLE_ASSISTANT && passage->text.length > 0 && text.length > 0)
+    if (passage->role != ROLE_ASSISTANT && text.length > 0 && ends_with_text(passage))
         buffer_append_string(&passage->text, "\n\n");
     buffer_append(&passage->text, text.bytes, text.length);
 }
@@ -69,8 +78,26 @@ static bool check_content(struct param content)
 static bool read_media(struct passage *passage, struct param type)
 {
     if (passage->role != ROLE_TOOL)
-        return param_refuse(type, "images and documents other than text are not supported");
+        return param_refuse(type, "documents other than text are not supported");
     append_text(passage, text_of(UNREADABLE_RESULT));
+    return true;
+}
+
+static bool read_image(struct passage *passage, const struct param *block)
+{
+    struct param source = param_member(block, "source");
+    struct param url = param_member(&source, "url");
+    struct image_part image = {
+        .role = passage->role,
+        .offset = passage->text.length,
+        .type = param_member(block, "type"),
+        .source = url.json ? url : param_member(&source, "data"),
+        .is_url = url.json != NULL,
+    };
+    struct text note;
+    if (!images_add(&passage->images, &image, &note))
+        return false;
+    append_text(passage, note);
     return true;
 }
 
@@ -142,9 +169,10 @@ bool passage_add_block(struct passage *passage, struct param block)
     if (param_is(type, "document"))
         return read_document(passage, &block);
     if (param_is(type, "image"))
-        return read_media(passage, type);
-    return param_refuse(type, "must be text, document or search_result; tool_result from the user; "
-                              "or thinking or tool_use from the assistant");
+        return read_image(passage, &block);
+    return param_refuse(
+        type, "must be text, image, document or search_result; tool_result from the user; "
+              "or thinking or tool_use from the assistant");
 }
 
 bool passage_add_content(struct passage *passage, struct param content)

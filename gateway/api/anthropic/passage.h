@@ -9,6 +9,7 @@ struct passage {
     enum role role;
     json_t *undescribed; /* borrowed: by name, the definitions of deferred tools not yet named */
     struct buffer text;
+    struct chat_image *images;
 };
 
 /* A string, which is required. */
@@ -19,8 +20,8 @@ bool passage_add_content(struct passage *passage, struct param content);
 
 static inline bool passage_is_empty(const struct passage *passage)
 {
-    return passage->text.length == 0 && !passage->text.failed;
+    return passage->text.length == 0 && !passage->text.failed && !passage->images;
 }
 
-/* Moves the text into the request's arena, and leaves the passage empty. */
+/* Moves the text into the request's arena, and leaves the passage with none. */
 bool passage_take(struct passage *passage, struct text *text, struct reading *reading);

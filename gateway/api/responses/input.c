@@ -3,6 +3,7 @@
  * A reply comes back as several items, which make one assistant message again. Stored items are
  * read just as sent ones are, so both make the same prompt. */
 #include "gateway/api/fields.h"
+#include "gateway/api/images.h"
 #include "gateway/api/responses/request.h"
 
 /* The conversation so far. */
@@ -61,8 +62,18 @@ static bool is_replying(const struct draft *draft)
     return draft->open && last_message(draft)->role == ROLE_ASSISTANT;
 }
 
-/* `tolerant` is for what a tool returned. */
-static bool append_part(struct buffer *out, struct param part, bool tolerant)
+static bool append_image(struct chat_message *message, struct buffer *out, const struct param *part)
+{
+    struct image_part image = {message->role, out->length, param_member(part, "type"),
+                               param_member(part, "image_url"), true};
+    struct text note;
+    if (!images_add(&message->images, &image, &note))
+        return false;
+    buffer_append(out, note.bytes, note.length);
+    return true;
+}
+
+static bool append_part(struct chat_message *message, struct buffer *out, struct param part)
 {
     static const char *const types[] = {"input_text",     "output_text",  "text",
                                         "reasoning_text", "summary_text", "refusal"};
@@ -74,23 +85,26 @@ static bool append_part(struct buffer *out, struct param part, bool tolerant)
         textual |= param_is(type, types[i]);
     if (!param_require(part) || !param_object(part) || !param_require(type))
         return false;
-    if (!textual && !tolerant)
-        return param_refuse(type, "must be input_text or output_text: images, audio and files are "
-                                  "not supported");
+    if (param_is(type, "input_image"))
+        return append_image(message, out, &part);
+    if (!textual && message->role != ROLE_TOOL)
+        return param_refuse(
+            type,
+            "must be input_text, output_text or input_image: audio and files are not supported");
     if (textual && (!param_require(value) || !param_text(value, &text)))
         return false;
     buffer_append(out, text.bytes, text.length);
     return true;
 }
 
-static bool append_content(struct buffer *out, struct param value, bool tolerant)
+static bool append_content(struct draft *draft, struct buffer *out, struct param value)
 {
     if (json_is_string(value.json))
         buffer_append(out, json_string_value(value.json), json_string_length(value.json));
     else if (value.json && !json_is_array(value.json))
         return param_refuse(value, "must be a string or an array of parts");
     for (size_t i = 0; i < json_array_size(value.json); i++) {
-        if (!append_part(out, param_item(&value, i), tolerant))
+        if (!append_part(last_message(draft), out, param_item(&value, i)))
             return false;
     }
     return true;
@@ -119,7 +133,7 @@ static bool add_message(struct draft *draft, const struct param *item)
     bool goes_on = role == ROLE_ASSISTANT && is_replying(draft) && !draft->whole;
     draft->whole = !param_is(status, "incomplete") && !param_is(status, "in_progress");
     return (goes_on || open_message(draft, role)) &&
-           append_content(&draft->content, content, false);
+           append_content(draft, &draft->content, content);
 }
 
 static bool add_reasoning(struct draft *draft, const struct param *item)
@@ -131,7 +145,7 @@ static bool add_reasoning(struct draft *draft, const struct param *item)
                    last_message(draft)->tool_call_count == 0;
     draft->whole = false;
     return (goes_on || open_message(draft, ROLE_ASSISTANT)) &&
-           append_content(&draft->reasoning, text, false);
+           append_content(draft, &draft->reasoning, text);
 }
 
 static struct tool_call *begin_call(struct draft *draft, const struct param *item)
@@ -167,7 +181,7 @@ static bool add_result(struct draft *draft, const struct param *item)
     struct param output = param_member(item, "output");
     return param_require(output) && open_message(draft, ROLE_TOOL) &&
            param_text(param_member(item, "call_id"), &last_message(draft)->tool_call_id) &&
-           append_content(&draft->content, output, true);
+           append_content(draft, &draft->content, output);
 }
 
 static bool add_item(struct draft *draft, const struct param *item)

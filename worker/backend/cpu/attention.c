@@ -75,8 +75,12 @@ static void prepare_row(const void *context, const struct batch *batch, size_t r
 {
     const struct attention_op *op = context;
     struct rotation rotation;
+    struct cell cell = batch->inlay_count > 0 ? batch->cells[row] : (struct cell){0};
     for (size_t i = 0; i < op->rope.pair_count; i++) {
-        float angle = (float)batch->positions[row] * op->rope.frequencies[i];
+        uint32_t position = batch->positions[row];
+        position += i % 3 == 1 && i < op->rope.down_end ? cell.down : 0;
+        position += i % 3 == 2 && i < op->rope.across_end ? cell.across : 0;
+        float angle = (float)position * op->rope.frequencies[i];
         rotation.cosines[i] = cosf(angle) * op->rope.magnitude;
         rotation.sines[i] = sinf(angle) * op->rope.magnitude;
     }

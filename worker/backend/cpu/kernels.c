@@ -1,6 +1,8 @@
 /* One instruction set's share of the table of operations. */
 #include "worker/backend/cpu/kernels.h"
 
+#include "worker/backend/cpu/vision.h"
+
 static bool prepare(struct backend *backend, const struct backend_limits *limits,
                     struct error *error)
 {
@@ -32,5 +34,9 @@ const struct backend_table SIMD_NAME(cpu_kernels) = {
     .delta = cpu_delta,
     .steer = cpu_steer,
     .collect = cpu_collect,
+    .layer_norm = cpu_layer_norm,
+    .bias = cpu_bias,
+    .patch_turn = cpu_patch_turn,
+    .patch_attention = cpu_patch_attention,
     .sample = cpu_sample,
 };

@@ -1,7 +1,7 @@
 # The kernels are compiled once for each instruction set, and cpu.c picks among them at run time.
 kernel_sources = files('attention.c', 'convolution.c', 'delta.c', 'experts.c',
   'kernels.c', 'matmul.c', 'rows.c',
-  'sample.c', 'stint.c', 'strips.c')
+  'sample.c', 'stint.c', 'strips.c', 'vision.c')
 kernel_sources += files('inputs.c', 'panel_rows.c', 'panels.c', 'tiles.c')
 
 instruction_sets = {'portable': []}

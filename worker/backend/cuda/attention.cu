@@ -45,10 +45,23 @@ struct Job {
     }
 };
 
+/* What each of RoPE's pairs takes as a row's position. */
+struct Position {
+    uint32_t time;
+    struct cell cell;
+
+    DEVICE float of(const rope &rope, uint32_t pair) const
+    {
+        uint32_t down = pair % 3 == 1 && pair < rope.down_end ? cell.down : 0;
+        uint32_t across = pair % 3 == 2 && pair < rope.across_end ? cell.across : 0;
+        return static_cast<float>(time + down + across);
+    }
+};
+
 /* Norms and turns a head with one warp, and calls put(index, value) for each of its values. */
 template <typename Put>
 DEVICE void turn_head(const attention_op &op, const float *head, const float *norm,
-                      uint32_t position, Put put)
+                      Position position, Put put)
 {
     float factor = 1;
     if (norm) {
@@ -67,7 +80,7 @@ DEVICE void turn_head(const attention_op &op, const float *head, const float *no
         float sine = 0;
         float cosine = 1;
         if (turns) {
-            sincosf(static_cast<float>(position) * op.rope.frequencies[pair], &sine, &cosine);
+            sincosf(position.of(op.rope, pair) * op.rope.frequencies[pair], &sine, &cosine);
             sine *= op.rope.magnitude;
             cosine *= op.rope.magnitude;
         }
@@ -131,7 +144,8 @@ __global__ void append_rows(const Job job)
     const attention_op &op = job.op;
     uint32_t row = blockIdx.x;
     uint32_t head = blockIdx.y * (THREADS / WARP) + warp_index();
-    uint32_t position = job.batch.positions[row];
+    Position position = {job.batch.positions[row],
+                         job.batch.inlay_count > 0 ? job.batch.cells[row] : cell{}};
     if (head < op.query_heads) {
         if (!op.out)
             return;

@@ -13,6 +13,7 @@ extern "C" {
 #include "worker/backend/cuda/tiles.h"
 #include "worker/backend/experts.h"
 #include "worker/backend/operations.h"
+#include "worker/backend/vision.h"
 
 struct queue {
     cudaStream_t stream;
@@ -160,6 +161,12 @@ void launch_convolution(const struct queue *queue, const struct batch *batch,
                         const struct plan *plan, const struct convolution_op *op);
 void launch_delta(const struct queue *queue, const struct batch *batch, const struct delta_op *op,
                   struct rounded rounded);
+
+void launch_layer_norm(const struct queue *queue, const struct layer_norm_op *op,
+                       struct rounded rounded);
+void launch_bias(const struct queue *queue, const struct bias_op *op, struct rounded rounded);
+void launch_patch_turn(const struct queue *queue, const struct patch_turn_op *op);
+void launch_patch_attention(const struct queue *queue, const struct patch_attention_op *op);
 
 struct sample_space {
     float *adjusted;      /* [row_count, width] */

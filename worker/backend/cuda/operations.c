@@ -164,6 +164,31 @@ static void cuda_collect(struct backend *backend, const struct batch *batch,
         launch_collect(&begin(backend)->queue, batch, op);
 }
 
+static void cuda_layer_norm(struct backend *backend, const struct layer_norm_op *op)
+{
+    struct cuda *cuda = begin(backend);
+    launch_layer_norm(&cuda->queue, op, round_along(cuda, op->out, op->row_count, op->width));
+}
+
+static void cuda_bias(struct backend *backend, const struct bias_op *op)
+{
+    struct cuda *cuda = begin(backend);
+    struct rounded rounded = {0};
+    if (op->activation != BIAS_ALONE)
+        rounded = round_along(cuda, op->rows, op->row_count, op->width);
+    launch_bias(&cuda->queue, op, rounded);
+}
+
+static void cuda_patch_turn(struct backend *backend, const struct patch_turn_op *op)
+{
+    launch_patch_turn(&begin(backend)->queue, op);
+}
+
+static void cuda_patch_attention(struct backend *backend, const struct patch_attention_op *op)
+{
+    launch_patch_attention(&begin(backend)->queue, op);
+}
+
 /* Samples rows from `first` on, as many as the scratch memory holds, and returns their number. */
 static uint32_t sample_some(struct cuda *cuda, const struct sample_op *op, uint32_t first)
 {
@@ -231,5 +256,9 @@ void cuda_add_operations(struct backend_table *table)
     table->delta = cuda_delta;
     table->steer = cuda_steer;
     table->collect = cuda_collect;
+    table->layer_norm = cuda_layer_norm;
+    table->bias = cuda_bias;
+    table->patch_turn = cuda_patch_turn;
+    table->patch_attention = cuda_patch_attention;
     table->sample = cuda_sample;
 }

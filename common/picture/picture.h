@@ -1,0 +1,20 @@
+/* PNG and JPEG files as upright RGB pixels. Any thread. */
+#pragma once
+
+#include "common/error.h"
+#include "common/text.h"
+
+enum { PICTURE_CHANNELS = 3, PICTURE_MAX_PIXELS = 1 << 26 };
+
+/* Pixel (x, y) is at first + x * across_bytes + y * down_bytes, so turning it moves nothing. */
+struct picture {
+    uint32_t width;
+    uint32_t height;
+    const uint8_t *first;
+    ptrdiff_t across_bytes;
+    ptrdiff_t down_bytes;
+    uint8_t *memory; /* for free() */
+};
+
+/* Follows EXIF's orientation, and lays what is transparent over white. Ignores colour profiles. */
+bool picture_decode(struct picture *picture, struct text file, struct error *error);

@@ -1,0 +1,173 @@
+/* A file is decoded here only to learn its size and that it is whole, and a worker is sent the
+ * file. Clients send every picture again with each turn, so what was learnt is remembered. */
+#include "gateway/api/images.h"
+
+#include <math.h>
+#include <pthread.h>
+#include <sodium.h>
+#include <stdlib.h>
+#include <strings.h>
+
+#include "common/picture/picture.h"
+#include "gateway/api/fields.h"
+
+enum {
+    MAX_ASPECT = 200,
+    MAX_REQUEST_PIXELS = 1 << 30, /* a small file can hold a huge picture */
+    ACQUAINTANCES = 1 << 14,
+};
+
+struct acquaintance {
+    struct key key; /* of the tenant and the file */
+    uint32_t width;
+    uint32_t height;
+};
+
+static struct acquaintance acquaintances[ACQUAINTANCES];
+static pthread_mutex_t acquaintances_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static bool measure(struct acquaintance *found, struct key key, struct text file,
+                    struct error *error)
+{
+    struct acquaintance *known = &acquaintances[key_hash(key) % ACQUAINTANCES];
+    pthread_mutex_lock(&acquaintances_lock);
+    *found = *known;
+    pthread_mutex_unlock(&acquaintances_lock);
+    if (key_equals(found->key, key))
+        return true;
+
+    struct picture picture;
+    bool decoded = picture_decode(&picture, file, error);
+    *found = (struct acquaintance){key, picture.width, picture.height};
+    if (!decoded)
+        return false;
+    free(picture.memory);
+    pthread_mutex_lock(&acquaintances_lock);
+    *known = *found;
+    pthread_mutex_unlock(&acquaintances_lock);
+    return true;
+}
+
+/* As transformers' smart_resize, whose results can pass the limit; these cannot. */
+static void choose_cells(struct image_span *image, const struct vision *vision, double width,
+                         double height)
+{
+    double side = vision->cell_pixels;
+    double most = vision_max_tokens(vision);
+    double rows = nearbyint(height / side);
+    double columns = nearbyint(width / side);
+    if (rows * columns * side * side < vision->min_pixels) {
+        double growth = sqrt(vision->min_pixels / (height * width));
+        rows = ceil(height * growth / side);
+        columns = ceil(width * growth / side);
+    }
+    if (rows * columns > most) {
+        double shrinkage = sqrt(height * width / vision->max_pixels);
+        rows = fmin(fmax(floor(height / shrinkage / side), 1), most);
+        columns = fmin(fmax(floor(width / shrinkage / side), 1), most);
+    }
+    image->rows = (uint32_t)rows;
+    image->columns = (uint32_t)columns;
+}
+
+/* The file itself says what format it has, so the media type is passed over. */
+static bool open_url(struct text *data, struct error *error)
+{
+    static const char scheme[] = "data:";
+    static const char encoding[] = ";base64,";
+    if (data->length < strlen(scheme) || strncasecmp(data->bytes, scheme, strlen(scheme)) != 0)
+        return error_input(error, "this server fetches no URLs or files; send the image itself, "
+                                  "as data:image/png;base64,... or data:image/jpeg;base64,...");
+    const char *found = memmem(data->bytes, data->length, encoding, strlen(encoding));
+    if (!found)
+        return error_input(error, "the data URL must be in base64");
+    size_t skipped = (size_t)(found - data->bytes) + strlen(encoding);
+    *data = (struct text){data->bytes + skipped, data->length - skipped};
+    return true;
+}
+
+static bool read_file(struct text *file, const struct image_part *part, struct error *error)
+{
+    const json_t *source = part->source.json;
+    struct text data = {json_string_value(source), json_string_length(source)};
+    if ((part->is_url || !data.bytes) && !open_url(&data, error))
+        return false;
+    size_t capacity = data.length / 4 * 3 + 2;
+    uint8_t *bytes = arena_alloc(part->source.reading->arena, capacity, 1);
+    if (!bytes)
+        return error_no_memory(error);
+    file->bytes = (const char *)bytes;
+    return sodium_base642bin(bytes, capacity, data.bytes, data.length, "= \r\n", &file->length,
+                             NULL, sodium_base64_VARIANT_ORIGINAL_NO_PADDING) == 0 ||
+           error_input(error, "the image is not valid base64");
+}
+
+static bool read_image(struct image_span *image, const struct image_part *part, struct error *error)
+{
+    struct reading *reading = part->source.reading;
+    const struct vision *vision = &reading->model->vision;
+    if (!read_file(&image->file, part, error))
+        return false;
+    struct key digest = key_mix(vision->identity, image->file.bytes, image->file.length);
+    const char *tenant = reading->caller->tenant;
+    struct acquaintance size;
+    bool whole = measure(&size, key_mix(digest, tenant, strlen(tenant)), image->file, error);
+    reading->image_pixels += (uint64_t)size.width * size.height;
+    if (!whole)
+        return false;
+    if (MAX(size.width, size.height) > MAX_ASPECT * MIN(size.width, size.height))
+        return error_input(error,
+                           "the image is %u by %u, and one side may be at most %d times the other",
+                           size.width, size.height, MAX_ASPECT);
+
+    choose_cells(image, vision, size.width, size.height);
+    const uint32_t cells[] = {image->rows, image->columns};
+    image->digest = key_mix(digest, cells, sizeof cells);
+    return true;
+}
+
+static bool check_totals(const struct image_part *part)
+{
+    const struct reading *reading = part->source.reading;
+    if (reading->image_count > MAX_IMAGES)
+        return param_refuse(part->source, "a request may have at most %d images", MAX_IMAGES);
+    return reading->image_pixels <= MAX_REQUEST_PIXELS ||
+           param_refuse(part->source, "a request's images may have at most %d pixels in all",
+                        MAX_REQUEST_PIXELS);
+}
+
+bool images_add(struct chat_image **list, const struct image_part *part, struct text *note)
+{
+    struct reading *reading = part->source.reading;
+    const struct vision *vision = &reading->model->vision;
+    if (vision->cell_pixels == 0) {
+        *note = text_of(UNREADABLE_RESULT);
+        return part->role == ROLE_TOOL ||
+               param_refuse(part->type,
+                            "this model takes no images: it has no vision tower loaded");
+    }
+    if (part->role != ROLE_USER && part->role != ROLE_TOOL)
+        return param_refuse(part->type, "an image can come only from the user or from a tool");
+
+    reading->image_count++;
+    struct chat_image *image = param_alloc(part->source, 1, sizeof *image);
+    struct error error;
+    if (!image)
+        return false;
+    if (read_image(&image->span, part, &error)) {
+        image->offset = part->offset;
+        image->placeholder = vision->token;
+        while (*list)
+            list = &(*list)->next;
+        *list = image;
+        *note = text_of("");
+        return check_totals(part);
+    }
+    if (error.kind == ERROR_INPUT && part->role != ROLE_TOOL)
+        return param_refuse(part->source, "%s", error.message);
+    const char *words = arena_format(reading->arena, "[Not shown: %s.]", error.message);
+    if (error.kind != ERROR_INPUT || !words)
+        return failure_no_memory(reading->failure);
+    *note = text_of(words);
+    return check_totals(part);
+}

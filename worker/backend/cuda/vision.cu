@@ -1,0 +1,211 @@
+/* The vision tower's operations, all in f32. In attention a thread keeps one query and its sums in
+ * registers, and the block's threads all read the same key or value from shared memory at once. */
+#include "worker/backend/cuda/rows.cuh"
+
+namespace
+{
+
+template <typename Op>
+struct Job {
+    Op op;
+    struct rounded rounded;
+};
+
+template <typename Value>
+DEVICE float average_row(uint32_t width, Value value)
+{
+    float sum = 0;
+    for_columns(width, value, [&](uint32_t, float term) { sum += term; });
+    return reduce_block<Sum>(sum, 0.0F) / static_cast<float>(width);
+}
+
+__global__ void __launch_bounds__(MAX_BLOCK_THREADS) layer_norm_rows(const Job<layer_norm_op> job)
+{
+    begin_kernel();
+    const layer_norm_op &op = job.op;
+    size_t first = size_t{blockIdx.x} * op.width;
+    const float *in = op.in + first;
+    float mean = average_row(op.width, [&](uint32_t i) { return in[i]; });
+    float variance =
+        average_row(op.width, [&](uint32_t i) { return (in[i] - mean) * (in[i] - mean); });
+    float factor = rsqrtf(variance + op.epsilon);
+    make_row<true>(op.out + first, op.width, job.rounded,
+                   [&](uint32_t i) { return (in[i] - mean) * factor * op.weight[i] + op.bias[i]; });
+}
+
+DEVICE float activate(float x, bias_activation activation)
+{
+    if (activation == BIAS_GELU_TANH)
+        return x * sigmoid(GELU_SLOPE * (x + GELU_CUBE * x * x * x));
+    return activation == BIAS_GELU ? x * (1 + erff(x * GELU_SCALE)) / 2 : x;
+}
+
+__global__ void __launch_bounds__(MAX_BLOCK_THREADS) bias_rows(const Job<bias_op> job)
+{
+    begin_kernel();
+    const bias_op &op = job.op;
+    float *row = op.rows + size_t{blockIdx.x} * op.width;
+    make_row<true>(row, op.width, job.rounded,
+                   [&](uint32_t i) { return activate(row[i] + op.bias[i], op.activation); });
+}
+
+__global__ void __launch_bounds__(MAX_BLOCK_THREADS) turn_patches(const patch_turn_op op)
+{
+    begin_kernel();
+    uint32_t pairs = op.head_dim / 2;
+    const float *turns = op.turns + size_t{blockIdx.x} * op.head_dim;
+    float *row = op.qkv + size_t{blockIdx.x} * 3 * op.heads * op.head_dim;
+    for (uint32_t item = threadIdx.x; item < 2 * op.heads * pairs; item += blockDim.x) {
+        uint32_t pair = item % pairs;
+        float *first = row + item / pairs * op.head_dim + pair;
+        float x = first[0];
+        float y = first[pairs];
+        first[0] = x * turns[pair] - y * turns[pairs + pair];
+        first[pairs] = y * turns[pair] + x * turns[pairs + pair];
+    }
+}
+
+constexpr uint32_t ATTEND_THREADS = 64;
+constexpr uint32_t BLOCK_KEYS = 32;
+constexpr uint32_t BURST_KEYS = 4; /* their sums are independent, and they share one rescaling */
+constexpr float LOWEST_SCORE = -0x1p127F;
+
+/* One query's softmax over the keys so far, for a head that is padded with zeros to QUADS * 4. */
+template <uint32_t QUADS>
+struct Gaze {
+    float4 query[QUADS];
+    float4 sums[QUADS];
+    float highest;
+    float total;
+
+    /* Only the first `count` keys are real. */
+    DEVICE void attend(const float4 *keys, const float4 *values, uint32_t count)
+    {
+        float scores[BURST_KEYS];
+        float next_highest = highest;
+        UNROLL
+        for (uint32_t key = 0; key < BURST_KEYS; key++) {
+            float score = 0;
+            UNROLL
+            for (uint32_t i = 0; i < QUADS; i++) {
+                float4 k = keys[key * QUADS + i];
+                score = fmaf(query[i].y, k.y, fmaf(query[i].x, k.x, score));
+                score = fmaf(query[i].w, k.w, fmaf(query[i].z, k.z, score));
+            }
+            scores[key] = key < count ? score : LOWEST_SCORE;
+            next_highest = fmaxf(next_highest, scores[key]);
+        }
+        if (next_highest > highest)
+            rescale(fast_exp2(highest - next_highest));
+        highest = next_highest;
+        UNROLL
+        for (uint32_t key = 0; key < BURST_KEYS; key++)
+            add(fast_exp2(scores[key] - highest), values + key * QUADS);
+    }
+
+    DEVICE void rescale(float factor)
+    {
+        total *= factor;
+        UNROLL
+        for (uint32_t i = 0; i < QUADS; i++)
+            sums[i] = scaled(sums[i], factor);
+    }
+
+    DEVICE void add(float weight, const float4 *value)
+    {
+        total += weight;
+        UNROLL
+        for (uint32_t i = 0; i < QUADS; i++) {
+            float4 v = value[i];
+            sums[i] = make_float4(fmaf(weight, v.x, sums[i].x), fmaf(weight, v.y, sums[i].y),
+                                  fmaf(weight, v.z, sums[i].z), fmaf(weight, v.w, sums[i].w));
+        }
+    }
+
+    static DEVICE float4 scaled(float4 quad, float factor)
+    {
+        return make_float4(quad.x * factor, quad.y * factor, quad.z * factor, quad.w * factor);
+    }
+};
+
+/* Four values of the block's head. `part` is 0 for the query, 1 for the key and 2 for the value. */
+DEVICE float4 load_quad(const patch_attention_op &op, uint32_t patch, uint32_t part, uint32_t quad)
+{
+    if (patch >= op.patch_count || quad * 4 >= op.head_dim)
+        return make_float4(0, 0, 0, 0);
+    size_t head = (size_t{patch} * 3 + part) * op.heads + blockIdx.y;
+    return reinterpret_cast<const float4 *>(op.qkv + head * op.head_dim)[quad];
+}
+
+template <uint32_t QUADS>
+__global__ void __launch_bounds__(ATTEND_THREADS) attend_patches(const patch_attention_op op)
+{
+    begin_kernel();
+    float4 *keys = shared_memory<float4>();
+    float4 *values = keys + BLOCK_KEYS * QUADS;
+    uint32_t row = blockIdx.x * ATTEND_THREADS + threadIdx.x;
+    float scale = LOG2_E * rsqrtf(static_cast<float>(op.head_dim));
+    Gaze<QUADS> gaze = {};
+    gaze.highest = LOWEST_SCORE;
+    UNROLL
+    for (uint32_t i = 0; i < QUADS; i++)
+        gaze.query[i] = gaze.scaled(load_quad(op, op.first_row + row, 0, i), scale);
+
+    for (uint32_t first = 0; first < op.patch_count; first += BLOCK_KEYS) {
+        for (uint32_t item = threadIdx.x; item < BLOCK_KEYS * QUADS; item += ATTEND_THREADS) {
+            keys[item] = load_quad(op, first + item / QUADS, 1, item % QUADS);
+            values[item] = load_quad(op, first + item / QUADS, 2, item % QUADS);
+        }
+        __syncthreads();
+        uint32_t count = MIN(op.patch_count - first, BLOCK_KEYS);
+        UNROLL_BY(1)
+        for (uint32_t key = 0; key < count && row < op.row_count; key += BURST_KEYS)
+            gaze.attend(keys + key * QUADS, values + key * QUADS, count - key);
+        __syncthreads();
+    }
+    if (row >= op.row_count)
+        return;
+    float *out = op.out + (size_t{row} * op.heads + blockIdx.y) * op.head_dim;
+    UNROLL
+    for (uint32_t i = 0; i < QUADS; i++) {
+        if (i * 4 < op.head_dim)
+            reinterpret_cast<float4 *>(out)[i] = gaze.scaled(gaze.sums[i], 1 / gaze.total);
+    }
+}
+
+template <uint32_t HEAD_DIM>
+void launch_attend(const queue *queue, const patch_attention_op *op)
+{
+    launch(queue, "patch attention", attend_patches<HEAD_DIM / 4>,
+           dim3(count_units(op->row_count, ATTEND_THREADS), op->heads), ATTEND_THREADS,
+           size_t{2} * BLOCK_KEYS * HEAD_DIM * sizeof(float), *op);
+}
+
+} // namespace
+
+void launch_layer_norm(const queue *queue, const layer_norm_op *op, rounded rounded)
+{
+    launch(queue, "layer norm", layer_norm_rows, dim3(op->row_count), row_threads(op->width),
+           REDUCE_SHARED_BYTES, Job<layer_norm_op>{*op, rounded});
+}
+
+void launch_bias(const queue *queue, const bias_op *op, rounded rounded)
+{
+    launch(queue, "bias", bias_rows, dim3(op->row_count), row_threads(op->width),
+           REDUCE_SHARED_BYTES, Job<bias_op>{*op, rounded});
+}
+
+void launch_patch_turn(const queue *queue, const patch_turn_op *op)
+{
+    launch(queue, "patch turn", turn_patches, dim3(op->row_count),
+           row_threads(op->heads * op->head_dim), 0, *op);
+}
+
+/* Published towers have heads of 64 and of 72. */
+void launch_patch_attention(const queue *queue, const patch_attention_op *op)
+{
+    if (op->head_dim <= 64)
+        launch_attend<64>(queue, op);
+    else
+        launch_attend<MAX_PATCH_HEAD_DIM>(queue, op);
+}

@@ -1,0 +1,33 @@
+/* Images as the tower has encoded them, kept in host memory. One is encoded only when a sequence is
+ * about to read it, so an image that a checkpoint covers costs nothing.
+ *
+ * In each step: gallery_begin, gallery_want for every sequence, and then gallery_work. */
+#pragma once
+
+#include <sys/queue.h>
+
+#include "worker/engine/image_spans.h"
+#include "worker/model/vision/tower.h"
+
+TAILQ_HEAD(exhibit_list, exhibit);
+
+struct gallery {
+    const struct tower *tower;
+    struct exhibit_list exhibits; /* the latest to be wanted first */
+    uint64_t step;
+    struct exhibit *unfinished; /* in the tower, and not yet in the list */
+    struct encoding encoding;
+    uint64_t encoded_images;
+};
+
+void gallery_create(struct gallery *gallery, const struct tower *tower);
+void gallery_destroy(struct gallery *gallery);
+
+void gallery_begin(struct gallery *gallery);
+/* Sets `rows` in the images among `count` tokens from `place` on, up to the first that is not
+ * encoded. That one goes into the tower if the tower is free, which fails if the
+ * file cannot be decoded. A `fleeting` image is dropped as soon as it has been read. */
+bool gallery_want(struct gallery *gallery, struct image_spans *images, uint32_t place,
+                  uint32_t count, bool fleeting, struct error *error);
+/* Advances the tower if an image is awaited, and drops what is unwanted and over the budget. */
+void gallery_work(struct gallery *gallery);

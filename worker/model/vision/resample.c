@@ -1,0 +1,83 @@
+/* Rows are scaled first and then columns, with weights in fixed point and bytes in between. When
+ * shrinking, the kernel widens so that every pixel counts. */
+#include "worker/model/vision/resample.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+enum { FRACTION_BITS = 22, KERNEL_RADIUS = 2 };
+
+/* Keys' cubic, with a = -1/2. */
+static double kernel(double x)
+{
+    x = fabs(x);
+    if (x < 1)
+        return (1.5 * x - 2.5) * x * x + 1;
+    return x < KERNEL_RADIUS ? (((x - 5) * x + 8) * x - 4) * -0.5 : 0;
+}
+
+/* The pixels of a row that make one pixel of the result. */
+struct window {
+    ptrdiff_t first;
+    ptrdiff_t count;
+    int32_t *weights;
+};
+
+static void weigh(struct window *window, uint32_t index, double scale, uint32_t size)
+{
+    double spread = fmax(scale, 1);
+    double centre = (index + 0.5) * scale;
+    window->first = MAX((ptrdiff_t)(centre - KERNEL_RADIUS * spread + 0.5), 0);
+    window->count =
+        MIN((ptrdiff_t)(centre + KERNEL_RADIUS * spread + 0.5), (ptrdiff_t)size) - window->first;
+    double start = (double)window->first - centre + 0.5;
+    double total = 0;
+    for (ptrdiff_t i = 0; i < window->count; i++)
+        total += kernel((start + (double)i) / spread);
+    for (ptrdiff_t i = 0; i < window->count; i++) {
+        double weight = kernel((start + (double)i) / spread) / total;
+        window->weights[i] = (int32_t)lround(weight * (1 << FRACTION_BITS));
+    }
+}
+
+static void blend(uint8_t *out, const uint8_t *pixel, ptrdiff_t step_bytes,
+                  const struct window *window)
+{
+    int32_t sums[PICTURE_CHANNELS] = {0};
+    for (ptrdiff_t i = 0; i < window->count; i++) {
+        for (ptrdiff_t channel = 0; channel < PICTURE_CHANNELS; channel++)
+            sums[channel] += pixel[i * step_bytes + channel] * window->weights[i];
+    }
+    for (size_t channel = 0; channel < PICTURE_CHANNELS; channel++) {
+        int32_t value = MAX(sums[channel] + (1 << (FRACTION_BITS - 1)), 0) >> FRACTION_BITS;
+        out[channel] = (uint8_t)MIN(value, UINT8_MAX);
+    }
+}
+
+/* Scales the rows to `width`, and lays them out as columns: doing it twice scales both ways. The
+ * result has no memory if that ran out. */
+static struct picture scale_and_transpose(const struct picture *picture, uint32_t width)
+{
+    double scale = (double)picture->width / width;
+    size_t most_weights = (size_t)(2 * KERNEL_RADIUS * fmax(scale, 1)) + 2;
+    struct window window = {.weights = malloc(most_weights * sizeof *window.weights)};
+    ptrdiff_t line_bytes = (ptrdiff_t)picture->height * PICTURE_CHANNELS;
+    uint8_t *memory = window.weights ? malloc(width * line_bytes) : NULL;
+    for (uint32_t x = 0; memory && x < width; x++) {
+        weigh(&window, x, scale, picture->width);
+        const uint8_t *top = picture->first + window.first * picture->across_bytes;
+        for (ptrdiff_t y = 0; y < picture->height; y++)
+            blend(memory + x * line_bytes + y * PICTURE_CHANNELS, top + y * picture->down_bytes,
+                  picture->across_bytes, &window);
+    }
+    free(window.weights);
+    return (struct picture){picture->height, width, memory, PICTURE_CHANNELS, line_bytes, memory};
+}
+
+uint8_t *resample(const struct picture *picture, uint32_t width, uint32_t height)
+{
+    struct picture turned = scale_and_transpose(picture, width);
+    uint8_t *pixels = turned.memory ? scale_and_transpose(&turned, height).memory : NULL;
+    free(turned.memory);
+    return pixels;
+}

@@ -1,0 +1,81 @@
+/* The vision tower of Qwen3.5 and its relatives: a transformer over an image's patches, whose
+ * results merge, a square cell at a time, into rows that the model reads in place of embeddings. */
+#pragma once
+
+#include "common/picture/picture.h"
+#include "common/settings.h"
+#include "common/vocabulary.h"
+#include "proto/image.h"
+#include "worker/model/model.h"
+
+struct linear {
+    struct matrix matrix;
+    const float *bias; /* [matrix.rows] */
+};
+
+struct layer_norm {
+    const float *weight; /* [width] */
+    const float *bias;   /* [width] */
+};
+
+struct tower_block {
+    struct layer_norm attention_norm;
+    struct linear qkv; /* [3 * width, width] */
+    struct linear out; /* [width, width] */
+    struct layer_norm feed_norm;
+    struct linear up;   /* [inner, width] */
+    struct linear down; /* [width, inner] */
+};
+
+struct tower {
+    struct vision vision;
+    struct backend *backend;
+    uint32_t width;
+    uint32_t heads;
+    uint32_t patch_pixels; /* a patch's side */
+    uint32_t cell_patches; /* a cell's side */
+    float theta;           /* of its RoPE */
+    float means[PICTURE_CHANNELS];
+    float deviations[PICTURE_CHANNELS];
+
+    struct linear patch; /* [width, channels * patch_pixels^2] */
+    uint32_t place_side;
+    const float *places; /* host, [place_side, place_side, width]: stretched over each image */
+    uint32_t block_count;
+    struct tower_block *blocks;
+    struct layer_norm merge_norm;
+    struct linear merge_up;   /* [cell_patches^2 * width, the same] */
+    struct linear merge_down; /* [the model's width, cell_patches^2 * width] */
+
+    /* From tower_prepare on. */
+    uint32_t chunk_rows; /* patches that an operation takes at once; whole cells */
+    float *residual;     /* [patches, width] */
+    float *qkv;          /* [patches, 3 * width] */
+    float *turns;        /* [patches, width / heads] */
+    float *normed;       /* [chunk_rows, width] */
+    float *inner;        /* [chunk_rows, the widest of the rest] */
+    float *staging;      /* host, as large */
+};
+
+/* Sets model->tower, unless the settings turn images off, or there is neither --mmproj nor a tower
+ * among the model's own files. */
+bool tower_load(struct model *model, const struct model_files *files,
+                const struct vocabulary *vocabulary, const struct settings *settings,
+                struct error *error);
+/* Allocates activations, and raises the limits to what the tower asks of the backend. */
+bool tower_prepare(struct model *model, struct backend_limits *limits, struct error *error);
+
+/* One image on its way through the tower, which has room for one at a time. Set the first four
+ * fields, and zero the rest. */
+struct encoding {
+    uint32_t rows; /* of cells */
+    uint32_t columns;
+    uint8_t *pixels; /* [rows * cell_pixels, columns * cell_pixels, PICTURE_CHANNELS] */
+    float *result;   /* host, [rows * columns, the model's width] */
+
+    uint32_t stage;
+    uint32_t next_patch;
+};
+
+/* Does about as much as one chunk of patches needs in all. True once the result is whole. */
+bool tower_advance(const struct tower *tower, struct encoding *encoding);
