@@ -43,10 +43,7 @@ static bool salt_with_tenant(struct call *call)
     struct buffer joined = {0};
     buffer_format(&joined, "\xFF%s/", call->caller.tenant);
     buffer_append(&joined, salt->bytes, salt->length);
-    salt->bytes = joined.failed ? NULL : arena_copy(&call->arena, joined.bytes, joined.length);
-    salt->length = joined.length;
-    buffer_free(&joined);
-    return salt->bytes || failure_no_memory(&call->failure);
+    return param_take_text(&call->reading, &joined, salt);
 }
 
 static bool prepare(struct call *call)

@@ -124,6 +124,22 @@ static bool parse_steering(struct request *request, struct param object)
     return true;
 }
 
+bool fields_parse_role(enum role *role, struct param value, bool may_be_tool)
+{
+    if (param_is(value, "system") || param_is(value, "developer"))
+        *role = ROLE_SYSTEM;
+    else if (param_is(value, "user"))
+        *role = ROLE_USER;
+    else if (param_is(value, "assistant"))
+        *role = ROLE_ASSISTANT;
+    else if (may_be_tool && param_is(value, "tool"))
+        *role = ROLE_TOOL;
+    else
+        return param_refuse(value, "must be system, developer, user%s",
+                            may_be_tool ? ", assistant or tool" : " or assistant");
+    return true;
+}
+
 bool fields_parse_stops(struct completion *completion, struct param value)
 {
     bool single = json_is_string(value.json);

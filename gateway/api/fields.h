@@ -21,6 +21,8 @@ bool fields_parse_variables(struct chat *chat, const struct param *body);
 /* Fails if the field is there and is not false or empty. */
 bool fields_refuse(const struct param *object, const char *key);
 
+/* A message's, which is required. "developer" is the system. */
+bool fields_parse_role(enum role *role, struct param value, bool may_be_tool);
 /* A string or an array of them. */
 bool fields_parse_stops(struct completion *completion, struct param value);
 /* "none", which turns thinking off, or an effort, which turns it on unless that is settled. */

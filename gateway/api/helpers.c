@@ -2,11 +2,12 @@
 
 #include <errno.h>
 #include <poll.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
+
+#include "common/thread.h"
 
 enum { THREAD_COUNT = 4, HEAVY_THREAD_COUNT = 2 };
 
@@ -95,9 +96,8 @@ static bool start(struct helpers *helpers, struct event_base *base, struct error
         return error_no_memory(error);
 
     for (size_t i = 0; i < THREAD_COUNT; i++) {
-        int status = pthread_create(&helpers->threads[i], NULL, run_thread, helpers);
-        if (status != 0)
-            return error_system(error, "cannot start a thread: %s", strerror(status));
+        if (!thread_start(&helpers->threads[i], "helper", run_thread, helpers, error))
+            return false;
         helpers->thread_count++;
     }
     return true;

@@ -3,24 +3,6 @@
 #include "gateway/api/fields.h"
 #include "gateway/api/images.h"
 
-static bool parse_role(enum role *role, struct param value)
-{
-    static const struct {
-        const char *name;
-        enum role role;
-    } roles[] = {
-        {"system", ROLE_SYSTEM},       {"developer", ROLE_SYSTEM}, {"user", ROLE_USER},
-        {"assistant", ROLE_ASSISTANT}, {"tool", ROLE_TOOL},
-    };
-    for (size_t i = 0; i < COUNT_OF(roles); i++) {
-        if (param_is(value, roles[i].name)) {
-            *role = roles[i].role;
-            return true;
-        }
-    }
-    return param_refuse(value, "must be system, developer, user, assistant or tool");
-}
-
 static bool parse_image(struct chat_message *message, struct buffer *joined,
                         const struct param *part)
 {
@@ -71,10 +53,7 @@ static bool parse_content(struct chat_message *message, struct param value)
     bool parsed = true;
     for (size_t i = 0; parsed && i < json_array_size(value.json); i++)
         parsed = parse_part(message, &joined, param_item(&value, i));
-    *content = buffer_text(&joined);
-    if (parsed)
-        parsed =
-            joined.failed ? failure_no_memory(value.reading->failure) : param_copy(value, content);
+    parsed = parsed && param_take_text(value.reading, &joined, content);
     buffer_free(&joined);
     return parsed;
 }
@@ -118,7 +97,7 @@ static bool parse_message(struct chat_message *message, struct param item)
 {
     struct param content = param_member(&item, "content");
     if (!param_require(item) || !param_object(item) ||
-        !parse_role(&message->role, param_member(&item, "role")) ||
+        !fields_parse_role(&message->role, param_member(&item, "role"), true) ||
         !parse_content(message, content) ||
         !param_text(param_member(&item, "name"), &message->name) ||
         !param_text(param_member(&item, "tool_call_id"), &message->tool_call_id) ||

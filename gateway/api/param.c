@@ -147,10 +147,12 @@ void *param_alloc(struct param value, size_t count, size_t item_bytes)
     return items;
 }
 
-bool param_copy(struct param value, struct text *text)
+bool param_take_text(struct reading *reading, struct buffer *buffer, struct text *text)
 {
-    text->bytes = arena_copy(value.reading->arena, text->bytes, text->length);
-    return text->bytes || failure_no_memory(value.reading->failure);
+    *text = buffer_text(buffer);
+    bool taken = !buffer->failed && arena_keep(reading->arena, text);
+    buffer_free(buffer);
+    return taken || failure_no_memory(reading->failure);
 }
 
 bool param_keep(struct param value, json_t *json)

@@ -51,7 +51,7 @@ bool param_is(struct param value, const char *string);
 
 /* These three set the failure when they fail. */
 void *param_alloc(struct param value, size_t count, size_t item_bytes);
-/* Moves the text into the arena. */
-bool param_copy(struct param value, struct text *text);
+/* Moves the buffer's text into the arena, and frees the buffer either way. */
+bool param_take_text(struct reading *reading, struct buffer *buffer, struct text *text);
 /* Takes `json`, which is NULL if memory ran out, and keeps it as long as the body. */
 bool param_keep(struct param value, json_t *json);

@@ -33,7 +33,7 @@ static bool add_result(struct history *history, const struct param *block)
     if (is_error) /* templates have no place for the flag */
         buffer_append_string(&content.text, "The call failed.");
     bool read = passage_add_content(&content, param_member(block, "content")) &&
-                passage_take(&content, &message->content, history->reading);
+                param_take_text(history->reading, &content.text, &message->content);
     message->images = content.images;
     buffer_free(&content.text);
     return read;
@@ -89,22 +89,9 @@ static bool end_turn(struct history *history)
         .images = history->content.images,
     };
     history->content.images = NULL;
-    return passage_take(&history->content, &message->content, history->reading) &&
+    return param_take_text(history->reading, &history->content.text, &message->content) &&
            (passage_is_empty(&history->reasoning) ||
-            passage_take(&history->reasoning, &message->reasoning, history->reading));
-}
-
-static bool parse_role(enum role *role, struct param value)
-{
-    if (param_is(value, "user"))
-        *role = ROLE_USER;
-    else if (param_is(value, "assistant"))
-        *role = ROLE_ASSISTANT;
-    else if (param_is(value, "system") || param_is(value, "developer"))
-        *role = ROLE_SYSTEM;
-    else
-        return param_refuse(value, "must be user, assistant or system");
-    return true;
+            param_take_text(history->reading, &history->reasoning.text, &message->reasoning));
 }
 
 static bool add_message(struct history *history, struct param item)
@@ -112,7 +99,7 @@ static bool add_message(struct history *history, struct param item)
     struct param content = param_member(&item, "content");
     enum role role = history->content.role;
     if (!param_require(item) || !param_object(item) ||
-        !parse_role(&role, param_member(&item, "role")) ||
+        !fields_parse_role(&role, param_member(&item, "role"), false) ||
         (role != ROLE_SYSTEM && !param_require(content)))
         return false;
     if (role != history->content.role) {

@@ -187,12 +187,3 @@ bool passage_add_content(struct passage *passage, struct param content)
     }
     return true;
 }
-
-bool passage_take(struct passage *passage, struct text *text, struct reading *reading)
-{
-    *text = buffer_text(&passage->text);
-    bool taken = passage->text.failed ? failure_no_memory(reading->failure)
-                                      : param_copy((struct param){.reading = reading}, text);
-    buffer_free(&passage->text);
-    return taken;
-}

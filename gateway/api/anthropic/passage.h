@@ -22,6 +22,3 @@ static inline bool passage_is_empty(const struct passage *passage)
 {
     return passage->text.length == 0 && !passage->text.failed && !passage->images;
 }
-
-/* Moves the text into the request's arena, and leaves the passage with none. */
-bool passage_take(struct passage *passage, struct text *text, struct reading *reading);

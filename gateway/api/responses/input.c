@@ -26,14 +26,6 @@ static struct chat_message *last_message(const struct draft *draft)
     return &draft->messages[draft->message_count - 1];
 }
 
-static bool take_text(struct text *text, struct buffer *buffer, struct reading *reading)
-{
-    *text = buffer_text(buffer);
-    text->bytes = buffer->failed ? NULL : arena_copy(reading->arena, text->bytes, text->length);
-    buffer_truncate(buffer, 0);
-    return text->bytes || failure_no_memory(reading->failure);
-}
-
 static bool close_message(struct draft *draft)
 {
     if (!draft->open)
@@ -41,10 +33,10 @@ static bool close_message(struct draft *draft)
     struct chat_message *message = last_message(draft);
     draft->open = false;
     if (draft->reasoning.length > 0 || draft->reasoning.failed) {
-        if (!take_text(&message->reasoning, &draft->reasoning, draft->reading))
+        if (!param_take_text(draft->reading, &draft->reasoning, &message->reasoning))
             return false;
     }
-    return take_text(&message->content, &draft->content, draft->reading);
+    return param_take_text(draft->reading, &draft->content, &message->content);
 }
 
 static bool open_message(struct draft *draft, enum role role)
@@ -110,25 +102,12 @@ static bool append_content(struct draft *draft, struct buffer *out, struct param
     return true;
 }
 
-static bool parse_role(enum role *role, struct param value)
-{
-    if (param_is(value, "user"))
-        *role = ROLE_USER;
-    else if (param_is(value, "assistant"))
-        *role = ROLE_ASSISTANT;
-    else if (param_is(value, "system") || param_is(value, "developer"))
-        *role = ROLE_SYSTEM;
-    else
-        return param_refuse(value, "must be system, developer, user or assistant");
-    return true;
-}
-
 static bool add_message(struct draft *draft, const struct param *item)
 {
     struct param content = param_member(item, "content");
     struct param status = param_member(item, "status");
     enum role role;
-    if (!parse_role(&role, param_member(item, "role")) || !param_require(content))
+    if (!fields_parse_role(&role, param_member(item, "role"), false) || !param_require(content))
         return false;
     bool goes_on = role == ROLE_ASSISTANT && is_replying(draft) && !draft->whole;
     draft->whole = !param_is(status, "incomplete") && !param_is(status, "in_progress");

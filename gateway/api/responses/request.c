@@ -75,9 +75,9 @@ static bool make_echo(struct text *text, const struct param *body)
     if (!dumped)
         return failure_no_memory(body->reading->failure);
     *text = text_of(dumped);
-    bool copied = param_copy(*body, text);
+    bool copied = arena_keep(body->reading->arena, text);
     free(dumped);
-    return copied;
+    return copied || failure_no_memory(body->reading->failure);
 }
 
 bool responses_parse_request(struct completion *completion, const struct param *body)

@@ -3,15 +3,14 @@
  * sends it again. An item stays for as long as a response or another item leads to it. */
 #include "gateway/api/responses/store.h"
 
-#include <pthread.h>
 #include <sodium.h>
 #include <stdlib.h>
-#include <time.h>
 
 #include "common/arena.h"
 #include "common/clock.h"
 #include "common/file.h"
 #include "common/log.h"
+#include "common/thread.h"
 #include "gateway/api/responses/database.h"
 
 enum { SWEEP_LEAST_MS = 100, SWEEP_MOST_MS = 60000, SWEEP_BATCH = 64, QUIET_MS = 600000 };
@@ -30,17 +29,10 @@ struct response_store {
     double quiet_until_ms; /* a lasting fault is not logged for every request */
 };
 
-static int64_t time_now_ms(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    return (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
-}
-
 static int64_t oldest_kept_ms(const struct response_store *store)
 {
-    int64_t now_ms = time_now_ms();
-    return now_ms - (int64_t)MIN(store->retention_ms, (uint64_t)now_ms);
+    uint64_t now_ms = clock_wall_ms();
+    return (int64_t)(now_ms - MIN(store->retention_ms, now_ms));
 }
 
 static bool report_fault(struct response_store *store, struct failure *failure)
@@ -173,7 +165,7 @@ static bool insert_record(struct response_store *store, struct response_key key,
     int64_t preamble = insert_chain(database, record->preamble, 1);
     int64_t last_item = insert_chain(database, record->items, record->item_count);
     database_run(database, database_query(database, add, "ttirrit", key.id, text_of(key.tenant),
-                                          time_now_ms(), preamble, last_item,
+                                          (int64_t)clock_wall_ms(), preamble, last_item,
                                           (int64_t)record->output_count, record->json));
     return end(store, failure);
 }
@@ -386,13 +378,11 @@ static size_t sweep(struct response_store *store)
 }
 
 /* False once the store is to stop. */
-static bool rest(struct response_store *store, uint64_t pause_ms)
+static bool rest(struct response_store *store, uint32_t pause_ms)
 {
-    int64_t until_ms = time_now_ms() + (int64_t)pause_ms;
-    struct timespec until = {until_ms / 1000, until_ms % 1000 * 1000000};
     pthread_mutex_lock(&store->lock);
     if (!store->stopping)
-        pthread_cond_timedwait(&store->stop, &store->lock, &until);
+        thread_wait(&store->stop, &store->lock, pause_ms);
     bool goes_on = !store->stopping;
     pthread_mutex_unlock(&store->lock);
     return goes_on;
@@ -401,7 +391,7 @@ static bool rest(struct response_store *store, uint64_t pause_ms)
 static void *run_sweeper(void *context)
 {
     struct response_store *store = context;
-    uint64_t period_ms = MAX(SWEEP_LEAST_MS, MIN(store->retention_ms, SWEEP_MOST_MS));
+    uint32_t period_ms = (uint32_t)MAX(SWEEP_LEAST_MS, MIN(store->retention_ms, SWEEP_MOST_MS));
     for (bool goes_on = store->retention_ms > 0; goes_on;) {
         bool more = may_hold_any(store) && sweep(store) == SWEEP_BATCH;
         goes_on = rest(store, more ? SWEEP_LEAST_MS : period_ms);
@@ -424,10 +414,10 @@ struct response_store *response_store_create(const char *directory, uint64_t ret
     };
     store->database.directory = arena_format(&store->arena, "%s", directory);
     store->database.path = arena_format(&store->arena, "%s/responses.sqlite", directory);
-    if (store->database.directory && store->database.path &&
-        pthread_create(&store->sweeper, NULL, run_sweeper, store) == 0)
+    if (!store->database.directory || !store->database.path)
+        error_no_memory(error);
+    else if (thread_start(&store->sweeper, "sweep", run_sweeper, store, error))
         return store;
-    error_format(error, ERROR_SYSTEM, "cannot start the thread that removes expired responses");
     arena_free(&store->arena);
     free(store);
     return NULL;
