@@ -6,11 +6,14 @@ import subprocess
 import time
 from contextlib import contextmanager
 
+import pytest
+
 from support.chats import DEFAULTS, content_of
 from support.isolated import isolated
 from support.parked import EXACT, Host, host_for, question, tier_of
 from support.scripted import CHAT, assistant, wait_for_state
 from support.servers import Cluster, refusal, wait_for
+from support.shapes import TINY_SHAPES
 
 
 def bookmarks_of(host):
@@ -188,6 +191,26 @@ def test_a_shared_system_prompt_keeps_nothing_of_a_dropped_conversation(zoo):
         host.admin("drop", conversation="secret")
         assert not any(words in path.read_bytes() for path in host.entries())
         assert host.chat([system, question("other")])["cache"]["read"] == 0
+
+
+@pytest.mark.parametrize("name", TINY_SHAPES)
+def test_conversations_that_share_only_a_system_prompt_are_listed_apart(zoo, name):
+    with host_for(zoo.folder(name)) as host:
+        system = {"role": "system", "content": "Be brief. " * 60}
+        # The first leaves a tail checkpoint just inside the system prompt.
+        for seed in range(3):
+            host.chat([system, question(seed, 225)])
+        host.converse("no system prompt")
+        host.settle()
+        assert len(host.conversations()) == 4
+
+
+def test_what_has_expired_on_disk_is_not_written_again_from_the_pool(zoo):
+    with host_for(zoo.folder("tiny"), "--disk-idle", "1h") as host:
+        host.converse(0, turns=1)
+        host.restart("kill", "--disk-max-age", "1ms", "--disk-period", "1ms")
+        host.end("stop")
+        assert host.entries() == []
 
 
 def test_a_write_that_failed_is_tried_again(zoo):

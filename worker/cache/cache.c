@@ -153,7 +153,9 @@ static void inherit(const struct cache *cache, struct lease *lease, struct prove
 {
     const struct claim *claim = &lease->claim;
     bool own = lease->position == 0 || provenance.arithmetic == cache->arithmetic;
-    bool shared = kind == CHECKPOINT_TOKEN || is_shared_kind(kind);
+    /* These fall where they may, also inside a system prompt. */
+    bool shared = kind == CHECKPOINT_TOKEN || kind == CHECKPOINT_TAIL ||
+                  kind == CHECKPOINT_PERIODIC || is_shared_kind(kind);
     bool returns = lease->position > 0 && (!shared || lease->position >= claim->opening_tokens);
     lease->resumed_at = lease->position;
     lease->provenance =

@@ -283,6 +283,9 @@ void deposit_pass_down(struct store *store, const struct resident *resident, uin
     struct error error;
     struct store_reader reader = {store, scratch};
     struct deposit deposit = {&parcel, {store_pour, &reader}, scratch, resident, NULL};
+    if (census_is_junk(resident, store->below->shelf->max_age_ms) ||
+        !store->shelf->table->holds(store->shelf, &resident->item))
+        return;
     if (store_make_parcel(store, resident->item.id, &parcel))
         deposit_put(store->below, &deposit, &error);
     arena_free(&parcel.arena);

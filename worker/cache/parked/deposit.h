@@ -22,7 +22,7 @@ struct deposit {
 /* A failure is ERROR_INPUT if this parcel alone cannot be kept. Any other is logged, once. */
 bool deposit_put(struct store *store, const struct deposit *deposit, struct error *error);
 
-/* Copies a checkpoint to the store below. */
+/* Copies a checkpoint to the store below, unless it has gone, or would expire there at once. */
 void deposit_pass_down(struct store *store, const struct resident *resident, uint8_t *scratch);
 
 /* Sweeps, and evicts whatever is over a budget that has shrunk. Quick if there is nothing to do. */
