@@ -1,4 +1,5 @@
 /* dogear-worker: one device's weights, cache and sampling, behind one socket. */
+#include <malloc.h>
 #include <signal.h>
 #include <stdlib.h>
 
@@ -24,6 +25,10 @@ int main(int count, char **arguments)
     struct settings settings;
     struct error error;
     signal(SIGPIPE, SIG_IGN);
+    /* A request reserves room for its longest reply, which takes no memory until it is written if
+     * it has a mapping of its own. Left alone, malloc would raise this limit, and clear used
+     * memory. */
+    mallopt(M_MMAP_THRESHOLD, 128 * KIB);
     log_start("dogear-worker", LOG_LEVEL_INFO);
     bool ran = settings_parse(&settings, PROGRAM_WORKER, count - 1, arguments + 1, &error) &&
                run(&settings, &error);

@@ -1,0 +1,101 @@
+"""The options for long contexts: --rope-scale and --kv."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from support import models
+from support.engine import run_suite
+from support.oracle import assert_close, assert_identical, random_tokens, reference_logits
+from support.parked import EXACT, host_for, tier_of
+from support.servers import refusal, serve
+from support.shapes import SHAPES, YARN
+
+TOKENS = random_tokens(135)
+# Made for as many tokens as YARN starts from.
+SHORT = replace(SHAPES["hybrid-yarn"], rope={}, context=YARN["original_max_position_embeddings"])
+INT8 = ("--kv", "int8")
+
+
+@pytest.mark.parametrize("factor", [2, 4])
+def test_yarn_matches_transformers(main_device, tmp_path, factor):
+    stretched = replace(
+        SHORT, rope=YARN | {"factor": float(factor)}, context=factor * SHORT.context
+    )
+    reference = models.write_folder(tmp_path / "stretched", stretched)
+    expected = reference_logits(reference, TOKENS, main_device.f16_products)
+    options = ("--rope-scaling", "yarn", "--rope-scale", factor)
+    logits = main_device.logits(
+        models.write_gguf(tmp_path / "m.gguf", SHORT), TOKENS, options=options
+    )
+    assert_close(logits, expected, main_device.float_tolerance)
+
+
+def test_the_option_replaces_the_scale_in_the_files(main_device, tmp_path):
+    stretched = replace(SHORT, rope=YARN | {"attention_factor": 1.5}, context=256)
+    plain, own = (
+        main_device.logits(
+            models.write_folder(tmp_path / name, shape), TOKENS[:20], options=("--rope-scale", 2)
+        )
+        for name, shape in [("plain", SHORT), ("own", stretched)]
+    )
+    assert_identical(own, plain)
+
+
+@pytest.mark.parametrize(("options", "tokens"), [((), 64), (("--rope-scale", "4"), 256)])
+def test_the_scale_raises_the_context(tmp_path, options, tokens):
+    with serve(models.write_folder(tmp_path / "model", SHORT), *options) as gateway:
+        assert gateway.http.get("/v1/models").json()["data"][0]["max_model_len"] == tokens
+        reply = gateway.complete(prompt=[1] * (tokens - 2), ignore_eos=True)
+        assert reply["usage"]["total_tokens"] == tokens
+        assert "made for at most" not in gateway.cluster.workers[0].log()
+
+
+def test_scalings_that_cannot_be_had_are_refused(zoo):
+    assert "needs --rope-scale" in refusal(zoo.folder("llama"), "--rope-scaling", "yarn")
+    for model in [zoo.folder("llama3"), zoo.gguf("llama3"), zoo.folder("qwen3-linear")]:
+        assert "the model's own RoPE scaling" in refusal(model, "--rope-scale", "2")
+
+
+@pytest.mark.parametrize(("how", "tier"), [("stop", "pool"), ("reboot", "disk")])
+def test_other_options_get_no_hit(zoo, how, tier):
+    """A worker's options never change, so its device's tier needs no test."""
+    choices = [(), ("--rope-scale", "2"), ("--rope-scale", "4"), INT8]
+    with host_for(zoo.folder("tiny"), *EXACT) as host:
+        messages = host.converse(0, turns=1)
+        host.chat(messages)
+        for options in choices[1:]:
+            host.restart(how, *options)
+            assert host.chat(messages)["cache"]["reused"] == 0
+        for options in choices:
+            host.restart(how, *options)
+            assert tier_of(host.chat(messages)) == tier
+
+
+@pytest.mark.parametrize("name", ["hybrid-odd", "qwen3"])
+def test_int8_is_close_to_f16_and_the_same_in_any_batch(device, zoo, name):
+    model = zoo.folder(name)
+    whole = device.logits(model, TOKENS, options=(*INT8, "--threads", "1"))
+    halves = device.logits(model, TOKENS)
+    # Each layer rounds its keys and its values, as a quantised product rounds its inputs.
+    error = np.sqrt(np.mean((whole - halves) ** 2)) / halves.std()
+    assert 0 < error <= 0.02 * SHAPES[name].layers
+
+    ways = {"chunks": "5,1,61,1,2,33", "companions": 2, "resume_at": 70}
+    assert_identical(device.logits(model, TOKENS, **ways, options=(*INT8, "--threads", "2")), whole)
+
+
+@pytest.mark.parametrize("suite", ["property", "tiers", "speculation"])
+def test_int8_from_the_cache_equals_cold(main_device, zoo, tmp_path, suite):
+    run_suite(main_device, zoo, tmp_path, suite, "tiny", skipped="long_*", options=INT8)
+
+
+def test_int8_takes_about_half_the_memory(tmp_path):
+    model = models.write_folder(tmp_path / "model", replace(SHORT, head_dim=256, context=1 << 20))
+
+    def context_that_fits(*options):
+        with serve(model, "--device-cache", "16M", *options) as gateway:
+            return gateway.http.get("/v1/models").json()["data"][0]["max_model_len"]
+
+    assert 1.9 < context_that_fits(*INT8) / context_that_fits() < 2
