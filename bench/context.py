@@ -23,7 +23,7 @@ import numpy as np
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
-from harness import serve
+from harness import cpu_seconds, peak_mib, serve
 from support.chats import DEFAULTS, content_of
 from support.devices import Device
 from support.models import write_folder
@@ -59,16 +59,6 @@ def real_model(options: argparse.Namespace) -> Path:
     return options.model or Path(snapshot_download(REAL_MODEL, allow_patterns=files))
 
 
-def peak_mib(pid: int) -> float:
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
-
-
-def processor_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
 def ask_each_tier(host: Host, messages: list[Json], **fields: Any) -> tuple[bool, str]:
     """Asks as the prompt is first read, and then of each tier. Returns whether the replies are the
     same, down to their logprobs, and the first one's text."""
@@ -78,7 +68,7 @@ def ask_each_tier(host: Host, messages: list[Json], **fields: Any) -> tuple[bool
         if event:
             host.restart(event)
         pid = host.worker.process.pid
-        start, worked = time.perf_counter(), processor_seconds(pid)
+        start, worked = time.perf_counter(), cpu_seconds(pid)
         reply = host.gateway.chat(messages, logprobs=True, top_logprobs=20, **fields)
         first = first or reply
         agrees = reply["choices"] == first["choices"] and reply["cache"]["exact"]
@@ -88,7 +78,7 @@ def ask_each_tier(host: Host, messages: list[Json], **fields: Any) -> tuple[bool
             f"{reply['usage']['prompt_tokens']} tokens, {tier or 'live'}: "
             f"reused {reply['cache']['reused']} from {tier_of(reply)} and "
             f"read {reply['cache']['read']} in {time.perf_counter() - start:.2f} s "
-            f"(the worker's time: {processor_seconds(pid) - worked:.2f} s); "
+            f"(the worker's time: {cpu_seconds(pid) - worked:.2f} s); "
             f"{'the same' if agrees else 'NOT AS EXPECTED'}",
             flush=True,
         )

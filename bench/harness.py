@@ -60,6 +60,16 @@ def fresh_tokens(count: int) -> list[int]:
     return np.random.default_rng().integers(300, 40000, count).tolist()
 
 
+def peak_mib(pid: int) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def cpu_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
 def spread(values: Sequence[float], digits: int = 1) -> str:
     """The median, and the range."""
     low, middle, high = min(values), statistics.median(values), max(values)

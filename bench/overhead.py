@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from harness import Gateway, serve, spread, wait_until_idle
+from harness import Gateway, cpu_seconds, serve, spread, wait_until_idle
 from support.models import write_folder
 from support.shapes import TINY
 
@@ -78,11 +78,6 @@ def measure_cached_chat(gateway: Gateway, tokens: int, rounds: int) -> None:
         times.append(post_ms(gateway, "/v1/chat/completions", json.dumps(fields).encode()))
     assert gateway.post("/v1/chat/completions", **fields)["cache"]["read"] == 0
     print(f"a cached chat of {count} tokens in {len(messages) - 1} messages, ms: {spread(times)}")
-
-
-def cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 def measure_streams(gateway: Gateway, reply_tokens: int) -> None:
