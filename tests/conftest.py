@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as Type
 from support import blocks, models
 from support.devices import DEVICES, EMULATED
 from support.families import FAMILIES
-from support.shapes import QUANTISABLE, SHAPES, TINY_SHAPES
+from support.shapes import MTP_SHAPES, QUANTISABLE, SHAPES, TINY_SHAPES
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -55,7 +55,7 @@ class Zoo:
 
     def __init__(self, directory):
         self.directory = directory
-        self.shapes = SHAPES | TINY_SHAPES | FAMILIES
+        self.shapes = SHAPES | TINY_SHAPES | MTP_SHAPES | FAMILIES
         self.folder = functools.cache(self.folder)
         self.gguf = functools.cache(self.gguf)
         self.quantised = functools.cache(self.quantised)

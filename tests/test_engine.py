@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.devices import DEVICES
 from support.engine import run_suite
 from support.shapes import TINY_SHAPES
 
@@ -21,9 +22,14 @@ def test_moving_between_tiers(main_device, zoo, tmp_path, name):
     run_suite(main_device, zoo, tmp_path, "tiers", name, skipped="long_*")
 
 
-@pytest.mark.parametrize("name", TINY_SHAPES)
+@pytest.mark.parametrize("name", [*TINY_SHAPES, "tiny-mtp"])
 def test_speculation(main_device, zoo, tmp_path, name):
     run_suite(main_device, zoo, tmp_path, "speculation", name)
+
+
+@pytest.mark.parametrize("suite", ["property", "tiers"])
+def test_cache_with_an_mtp_head(zoo, tmp_path, suite):
+    run_suite(next(d for d in DEVICES if d.main), zoo, tmp_path, suite, "tiny-mtp", "*", "long_*")
 
 
 @pytest.mark.parametrize(("wanted", "skipped"), LENGTHS)

@@ -63,6 +63,7 @@ worker_sources = files(
   'model/layers/mamba.c',
   'model/load.c',
   'model/loader.c',
+  'model/mtp.c',
   'model/parts.c',
   'model/pass.c',
   'model/quantise.c',

@@ -22,6 +22,7 @@ struct model_options worker_model_options(const struct settings *settings)
         .kv_type = strcmp(settings->kv, "int8") == 0 ? KV_INT8 : KV_F16,
         .yarn_factor = settings->rope_scale,
         .quantise = settings->quantize != NULL,
+        .without_mtp = settings->speculate == 0,
     };
 }
 
@@ -60,6 +61,9 @@ static void log_sizes(const struct worker *worker, double start_ms)
              (double)model->layout.page_bytes / PAGE_TOKENS / KIB, state_mib);
     if (model->tower)
         log_info("images: up to %u tokens each", vision_max_tokens(&model->tower->vision));
+    if (budget->draft_tokens > 0)
+        log_info("drafts of up to %u tokens, from %s", budget->draft_tokens,
+                 model->mtp.loaded ? "the MTP head" : "n-grams");
     if (budget->context_tokens > model->context_tokens)
         log_warning("the model was made for at most %u tokens", model->context_tokens);
 }

@@ -40,7 +40,9 @@ emulated_worker = declare_dependency(
 
 executable('dogear-worker', '../../worker/main.c', dependencies: emulated_worker)
 executable('operations', operations_sources, dependencies: [cmocka, emulated_worker])
-executable('logits', '../tools/logits.c', dependencies: emulated_worker)
+foreach name : ['drafts', 'logits']
+  executable(name, '../tools' / name + '.c', dependencies: emulated_worker)
+endforeach
 foreach name, sources : engine_suites
   executable(name, sources, dependencies: [cmocka, emulated_worker])
 endforeach

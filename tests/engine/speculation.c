@@ -174,7 +174,8 @@ static void checkpoints_are_those_of_a_reply_without_drafts(UNUSED void **state)
     struct rig_options plain_options = ROOMY;
     plain_options.no_drafts = true;
     struct rig *rigs[] = {rig_open(ROOMY), rig_open(plain_options)};
-    uint32_t segment_count = rigs[0]->worker.model.layout.segment_count;
+    const struct model *model = &rigs[0]->worker.model;
+    uint32_t segment_count = model->layout.segment_count - model->mtp.segment_count;
     uint32_t kinds = 0;
     uint32_t stopped = 0;
     for (uint32_t seed = 0; seed < 4; seed++) {
@@ -289,6 +290,27 @@ static void workers_with_and_without_drafts_share_their_tiers(UNUSED void **stat
     close_after_both_outcomes(rebooted);
 }
 
+static void a_worker_without_its_head_leaves_zeros(UNUSED void **state)
+{
+    struct rig_options options = ROOMY;
+    options.no_drafts = true;
+    uint64_t digests[2];
+    for (size_t i = 0; i < COUNT_OF(digests); i++) {
+        struct rig *rig = rig_open(options);
+        struct cache *cache = engine_cache(rig->worker.engine);
+        /* One starts from NaN, and the other from zeros. */
+        if (i > 0)
+            cache->backend->table->clear(cache->backend, cache->storage.blocks,
+                                         cache->blocks.count * cache->storage.block_bytes);
+        rig->poison = false;
+        rig_ask(rig, start_talk(rig, 125), 6);
+        struct marks marks = list_marks(rig, cache->layout->segment_count);
+        digests[i] = marks.items[marks.count - 1].digest;
+        rig_close(rig);
+    }
+    assert_int_equal(digests[0], digests[1]);
+}
+
 static void drafting_backs_off_from_text_that_it_cannot_predict(UNUSED void **state)
 {
     struct rig *rig = rig_open(ROOMY);
@@ -314,6 +336,7 @@ int main(int count, char **arguments)
         cmocka_unit_test(a_grammar_overrules_drafts),
         cmocka_unit_test(a_reasoning_budget_ends_on_time),
         cmocka_unit_test(workers_with_and_without_drafts_share_their_tiers),
+        cmocka_unit_test(a_worker_without_its_head_leaves_zeros),
         cmocka_unit_test(drafting_backs_off_from_text_that_it_cannot_predict),
     };
     rigs_start(count, arguments);

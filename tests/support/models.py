@@ -50,8 +50,12 @@ def generator(name: str) -> np.random.Generator:
     return np.random.default_rng(zlib.crc32(name.encode()))
 
 
+def is_norm(name: str) -> bool:
+    return name.endswith("norm.weight") or "pre_fc_norm" in name
+
+
 def adds_one(shape: Shape, name: str) -> bool:
-    return shape.hybrid and name.endswith("norm.weight") and "linear_attn" not in name
+    return shape.hybrid and is_norm(name) and "linear_attn" not in name
 
 
 def random_tensor(shape: Shape, name: str, size: tuple[int, ...]) -> np.ndarray:
@@ -59,7 +63,7 @@ def random_tensor(shape: Shape, name: str, size: tuple[int, ...]) -> np.ndarray:
     noise = generator(name).standard_normal(size, dtype=np.float32)
     if name.endswith("A_log"):
         return noise - 3  # so that the state remembers dozens of tokens
-    if name.endswith("norm.weight"):
+    if is_norm(name):
         return 0.2 * noise + (0 if adds_one(shape, name) else 1)
     return noise / np.float32(np.sqrt(size[-1]))
 
@@ -214,7 +218,9 @@ def describe_rope(writer: gguf.GGUFWriter, shape: Shape) -> None:
 
 
 def describe_model(writer: gguf.GGUFWriter, shape: Shape) -> None:
-    writer.add_block_count(shape.layers)
+    writer.add_block_count(shape.layers + shape.mtp)
+    if shape.mtp:
+        writer.add_nextn_predict_layers(1)
     writer.add_context_length(shape.context)
     writer.add_embedding_length(shape.width)
     writer.add_head_count(shape.heads)
@@ -263,6 +269,20 @@ def finish_gguf(writer: gguf.GGUFWriter) -> Path:
     return writer.format_shard_names(writer.path)[0]
 
 
+def gguf_name(shape: Shape, names: gguf.TensorNameMap, name: str) -> str:
+    """Conversion takes the MTP head for one more layer."""
+    around_layer = {
+        "mtp.fc.weight": "eh_proj",
+        "mtp.pre_fc_norm_embedding.weight": "enorm",
+        "mtp.pre_fc_norm_hidden.weight": "hnorm",
+        "mtp.norm.weight": "shared_head_norm",
+    }
+    if name in around_layer:
+        return f"blk.{shape.layers}.nextn.{around_layer[name]}.weight"
+    name = name.replace("mtp.layers.0.", f"model.layers.{shape.layers}.")
+    return names.get_name(name.replace("dt_bias", "dt_proj.bias"), (".weight", ".bias"))
+
+
 def write_gguf(
     path: Path,
     shape: Shape,
@@ -274,7 +294,7 @@ def write_gguf(
     """`type_of` gets each matrix's name. A quantised matrix is random blocks, not the folder's;
     `dequantised` stores the values of those same blocks as F32."""
     architecture = ARCHITECTURES[shape.family]
-    names = gguf.TensorNameMap(architecture, shape.layers)
+    names = gguf.TensorNameMap(architecture, shape.layers + shape.mtp)
     writer = gguf.GGUFWriter(
         path, gguf.MODEL_ARCH_NAMES[architecture], split_max_tensors=tensors_a_file
     )
@@ -282,7 +302,7 @@ def write_gguf(
     describe_tokenizer(writer, shape, words)
     for name, size in shape.tensors().items():
         for part, blank in shape.gguf_parts(name, np.broadcast_to(0, size)).items():
-            new_name = names.get_name(part.replace("dt_bias", "dt_proj.bias"), (".weight", ".bias"))
+            new_name = gguf_name(shape, names, part)
             is_matrix = "_exps" in new_name or (len(size) == 2 and "gate_inp" not in new_name)
             kind = type_of(new_name) if is_matrix else Type.F32
             if gguf.GGML_QUANT_SIZES[kind][0] > 1:

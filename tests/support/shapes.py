@@ -27,6 +27,7 @@ class Shape:
     value_heads: int = 4
     key_dim: int = 16
     value_dim: int = 16
+    mtp: bool = False
 
     @property
     def hybrid(self) -> bool:
@@ -112,7 +113,16 @@ class Shape:
                 **self.feed_forward_tensors(),
             }
             tensors |= {f"model.layers.{layer}.{name}": size for name, size in own.items()}
-        return tensors
+        return tensors | (self.mtp_tensors(tensors) if self.mtp else {})
+
+    def mtp_tensors(self, trunk: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+        model = f"model.layers.{self.attention_every - 1}."
+        norms = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+        return {
+            "mtp.fc.weight": (self.width, 2 * self.width),
+            **{f"mtp.{norm}.weight": (self.width,) for norm in norms},
+            **{n.replace(model, "mtp.layers.0."): s for n, s in trunk.items() if model in n},
+        }
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -156,6 +166,10 @@ QUANTISABLE = replace(
 # For long prompts. As in the published hybrids, a checkpoint is the size of about 1,000 tokens.
 TINY = replace(HYBRID, width=32, inner=32, layers=2, heads=2, kv_heads=1, key_dim=64, value_dim=64)
 TINY_SHAPES = {"tiny": TINY, "tiny-llama": replace(TINY, family="llama")}
+MTP_SHAPES = {
+    "tiny-mtp": replace(TINY, mtp=True),
+    "odd-mtp": replace(SHAPES["hybrid-odd"], mtp=True),
+}
 
 QWEN3_5_08B = Shape(
     "qwen3_5",

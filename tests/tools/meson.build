@@ -1,6 +1,7 @@
 # Each NAME.c is a small driver for the Python tests, listed with what it links.
 tools = {
   'dequantise': common,
+  'drafts': worker,
   'hasty_gateway': serving,
   'logits': worker,
   'make_prompts': prompt,

@@ -48,9 +48,9 @@ struct backend {
     uint32_t parallel;     /* sequences worth running at once */
 };
 
-/* Issues operations over `batch`. Unless the batch may be abandoned, which ones and their arguments
- * depend only on its row_count, output_count and logged_rows, so a backend may record a pass and
- * replay it. */
+/* Issues operations over `batch`. Unless it is transient or may be abandoned, which ones and their
+ * arguments depend only on its row_count, output_count and logged_rows, so a backend may record a
+ * pass and replay it. */
 typedef void pass_function(void *context, const struct batch *batch);
 
 /* Copies between the host and the device for another thread, while passes run. A lane serves one
@@ -112,6 +112,7 @@ struct backend_table {
                         const struct convolution_op *op);
     void (*delta)(struct backend *backend, const struct batch *batch, const struct delta_op *op);
     void (*steer)(struct backend *backend, const struct batch *batch, const struct steer_op *op);
+    void (*pair)(struct backend *backend, const struct batch *batch, const struct pair_op *op);
     void (*collect)(struct backend *backend, const struct batch *batch,
                     const struct collect_op *op);
     void (*layer_norm)(struct backend *backend, const struct layer_norm_op *op);

@@ -67,5 +67,6 @@ struct batch {
     uint32_t inlay_count;       /* with any, the pass is not recorded */
     const struct inlay *inlays; /* host */
     const struct cell *cells;   /* [row_count]; read only if there are inlays */
-    bool may_abandon;           /* the pass may stop between layers, so it must not be recorded */
+    bool transient;   /* other passes have batches of this shape, so it must not be recorded */
+    bool may_abandon; /* the pass may stop between layers, so it must not be recorded */
 };

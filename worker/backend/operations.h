@@ -171,6 +171,20 @@ struct collect_op {
     size_t last_row_offset; /* state: f32 [width] */
 };
 
+/* Sets each row of `own` beside the row of `earlier` that comes before it in its sequence, which
+ * for a span's first is the one that `collect` stored. Each side is normed as by norm_op, the
+ * second twice over. */
+struct pair_op {
+    float *out;                    /* [rows, 2, width] */
+    const float *own;              /* [rows, width] */
+    const float *own_norm;         /* [width] */
+    const float *earlier;          /* [rows, width] */
+    const float *earlier_norms[2]; /* [width] */
+    uint32_t width;
+    float epsilon;
+    size_t last_row_offset; /* state: f32 [width] */
+};
+
 /* logit = (logit > 0 ? logit / penalty : logit * penalty) + bias. The bias may be -infinity. */
 struct adjustment {
     uint32_t token;

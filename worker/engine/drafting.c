@@ -6,6 +6,9 @@
 
 /* Chances are estimates, and a rejection also costs a replay. */
 static const float LEAST_CHANCE = 0.4F;
+static const float USUAL_MTP_RATE = 0.85F;
+/* A head's doubt fades while it rests, so that it is tried again after some dozens of tokens. */
+enum { MTP_MEMORY_DRAFTS = 8, MTP_FORGIVING_TOKENS = 1024 };
 
 struct candidate {
     struct sequence *sequence;
@@ -33,12 +36,20 @@ static uint32_t count_room(const struct engine *engine, const struct sequence *s
     return MIN(end - sequence->prefix.count, engine->budget.draft_tokens);
 }
 
-static bool add_draft(struct candidate *candidate, struct forecast *forecast)
+static bool has_mtp(const struct engine *engine)
+{
+    return engine->parts.model->mtp.loaded;
+}
+
+static bool add_draft(const struct engine *engine, struct candidate *candidate,
+                      struct forecast *forecast)
 {
     if (candidate->draft_count == candidate->room_tokens || forecast->spare_rows == 0)
         return false;
-    float chance =
-        candidate->chance * ngrams_chance(&candidate->sequence->ngrams, candidate->draft_count);
+    const struct sequence *sequence = candidate->sequence;
+    float chance = candidate->chance *
+                   (has_mtp(engine) ? USUAL_MTP_RATE - sequence->mtp_doubt
+                                    : ngrams_chance(&sequence->ngrams, candidate->draft_count));
     if (chance < MAX(LEAST_CHANCE, forecast->draft_time * forecast->tokens / forecast->time))
         return false;
     candidate->draft_count++;
@@ -51,10 +62,18 @@ static bool add_draft(struct candidate *candidate, struct forecast *forecast)
 
 static struct forecast forecast_without_drafts(const struct engine *engine)
 {
-    /* A backend runs about as many sequences at once as make a step two or three times as long. */
-    float row_time = 1.5F / (float)engine->parts.model->backend->parallel;
+    const struct model *model = engine->parts.model;
     float rows = (float)engine->running.count;
-    return (struct forecast){rows, 1 + (rows - 1) * row_time, row_time, engine->budget.draft_rows};
+    /* A backend runs about as many sequences at once as make a step two or three times as long. */
+    float row_time = 1.5F / (float)model->backend->parallel;
+    /* A pass of the head takes as long as reading its weights, and serves every reply. */
+    size_t mtp_bytes = has_mtp(engine) ? model->mtp.weight_bytes + model->head.bytes : 0;
+    return (struct forecast){
+        .tokens = rows,
+        .time = 1 + (rows - 1) * row_time,
+        .draft_time = row_time + (float)mtp_bytes / (float)model->weight_bytes / rows,
+        .spare_rows = engine->budget.draft_rows,
+    };
 }
 
 /* Returns how many there are. Each has a draft at least. */
@@ -66,14 +85,17 @@ static uint32_t choose(struct engine *engine, struct candidate candidates[MAX_TR
         struct candidate candidate = {sequence, count_room(engine, sequence), 0, 1};
         if (candidate.room_tokens == 0 || count == engine->budget.trial_count)
             continue;
-        ngrams_follow(&sequence->ngrams, sequence->tokens, sequence->prefix.count);
-        if (add_draft(&candidate, &forecast))
+        if (!has_mtp(engine))
+            ngrams_follow(&sequence->ngrams, sequence->tokens, sequence->prefix.count);
+        if (add_draft(engine, &candidate, &forecast))
             candidates[count++] = candidate;
+        else if (sequence->mtp_doubt > 0)
+            sequence->mtp_doubt -= 1.0F / MTP_FORGIVING_TOKENS;
     }
     for (bool added = true; added;) {
         added = false;
         for (uint32_t i = 0; i < count; i++)
-            added |= add_draft(&candidates[i], &forecast);
+            added |= add_draft(engine, &candidates[i], &forecast);
     }
     return count;
 }
@@ -91,13 +113,58 @@ static void copy_drafts(const struct engine *engine, struct trial *trial, uint32
     }
 }
 
+/* Draws one more draft for each trial that is to have it. The head keeps its last row in the spare
+ * slot, and writes its pages only where the step will write them again. False if none wanted one.
+ */
+static bool draw_drafts(struct engine *engine, const struct candidate *candidates, uint32_t depth)
+{
+    struct batcher *batcher = &engine->batcher;
+    struct trial *drawing[MAX_TRIALS];
+    uint32_t count = 0;
+    batcher_start(batcher);
+    for (uint32_t i = 0; i < engine->trials.count; i++) {
+        struct trial *trial = &engine->trials.items[i];
+        if (trial->draft_count < depth || candidates[i].draft_count <= depth)
+            continue;
+        struct span *span = batcher_add_tentative(batcher, trial->sequence, depth, 1);
+        span->slot_out = trial->spare_slot;
+        if (depth > 0)
+            span->slot_in = trial->spare_slot;
+        engine->draws[count] = sampler_draw_draft(&trial->sequence->sampler, depth);
+        drawing[count++] = trial;
+    }
+    if (count == 0)
+        return false;
+
+    model_draft(engine->parts.model, &batcher->batch, depth == 0);
+    engine_sample(engine, 0, count);
+    for (uint32_t i = 0; i < count; i++) {
+        struct sequence *sequence = drawing[i]->sequence;
+        if (engine->results[i].finite)
+            sequence->tokens[sequence->prefix.count + drawing[i]->draft_count++] =
+                engine->results[i].token;
+        else
+            drafting_learn(sequence, false);
+    }
+    return true;
+}
+
 void drafting_open_trials(struct engine *engine)
 {
-    struct candidate candidates[MAX_TRIALS];
+    struct candidate candidates[MAX_TRIALS] = {0};
     uint32_t count = choose(engine, candidates);
-    for (uint32_t i = 0; i < count; i++)
-        copy_drafts(engine, trials_open(&engine->trials, candidates[i].sequence),
-                    candidates[i].draft_count);
+    for (uint32_t i = 0; i < count; i++) {
+        struct trial *trial = trials_open(&engine->trials, candidates[i].sequence);
+        if (!has_mtp(engine))
+            copy_drafts(engine, trial, candidates[i].draft_count);
+    }
+    for (uint32_t depth = 0; has_mtp(engine) && draw_drafts(engine, candidates, depth);)
+        depth++;
+}
+
+void drafting_learn(struct sequence *sequence, bool hit)
+{
+    sequence->mtp_doubt += (USUAL_MTP_RATE - (float)hit - sequence->mtp_doubt) / MTP_MEMORY_DRAFTS;
 }
 
 void drafting_close_trials(struct engine *engine)

@@ -139,12 +139,25 @@ static const uint32_t *find_allowed(struct sampler *sampler)
     return sampler->forcing_mask;
 }
 
+static uint64_t random_for(const struct sampler *sampler, uint32_t index)
+{
+    return scramble(scramble(sampler->seed) + (index + 1) * 0x9e3779b97f4a7c15);
+}
+
 struct draw sampler_draw(struct sampler *sampler)
 {
     struct draw draw = sampler->draw;
     draw.allowed = find_allowed(sampler);
-    draw.random =
-        scramble(scramble(sampler->seed) + (sampler->reply_count + 1) * 0x9e3779b97f4a7c15);
+    draw.random = random_for(sampler, sampler->reply_count);
+    return draw;
+}
+
+struct draw sampler_draw_draft(const struct sampler *sampler, uint32_t ahead)
+{
+    struct draw draw = sampler->draw;
+    draw.logprobs = false;
+    draw.top_count = 0;
+    draw.random = random_for(sampler, sampler->reply_count + ahead);
     return draw;
 }
 

@@ -35,4 +35,7 @@ void sampler_destroy(struct sampler *sampler);
 
 /* For the reply's next token. Valid until that is accepted. */
 struct draw sampler_draw(struct sampler *sampler);
+/* For a draft of the token `ahead` places after that, with no constraints. It has that token's
+ * random number, so that like logits give the same token at any temperature. */
+struct draw sampler_draw_draft(const struct sampler *sampler, uint32_t ahead);
 void sampler_accept(struct sampler *sampler, uint32_t token);

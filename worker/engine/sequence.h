@@ -28,6 +28,7 @@ struct sequence {
     struct steering_plan steering;
     struct sampler sampler;
     struct ngrams ngrams;
+    float mtp_doubt; /* how far the hit rate of its drafts lies below what is usual */
 
     bool started;    /* the gateway has been told so */
     uint32_t reason; /* why it finished, or 0; it may still run, to feed its last token */

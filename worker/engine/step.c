@@ -201,12 +201,16 @@ static void accept_output(struct engine *engine, uint32_t output)
 {
     struct output place = engine->batcher.outputs[output];
     struct trial *trial = trials_find(&engine->trials, place.span);
-    if (trial)
-        keep_row(engine, trial);
-    bool running = accept_token(engine, output, trial);
-    if (trial)
-        trial->over = !running || trial->kept_rows > trial->draft_count ||
-                      engine->results[output].token != engine->batcher.tokens[place.row + 1];
+    if (!trial) {
+        accept_token(engine, output, NULL);
+        return;
+    }
+    keep_row(engine, trial);
+    trial->over = !accept_token(engine, output, trial) || trial->kept_rows > trial->draft_count;
+    if (trial->over)
+        return;
+    trial->over = engine->results[output].token != engine->batcher.tokens[place.row + 1];
+    drafting_learn(trial->sequence, !trial->over);
 }
 
 /* How many outputs from `first` on can be drawn from now: each of another span, and none rejected.

@@ -1,7 +1,7 @@
 /* The forward pass, for every family and every backend. */
 #include "common/heartbeat.h"
 #include "common/log.h"
-#include "worker/model/pass.h"
+#include "worker/model/mtp.h"
 #include "worker/model/vision/tower.h"
 
 static void run_layer(struct pass *pass, const struct layer *layer)
@@ -16,27 +16,6 @@ static void run_layer(struct pass *pass, const struct layer *layer)
                               model->steer_by_projection};
         pass->backend->table->steer(pass->backend, pass->batch, &op);
     }
-}
-
-static void run_head(struct pass *pass)
-{
-    const struct model *model = pass->model;
-    const struct activations *activations = &model->activations;
-    uint32_t output_count = pass->batch->output_count;
-    struct collect_op collect = {activations->normed, activations->residual, model->width,
-                                 model->last_row_offset};
-    pass->backend->table->collect(pass->backend, pass->batch, &collect);
-    if (output_count == 0)
-        return;
-
-    struct matmul_op op = {
-        .in = activations->normed,
-        .row_count = output_count,
-        .product_count = 1,
-        .products = {{activations->logits, &model->head}},
-    };
-    pass_normalise(pass, activations->normed, model->final_norm, output_count);
-    pass->backend->table->matmul(pass->backend, &op);
 }
 
 static void inlay_images(struct pass *pass)
@@ -73,7 +52,11 @@ static void run_pass(void *context, const struct batch *batch)
         pass_log(pass, model->activations.residual, model->width);
         pass->log_mode = LOG_OFF;
     }
-    run_head(pass);
+    const float *pairs =
+        model->mtp.loaded && batch->row_count > 0 ? mtp_pair_rows(pass, model->final_norm) : NULL;
+    pass_finish(pass, model->final_norm);
+    if (pairs)
+        mtp_append(pass, pairs);
 }
 
 bool model_forward(const struct model *model, const struct batch *batch, abandon_function *abandon,
@@ -83,6 +66,8 @@ bool model_forward(const struct model *model, const struct batch *batch, abandon
     struct pass pass = {
         .model = model, .backend = model->backend, .abandon = abandon, .context = context};
     model->backend->table->run(model->backend, batch, run_pass, &pass);
+    if (!model->mtp.loaded)
+        mtp_append_zeros(model, batch);
     return !pass.abandoned;
 }
 
@@ -96,7 +81,7 @@ static void replay_pass(void *context, const struct batch *batch)
             model->layers[i].mixing->run(pass, &model->layers[i]);
     }
     pass_log(pass, model->activations.residual, model->width);
-    run_head(pass);
+    pass_finish(pass, model->final_norm);
 }
 
 void model_replay(const struct model *model, const struct batch *batch)
@@ -141,6 +126,8 @@ bool model_prepare(struct model *model, struct backend_limits limits, struct err
         limits.columns = MAX(limits.columns, layer->mixer_out.columns);
     }
 
+    size_t drafting = mtp_measure(model, &limits);
+    inner = MAX(inner, drafting);
     if (model->tower && !tower_prepare(model, &limits, error))
         return false;
 

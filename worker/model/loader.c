@@ -276,7 +276,7 @@ size_t loader_segment(struct loader *loader, const char *name, enum segment_kind
     struct layout *layout = &model->layout;
     if (loader->failed)
         return 0;
-    CHECK(layout->segment_count <= model->layer_count * MAX_LAYER_SEGMENTS);
+    CHECK(layout->segment_count <= (model->layer_count + 1) * MAX_LAYER_SEGMENTS);
 
     size_t *used_bytes = kind == SEGMENT_PAGED ? &layout->page_bytes : &layout->state_bytes;
     size_t offset = *used_bytes;

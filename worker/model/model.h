@@ -73,6 +73,18 @@ struct layer {
     bool recurrent;          /* its mixer keeps state; from model_prepare on */
 };
 
+/* See mtp.c. */
+struct mtp {
+    bool loaded;
+    uint32_t segment_count; /* the layout's last, which it has even if this is not loaded */
+    size_t weight_bytes;
+    const float *token_norm;  /* [width] */
+    const float *hidden_norm; /* [width] */
+    struct matrix merge;      /* [width, 2 * width] */
+    struct layer layer;
+    const float *final_norm; /* [width] */
+};
+
 enum { MAX_LAYERS = 1024, MAX_LAYER_SEGMENTS = 3 };
 
 /* Device memory. A row of `inner` has room for all that one half of a layer computes. */
@@ -89,6 +101,7 @@ struct model_options {
     enum kv_type kv_type;
     uint32_t yarn_factor;
     bool quantise; /* float matrices, to Q8_0 */
+    bool without_mtp;
 };
 
 struct model {
@@ -107,6 +120,7 @@ struct model {
     struct layer *layers;
     const float *final_norm; /* [width] */
     struct matrix head;      /* [vocabulary, width]; may be the embedding */
+    struct mtp mtp;
     bool steer_by_projection;
     struct tower *tower; /* NULL unless it takes images */
 
@@ -138,3 +152,8 @@ bool model_forward(const struct model *model, const struct batch *batch, abandon
 /* Takes the state through rows that the last pass logged, and multiplies by no weights. The batch
  * is that pass's, cut to those rows and with no outputs. Its spans may be narrowed. */
 void model_replay(const struct model *model, const struct batch *batch);
+
+/* Runs the MTP head alone, and leaves its logits as model_forward does. Each span is one row. Its
+ * slot_in has the trunk's last row if `first`, and otherwise is the slot_out of the draft before.
+ */
+void model_draft(const struct model *model, const struct batch *batch, bool first);

@@ -69,7 +69,7 @@ void describe_trunk(struct loader *loader)
     size_t count = count_layers(loader);
     model->layers = arena_alloc(&model->arena, count, sizeof *model->layers);
     model->layout.segments =
-        arena_alloc(&model->arena, count * MAX_LAYER_SEGMENTS + 1, sizeof(struct segment));
+        arena_alloc(&model->arena, (count + 1) * MAX_LAYER_SEGMENTS + 1, sizeof(struct segment));
     if (model->layers && model->layout.segments)
         model->layer_count = (uint32_t)count;
     else

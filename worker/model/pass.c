@@ -66,3 +66,24 @@ void pass_add_to_residual(struct pass *pass, const struct matrix *matrix, float 
                   (struct multiply_op){in, NULL, NULL, pass->model->branch_scale, matrix->columns});
     pass->backend->table->matmul(pass->backend, &op);
 }
+
+void pass_finish(struct pass *pass, const float *final_norm)
+{
+    const struct model *model = pass->model;
+    const struct activations *activations = &model->activations;
+    uint32_t output_count = pass->batch->output_count;
+    struct collect_op collect = {activations->normed, activations->residual, model->width,
+                                 model->last_row_offset};
+    pass->backend->table->collect(pass->backend, pass->batch, &collect);
+    if (output_count == 0)
+        return;
+
+    struct matmul_op op = {
+        .in = activations->normed,
+        .row_count = output_count,
+        .product_count = 1,
+        .products = {{activations->logits, &model->head}},
+    };
+    pass_normalise(pass, activations->normed, final_norm, output_count);
+    pass->backend->table->matmul(pass->backend, &op);
+}

@@ -42,3 +42,8 @@ void pass_read_residual(struct pass *pass, const float *norm, uint32_t count,
 void pass_multiply(struct pass *pass, struct multiply_op op);
 /* Clobbers `in`. */
 void pass_add_to_residual(struct pass *pass, const struct matrix *matrix, float *in);
+/* Of an attention mixer, only what it adds to the pages. */
+void pass_append_keys(struct pass *pass, const struct layer *layer);
+/* Stores each span's last row of the residual, and makes the batch's logits. Leaves `inner` alone.
+ */
+void pass_finish(struct pass *pass, const float *final_norm);

@@ -33,6 +33,7 @@ const struct backend_table SIMD_NAME(cpu_kernels) = {
     .convolution = cpu_convolution,
     .delta = cpu_delta,
     .steer = cpu_steer,
+    .pair = cpu_pair,
     .collect = cpu_collect,
     .layer_norm = cpu_layer_norm,
     .bias = cpu_bias,

@@ -23,6 +23,7 @@ enum { SECOND_LEVEL_CACHE = 2 };
 #define cpu_convolution SIMD_NAME(cpu_convolution)
 #define cpu_delta SIMD_NAME(cpu_delta)
 #define cpu_steer SIMD_NAME(cpu_steer)
+#define cpu_pair SIMD_NAME(cpu_pair)
 #define cpu_collect SIMD_NAME(cpu_collect)
 #define cpu_sample SIMD_NAME(cpu_sample)
 #define cpu_sample_scratch_bytes SIMD_NAME(cpu_sample_scratch_bytes)
@@ -45,6 +46,7 @@ void cpu_convolution(struct backend *backend, const struct batch *batch,
                      const struct convolution_op *op);
 void cpu_delta(struct backend *backend, const struct batch *batch, const struct delta_op *op);
 void cpu_steer(struct backend *backend, const struct batch *batch, const struct steer_op *op);
+void cpu_pair(struct backend *backend, const struct batch *batch, const struct pair_op *op);
 void cpu_collect(struct backend *backend, const struct batch *batch, const struct collect_op *op);
 void cpu_sample(struct backend *backend, const struct sample_op *op);
 

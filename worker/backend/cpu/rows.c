@@ -74,6 +74,25 @@ void cpu_steer(struct backend *backend, const struct batch *batch, const struct 
     cpu_for_rows(backend, steer_row, op, batch, batch->row_count, op->width);
 }
 
+static void pair_row(const void *context, const struct batch *batch, size_t row)
+{
+    const struct pair_op *op = context;
+    const struct span *span = &batch->spans[batch->row_spans[row]];
+    ptrdiff_t width = op->width;
+    const float *earlier = row > span->first_row
+                               ? op->earlier + (row - 1) * width
+                               : cpu_slot(batch, span->slot_in, op->last_row_offset);
+    float *out = op->out + row * 2 * width;
+    floats_normalise(out, op->own + row * width, op->own_norm, width, op->epsilon);
+    floats_normalise(out + width, earlier, op->earlier_norms[0], width, op->epsilon);
+    floats_normalise(out + width, out + width, op->earlier_norms[1], width, op->epsilon);
+}
+
+void cpu_pair(struct backend *backend, const struct batch *batch, const struct pair_op *op)
+{
+    cpu_for_rows(backend, pair_row, op, batch, batch->row_count, (size_t)2 * op->width);
+}
+
 void cpu_collect(UNUSED struct backend *backend, const struct batch *batch,
                  const struct collect_op *op)
 {

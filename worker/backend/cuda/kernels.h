@@ -45,6 +45,7 @@ void launch_multiply(const struct queue *queue, const struct multiply_op *op, ui
                      struct rounded rounded);
 
 void launch_steer(const struct queue *queue, const struct batch *batch, const struct steer_op *op);
+void launch_pair(const struct queue *queue, const struct batch *batch, const struct pair_op *op);
 void launch_collect(const struct queue *queue, const struct batch *batch,
                     const struct collect_op *op);
 /* Multiplies each row by its scale, or divides it. */

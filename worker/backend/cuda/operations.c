@@ -157,6 +157,11 @@ static void cuda_steer(struct backend *backend, const struct batch *batch,
     launch_steer(&begin(backend)->queue, batch, op);
 }
 
+static void cuda_pair(struct backend *backend, const struct batch *batch, const struct pair_op *op)
+{
+    launch_pair(&begin(backend)->queue, batch, op);
+}
+
 static void cuda_collect(struct backend *backend, const struct batch *batch,
                          const struct collect_op *op)
 {
@@ -255,6 +260,7 @@ void cuda_add_operations(struct backend_table *table)
     table->convolution = cuda_convolution;
     table->delta = cuda_delta;
     table->steer = cuda_steer;
+    table->pair = cuda_pair;
     table->collect = cuda_collect;
     table->layer_norm = cuda_layer_norm;
     table->bias = cuda_bias;

@@ -104,8 +104,9 @@ static struct batch send_batch(struct cuda *cuda, const struct batch *batch)
 static bool is_decode_step(const struct batch *batch)
 {
     uint32_t rows = batch->row_count;
-    if (batch->may_abandon || batch->inlay_count > 0 || batch->logged_rows > 0 || rows == 0 ||
-        rows > MAX_RECORDED_ROWS || batch->span_count != rows || batch->output_count != rows)
+    if (batch->may_abandon || batch->transient || batch->inlay_count > 0 ||
+        batch->logged_rows > 0 || rows == 0 || rows > MAX_RECORDED_ROWS ||
+        batch->span_count != rows || batch->output_count != rows)
         return false;
     for (uint32_t i = 0; i < rows; i++) {
         if (batch->spans[i].row_count != 1)

@@ -89,6 +89,31 @@ __global__ void __launch_bounds__(MAX_BLOCK_THREADS) steer_rows(const Batched<st
     }
 }
 
+/* A thread reads only the columns that it writes, so `out` may be `in`. */
+DEVICE void normalise_row(float *out, const float *in, const float *weight, const pair_op &op)
+{
+    float squares = sum_row(op.width, [&](uint32_t column) { return in[column] * in[column]; });
+    float factor = rsqrtf(squares / static_cast<float>(op.width) + op.epsilon);
+    for_columns(
+        op.width, [&](uint32_t column) { return in[column] * factor * weight[column]; },
+        [&](uint32_t column, float normed) { out[column] = normed; });
+}
+
+__global__ void __launch_bounds__(MAX_BLOCK_THREADS) pair_rows(const Batched<pair_op> job)
+{
+    begin_kernel();
+    const pair_op &op = job.op;
+    size_t row = blockIdx.x;
+    const span span = job.batch.spans[job.batch.row_spans[row]];
+    const float *earlier = row > span.first_row
+                               ? op.earlier + (row - 1) * op.width
+                               : slot_floats(job.batch, span.slot_in, op.last_row_offset);
+    float *out = op.out + row * 2 * op.width;
+    normalise_row(out, op.own + row * op.width, op.own_norm, op);
+    normalise_row(out + op.width, earlier, op.earlier_norms[0], op);
+    normalise_row(out + op.width, out + op.width, op.earlier_norms[1], op);
+}
+
 constexpr uint32_t COLLECT_THREADS = 128;
 
 /* A thread takes one column of one span, so it reads the stored row before it replaces it. */
@@ -176,6 +201,12 @@ void launch_multiply(const queue *queue, const multiply_op *op, uint32_t row_cou
 void launch_steer(const queue *queue, const batch *batch, const steer_op *op)
 {
     launch(queue, "steering", steer_rows, batch->row_count, row_threads(op->width),
+           REDUCE_SHARED_BYTES, {*batch, *op});
+}
+
+void launch_pair(const queue *queue, const batch *batch, const pair_op *op)
+{
+    launch(queue, "pairing rows", pair_rows, batch->row_count, row_threads(op->width),
            REDUCE_SHARED_BYTES, {*batch, *op});
 }
 

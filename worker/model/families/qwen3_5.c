@@ -1,6 +1,14 @@
 /* Qwen3.5, 3.6 and 3.8, and Qwen3-Next before them: gated delta layers, with gated attention in
  * every fourth. */
 #include "worker/model/family.h"
+#include "worker/model/mtp.h"
+
+static const struct attention_features features = {
+    .gated = true,
+    .head_norms = true,
+    .default_theta = 1e4F,
+    .default_rotary_share = 0.25F,
+};
 
 static bool is_attention(struct loader *loader, uint32_t index)
 {
@@ -29,14 +37,14 @@ static void describe_feeding(struct loader *loader, struct layer *layer)
         describe_feed_forward(loader, layer, "post_attention_norm.weight");
 }
 
+static void describe_mtp_layer(struct loader *loader, struct layer *layer, const void *attention)
+{
+    describe_attention(loader, layer, *(const struct attention_op *)attention, &features);
+    describe_feeding(loader, layer);
+}
+
 static void describe_any(struct loader *loader, bool heads_cycle)
 {
-    struct attention_features features = {
-        .gated = true,
-        .head_norms = true,
-        .default_theta = 1e4F,
-        .default_rotary_share = 0.25F,
-    };
     loader->norms_add_one = !loader->gguf;
     describe_trunk(loader);
     struct attention_op attention = describe_attention_shape(loader, &features);
@@ -51,6 +59,7 @@ static void describe_any(struct loader *loader, bool heads_cycle)
             describe_delta(loader, layer, delta);
         describe_feeding(loader, layer);
     }
+    describe_mtp(loader, describe_mtp_layer, &attention);
 }
 
 /* Conversion reorders the value heads. Undoing that would cut quantised blocks in two. */

@@ -20,6 +20,19 @@ static void run(struct pass *pass, const struct layer *layer)
     pass_add_to_residual(pass, &layer->mixer_out, op.out);
 }
 
+void pass_append_keys(struct pass *pass, const struct layer *layer)
+{
+    const struct attention_mixer *mixer = &layer->attention;
+    const struct matrix *const matrices[] = {&mixer->key, &mixer->value};
+    float *projected[COUNT_OF(matrices)];
+    pass_read_residual(pass, layer->mixer_norm, COUNT_OF(matrices), matrices, projected);
+
+    struct attention_op op = mixer->attention;
+    op.keys = projected[0];
+    op.values = projected[1];
+    pass->backend->table->attention(pass->backend, pass->batch, &op);
+}
+
 static size_t measure(const struct layer *layer, struct backend_limits *limits)
 {
     const struct attention_mixer *mixer = &layer->attention;

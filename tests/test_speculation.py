@@ -1,0 +1,126 @@
+"""The MTP head against a reference of its own, and drafts as a client sees them.
+
+transformers has no MTP head for Qwen3.5. The reference takes its trunk and a copy of one of its
+decoder layers, and joins them by the published formulas. All weights are random.
+"""
+
+import copy
+
+import numpy as np
+import pytest
+
+from support import models
+from support.oracle import assert_close, random_tokens, reference_model
+from support.servers import serve
+from support.shapes import MTP_SHAPES
+
+
+class ReferenceHead:
+    def __init__(self, folder, shape, f16_products):
+        import torch
+
+        torch.set_num_threads(1)  # more only wait for each other over such small rows
+        self.torch = torch
+        self.model = reference_model(folder, f16_products)
+        self.round = (lambda values: values.half().float()) if f16_products else (lambda x: x)
+        self.weights = {
+            name.removeprefix("mtp."): torch.tensor(values)
+            for name, values in models.random_tensors(shape).items()
+            if name.startswith("mtp.")
+        }
+        self.layer = copy.deepcopy(self.model.model.layers[shape.attention_every - 1])
+        self.layer.load_state_dict(
+            {
+                name.removeprefix("layers.0."): self.round(values) if values.ndim == 2 else values
+                for name, values in self.weights.items()
+                if name.startswith("layers.0.")
+            }
+        )
+
+    def norm(self, rows, name):
+        scales = (rows.square().mean(-1, keepdim=True) + models.EPSILON).rsqrt()
+        return rows * scales * (1 + self.weights[f"{name}.weight"])
+
+    def run(self, tokens, earlier):
+        """The head's last row."""
+        torch, trunk, count = self.torch, self.model.model, len(tokens)
+        embedded = self.norm(trunk.embed_tokens(torch.tensor(tokens)), "pre_fc_norm_embedding")
+        pairs = torch.cat([embedded, self.norm(earlier, "pre_fc_norm_hidden")], -1)
+        merged = (self.round(pairs) @ self.round(self.weights["fc.weight"]).T)[None]
+        rows = self.layer(
+            merged,
+            position_embeddings=trunk.rotary_emb(merged, torch.arange(count).expand(3, 1, count)),
+            attention_mask=torch.full((1, 1, count, count), -torch.inf).triu(1),
+        )
+        return self.norm(rows[0, -1:], "norm")
+
+    def read(self, text):
+        hidden = self.model.model(self.torch.tensor([text]), use_cache=False).last_hidden_state[0]
+        self.hidden = self.torch.cat([self.torch.zeros_like(hidden[:1]), hidden])
+
+    def logits(self, text, drafts):
+        """For the token after the drafts. The text is a start of what was read."""
+        torch, earlier = self.torch, self.hidden[: len(text)]
+        for depth in range(len(drafts) + 1):
+            earlier = torch.cat([earlier, self.run(text + drafts[:depth], earlier)])
+        return self.model.lm_head(earlier[-1]).numpy()
+
+
+@pytest.mark.parametrize("layout", ["folder", "gguf"])
+def test_the_head_matches_its_reference(main_device, zoo, layout):
+    name = "odd-mtp"
+    shape, text = MTP_SHAPES[name], random_tokens(56)
+    output = main_device.run(
+        "drafts", getattr(zoo, layout)(name), ",".join(map(str, text)), 24, options=["--chunk", 40]
+    )
+    head = ReferenceHead(zoo.folder(name), shape, main_device.f16_products)
+    drafts, depths = [], set()
+    rows = np.frombuffer(output, np.float32).reshape(-1, 2 + shape.vocabulary)
+    head.read(text + [int(row[1]) for row in rows if not row[0]])
+    for row in rows:
+        if row[0]:
+            assert_close(row[2:], head.logits(text, drafts), main_device.float_tolerance)
+            depths.add(len(drafts))
+            drafts.append(int(row[1]))
+        else:
+            text, drafts = [*text, int(row[1])], []
+    assert depths >= {0, 1, 2}
+
+
+def complete(gateway):
+    reply = gateway.complete(
+        prompt=[97] * 20,
+        max_tokens=100,
+        temperature=4,
+        seed=1,
+        logprobs=3,
+        logit_bias={"97": 96, "10": 85, "98": 82},
+    )
+    return reply["choices"]
+
+
+@pytest.mark.parametrize(("name", "source"), [("tiny", "n-grams"), ("tiny-mtp", "the MTP head")])
+def test_a_reply_is_the_same_with_drafts(zoo, name, source):
+    with serve(zoo.folder(name), "--speculate", "0") as gateway:
+        expected = complete(gateway)
+        assert gateway.metric("drafted_tokens_total") == 0
+    with serve(zoo.folder(name)) as gateway:
+        gateway.cluster.workers[0].wait_for_log(f"drafts of up to 7 tokens, from {source}")
+        assert complete(gateway) == expected
+        accepted = gateway.metric("accepted_draft_tokens_total")
+        assert 0 < accepted < gateway.metric("drafted_tokens_total")
+
+
+def test_a_damaged_head_is_left_out(tmp_path):
+    shape = MTP_SHAPES["tiny-mtp"]
+    folder = models.write_folder(tmp_path / "model", shape)
+    tensors = models.random_tensors(shape)
+    del tensors["mtp.layers.0.mlp.up_proj.weight"]
+    models.write_safetensors(folder / "model.safetensors", tensors)
+    with serve(folder) as gateway:
+        worker = gateway.cluster.workers[0]
+        worker.wait_for_log(
+            "MTP head is not used: tensor mtp.layers.0.mlp.up_proj.weight is missing"
+        )
+        worker.wait_for_log("from n-grams")
+        assert complete(gateway)[0]["finish_reason"] == "length"

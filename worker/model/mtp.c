@@ -1,0 +1,170 @@
+/* The MTP head: one more attention layer, whose row t is made of token t and hidden row t - 1, and
+ * which guesses token t + 1 without the trunk. The hidden row before the first is zero.
+ *
+ * If the files have a head, its segments are in the layout even when it is not loaded, and are then
+ * kept zero. So a model has one identity and one size of page, whoever drafts. */
+#include "worker/model/mtp.h"
+
+#include "common/log.h"
+
+static void bind_weights(struct loader *loader, mtp_layer_function *describe, const void *context)
+{
+    struct model *model = loader->model;
+    struct mtp *mtp = &model->mtp;
+    size_t width = model->width;
+    size_t other_bytes = model->weight_bytes;
+    mtp->token_norm =
+        loader_norm(loader, NAME("pre_fc_norm_embedding.weight", "nextn.enorm.weight"), width);
+    mtp->hidden_norm =
+        loader_norm(loader, NAME("pre_fc_norm_hidden.weight", "nextn.hnorm.weight"), width);
+    mtp->final_norm =
+        loader_norm(loader, NAME("norm.weight", "nextn.shared_head_norm.weight"), width);
+    mtp->merge = loader_matrix(loader, NAME("fc.weight", "nextn.eh_proj.weight"), width, 2 * width);
+
+    int outer = loader->layer;
+    loader->layer = MAX(outer, 0);
+    mtp->layer.mixer_norm =
+        loader_norm(loader, NAME("input_layernorm.weight", "attn_norm.weight"), width);
+    describe(loader, &mtp->layer, context);
+    loader->layer = outer;
+    mtp->weight_bytes = model->weight_bytes - other_bytes;
+}
+
+/* Declares the segments, and loads nothing. A model can do without a head that is not as expected.
+ */
+static bool check(struct loader *loader, mtp_layer_function *describe, const void *context)
+{
+    struct model *model = loader->model;
+    bool checking = loader->checking;
+    size_t weight_bytes = model->weight_bytes;
+    loader->checking = true;
+    bind_weights(loader, describe, context);
+    loader->checking = checking;
+    model->weight_bytes = weight_bytes;
+
+    bool sound = !loader->failed;
+    if (!sound && checking)
+        log_warning("the MTP head is not used: %s", loader->error->message);
+    loader->failed = false;
+    return sound;
+}
+
+void describe_mtp(struct loader *loader, mtp_layer_function *describe, const void *context)
+{
+    struct model *model = loader->model;
+    struct layout without = model->layout;
+    const char *trunk = loader->trunk;
+    loader->trunk = loader->gguf ? trunk : "mtp.";
+    loader->layer = loader->gguf ? (int)model->layer_count : NO_LAYER;
+    bool present = !loader->failed &&
+                   loader_find(loader, NAME("fc.weight", "nextn.eh_proj.weight")) &&
+                   check(loader, describe, context);
+    model->mtp.loaded = present && !model->options.without_mtp;
+    if (!present || model->mtp.loaded)
+        model->layout = without;
+    if (model->mtp.loaded)
+        bind_weights(loader, describe, context);
+
+    model->mtp.segment_count = model->layout.segment_count - without.segment_count;
+    for (uint32_t i = without.segment_count; i < model->layout.segment_count; i++)
+        model->layout.segments[i].layer = model->layer_count;
+    loader->trunk = trunk;
+}
+
+size_t mtp_measure(const struct model *model, struct backend_limits *limits)
+{
+    const struct layer *layer = &model->mtp.layer;
+    if (!model->mtp.loaded)
+        return 0;
+    size_t mixing = layer->mixing->measure(layer, limits);
+    size_t feeding = layer->feeding->measure(layer, limits);
+    limits->columns = MAX(limits->columns, model->mtp.merge.columns);
+    return MAX(model->mtp.merge.columns, MAX(mixing, feeding));
+}
+
+const float *mtp_pair_rows(struct pass *pass, const float *final_norm)
+{
+    const struct model *model = pass->model;
+    const struct activations *activations = &model->activations;
+    struct pair_op op = {
+        .out = activations->inner,
+        .own = activations->normed,
+        .own_norm = model->mtp.token_norm,
+        .earlier = activations->residual,
+        .earlier_norms = {final_norm, model->mtp.hidden_norm},
+        .width = model->width,
+        .epsilon = model->epsilon,
+        .last_row_offset = model->last_row_offset,
+    };
+    pass->backend->table->embed(pass->backend, pass->batch, activations->normed, &model->embedding);
+    pass->backend->table->pair(pass->backend, pass->batch, &op);
+    return op.out;
+}
+
+static void merge_pairs(struct pass *pass, const float *pairs)
+{
+    const struct model *model = pass->model;
+    struct matmul_op op = {
+        .in = pairs,
+        .row_count = pass->batch->row_count,
+        .product_count = 1,
+        .products = {{model->activations.residual, &model->mtp.merge}},
+    };
+    pass->backend->table->matmul(pass->backend, &op);
+}
+
+void mtp_append(struct pass *pass, const float *pairs)
+{
+    merge_pairs(pass, pairs);
+    pass_append_keys(pass, &pass->model->mtp.layer);
+}
+
+static void clear_rows(const struct segment *segment, const struct batch *batch,
+                       const struct span *span)
+{
+    uint32_t end = span->start_token + span->row_count;
+    for (uint32_t token = span->start_token, count; token < end; token += count) {
+        size_t block = batch->block_ids[span->first_page + token / PAGE_TOKENS];
+        uint8_t *page = batch->storage.blocks + block * batch->storage.block_bytes;
+        count = MIN(end - token, PAGE_TOKENS - token % PAGE_TOKENS);
+        segment->device->table->clear(segment->device,
+                                      page + segment->offset + token % PAGE_TOKENS * segment->bytes,
+                                      count * segment->bytes);
+    }
+}
+
+void mtp_append_zeros(const struct model *model, const struct batch *batch)
+{
+    const struct layout *layout = &model->layout;
+    for (uint32_t i = layout->segment_count - model->mtp.segment_count; i < layout->segment_count;
+         i++) {
+        for (uint32_t s = 0; s < batch->span_count; s++)
+            clear_rows(&layout->segments[i], batch, &batch->spans[s]);
+    }
+}
+
+struct draft_pass {
+    struct pass pass;
+    bool first;
+};
+
+static void run_draft(void *context, const struct batch *batch)
+{
+    struct draft_pass *draft = context;
+    struct pass *pass = &draft->pass;
+    const struct mtp *mtp = &pass->model->mtp;
+    pass->batch = batch;
+    merge_pairs(pass,
+                mtp_pair_rows(pass, draft->first ? pass->model->final_norm : mtp->final_norm));
+    mtp->layer.mixing->run(pass, &mtp->layer);
+    mtp->layer.feeding->run(pass, &mtp->layer);
+    pass_finish(pass, mtp->final_norm);
+}
+
+void model_draft(const struct model *model, const struct batch *batch, bool first)
+{
+    struct draft_pass draft = {{.model = model, .backend = model->backend}, first};
+    struct batch transient = *batch;
+    transient.transient = true;
+    model->backend->table->run(model->backend, &transient, run_draft, &draft);
+}

@@ -1,0 +1,22 @@
+/* The MTP head, as families and the forward pass see it. */
+#pragma once
+
+#include "worker/model/loader.h"
+#include "worker/model/pass.h"
+
+/* Describes the attention and the feed-forward of the head's layer. */
+typedef void mtp_layer_function(struct loader *loader, struct layer *layer, const void *context);
+
+/* After the last layer. Does nothing if the files have no head. */
+void describe_mtp(struct loader *loader, mtp_layer_function *describe, const void *context);
+
+/* As a half of a layer measures itself. */
+size_t mtp_measure(const struct model *model, struct backend_limits *limits);
+
+/* Pairs each token with the residual before it, which `final_norm` makes a hidden row. This must
+ * come before pass_finish replaces the stored row. The pairs are in `inner`. */
+const float *mtp_pair_rows(struct pass *pass, const float *final_norm);
+/* Adds their keys and values to the pages. Overwrites the residual. */
+void mtp_append(struct pass *pass, const float *pairs);
+/* Instead of those, with no head loaded. Outside a pass. */
+void mtp_append_zeros(const struct model *model, const struct batch *batch);
