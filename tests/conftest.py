@@ -8,8 +8,8 @@ from gguf import GGMLQuantizationType as Type
 
 from support import blocks, models
 from support.devices import DEVICES, EMULATED
-from support.families import FAMILIES
-from support.shapes import MTP_SHAPES, QUANTISABLE, SHAPES, TINY_SHAPES
+from support.families import FAMILIES, MTP_SHAPES
+from support.shapes import QUANTISABLE, SHAPES, TINY_SHAPES
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -12,7 +12,6 @@ import pytest
 from support import models
 from support.oracle import assert_close, random_tokens, reference_model
 from support.servers import serve
-from support.shapes import MTP_SHAPES
 
 
 class ReferenceHead:
@@ -67,12 +66,11 @@ class ReferenceHead:
 
 
 @pytest.mark.parametrize("layout", ["folder", "gguf"])
-def test_the_head_matches_its_reference(main_device, zoo, layout):
-    name = "odd-mtp"
-    shape, text = MTP_SHAPES[name], random_tokens(56)
-    output = main_device.run(
-        "drafts", getattr(zoo, layout)(name), ",".join(map(str, text)), 24, options=["--chunk", 40]
-    )
+@pytest.mark.parametrize("name", ["odd-mtp", "experts-mtp"])
+def test_the_head_matches_its_reference(main_device, zoo, name, layout):
+    shape, text = zoo.shapes[name], random_tokens(56)
+    model, listed = getattr(zoo, layout)(name), ",".join(map(str, text))
+    output = main_device.run("drafts", model, listed, 16, options=["--chunk", 40, "--threads", 1])
     head = ReferenceHead(zoo.folder(name), shape, main_device.f16_products)
     drafts, depths = [], set()
     rows = np.frombuffer(output, np.float32).reshape(-1, 2 + shape.vocabulary)
@@ -111,8 +109,8 @@ def test_a_reply_is_the_same_with_drafts(zoo, name, source):
         assert 0 < accepted < gateway.metric("drafted_tokens_total")
 
 
-def test_a_damaged_head_is_left_out(tmp_path):
-    shape = MTP_SHAPES["tiny-mtp"]
+def test_a_damaged_head_is_left_out(zoo, tmp_path):
+    shape = zoo.shapes["tiny-mtp"]
     folder = models.write_folder(tmp_path / "model", shape)
     tensors = models.random_tensors(shape)
     del tensors["mtp.layers.0.mlp.up_proj.weight"]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from support.shapes import QWEN3_5_08B, SHAPES, Shape, Sizes
+from support.shapes import QWEN3_5_08B, SHAPES, TINY, Shape, Sizes
 
 
 @dataclass(frozen=True)
@@ -240,6 +240,11 @@ FAMILIES = {name: SHAPES[name] for name in ("hybrid-odd", "llama-odd", "qwen3")}
     "lfm2": Lfm2("lfm2", **ODD),
     "granite": Granite("granitemoehybrid", **ODD, uses_rope=True),
     "granite-experts": Granite("granitemoehybrid", **ODD, experts=6, chosen=2),
+}
+MTP_SHAPES = {
+    "tiny-mtp": replace(TINY, mtp=True),
+    "odd-mtp": replace(SHAPES["hybrid-odd"], mtp=True),
+    "experts-mtp": replace(FAMILIES["qwen3_5_moe"], mtp=True),
 }
 
 # Qwen3.5-35B-A3B's layers, but 4 of its 40, and a tenth of its vocabulary to match.

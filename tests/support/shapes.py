@@ -166,10 +166,6 @@ QUANTISABLE = replace(
 # For long prompts. As in the published hybrids, a checkpoint is the size of about 1,000 tokens.
 TINY = replace(HYBRID, width=32, inner=32, layers=2, heads=2, kv_heads=1, key_dim=64, value_dim=64)
 TINY_SHAPES = {"tiny": TINY, "tiny-llama": replace(TINY, family="llama")}
-MTP_SHAPES = {
-    "tiny-mtp": replace(TINY, mtp=True),
-    "odd-mtp": replace(SHAPES["hybrid-odd"], mtp=True),
-}
 
 QWEN3_5_08B = Shape(
     "qwen3_5",

@@ -139,7 +139,6 @@ bool engine_submit(struct engine *engine, const struct request *request, struct 
                      engine->parts.settings->steering_keep_cache ? &engine->cache : NULL,
                      engine->tiers},
         .context_tokens = engine->budget.context_tokens,
-        .drafts_from_ngrams = engine->budget.draft_tokens > 0 && !engine->parts.model->mtp.loaded,
         .skip_cache = engine->budget.keeps_nothing && !tiers_keep_any(engine->tiers),
     };
     struct sequence *sequence = sequence_create(request, &rules, error);

@@ -1,9 +1,11 @@
 #include "worker/engine/ngrams.h"
 
+#include <stdlib.h>
 #include <xxhash.h>
 
 enum {
     WINDOW_TOKENS = 1 << 16, /* of the prompt, so that a long one does not delay its reply */
+    LEAST_HASH_BITS = 10,
     MAX_MATCH_TOKENS = 32,
     RATE_MEMORY_GUESSES = 12,
 };
@@ -17,15 +19,9 @@ static const struct {
 } classes[MATCH_CLASSES] = {{1, 0.2F}, {3, 0.35F}, {4, 0.5F},   {5, 0.6F},
                             {6, 0.7F}, {8, 0.8F},  {12, 0.88F}, {20, 0.94F}};
 
-bool ngrams_create(struct ngrams *ngrams, uint32_t max_count, struct arena *arena)
+void ngrams_free(struct ngrams *ngrams)
 {
-    *ngrams = (struct ngrams){.hash_bits = 1};
-    while (1U << ngrams->hash_bits < (COUNT_OF(orders) + 1) * MIN(max_count, WINDOW_TOKENS))
-        ngrams->hash_bits++;
-    for (size_t i = 0; i < MATCH_CLASSES; i++)
-        ngrams->hit_rates[i] = classes[i].first_rate;
-    ngrams->followers = arena_alloc(arena, 1U << ngrams->hash_bits, sizeof *ngrams->followers);
-    return ngrams->followers != NULL;
+    free(ngrams->followers);
 }
 
 static size_t class_of(uint32_t match_tokens)
@@ -63,19 +59,41 @@ static void record(struct ngrams *ngrams, const uint32_t *tokens, uint32_t end, 
     for (size_t i = 0; i < COUNT_OF(orders) && orders[i] <= end; i++) {
         uint64_t hash = XXH3_64bits(tokens + end - orders[i], orders[i] * sizeof *tokens);
         uint32_t *follower = &ngrams->followers[hash >> (64 - ngrams->hash_bits)];
-        if (searching && *follower < end)
+        if (searching)
             consider(ngrams, tokens, end, *follower);
         *follower = end;
     }
 }
 
+/* Keeps the table in proportion to the tokens that have been seen. False if there is none. */
+static bool make_room(struct ngrams *ngrams, const uint32_t *tokens)
+{
+    uint32_t seen = ngrams->seen_tokens;
+    uint32_t window = MIN(seen, WINDOW_TOKENS);
+    uint32_t bits = MAX(ngrams->hash_bits, LEAST_HASH_BITS);
+    while (1U << bits < (COUNT_OF(orders) + 1) * window)
+        bits++;
+    uint32_t *followers = bits > ngrams->hash_bits ? calloc(1U << bits, sizeof *followers) : NULL;
+    if (!followers)
+        return ngrams->followers != NULL;
+
+    free(ngrams->followers);
+    ngrams->followers = followers;
+    ngrams->hash_bits = bits;
+    for (uint32_t end = seen - window; end <= seen; end++)
+        record(ngrams, tokens, end, false);
+    return true;
+}
+
 void ngrams_follow(struct ngrams *ngrams, const uint32_t *tokens, uint32_t count)
 {
-    if (ngrams->seen_tokens == 0) {
-        for (uint32_t end = count - MIN(count, WINDOW_TOKENS); end < count; end++)
-            record(ngrams, tokens, end, false);
+    if (!ngrams->followers) {
         ngrams->seen_tokens = count - 1;
+        for (size_t i = 0; i < MATCH_CLASSES; i++)
+            ngrams->hit_rates[i] = classes[i].first_rate;
     }
+    if (!make_room(ngrams, tokens))
+        return;
     while (ngrams->seen_tokens < count) {
         if (ngrams->match_tokens > 0)
             score_guess(ngrams, tokens[ngrams->source] == tokens[ngrams->seen_tokens]);

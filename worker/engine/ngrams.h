@@ -4,10 +4,11 @@
  */
 #pragma once
 
-#include "common/arena.h"
+#include "common/base.h"
 
 enum { MATCH_CLASSES = 8 };
 
+/* Starts as zeros. */
 struct ngrams {
     uint32_t *followers; /* by the hash of an n-gram: the position after its latest use, or 0 */
     uint32_t hash_bits;
@@ -17,9 +18,8 @@ struct ngrams {
     float hit_rates[MATCH_CLASSES];
 };
 
-/* For a sequence of at most `max_count` tokens. False when memory ran out. */
-bool ngrams_create(struct ngrams *ngrams, uint32_t max_count, struct arena *arena);
-/* Catches up with the sequence, which only grows. */
+void ngrams_free(struct ngrams *ngrams);
+/* Catches up with the sequence, which only grows. A lack of memory only costs guesses. */
 void ngrams_follow(struct ngrams *ngrams, const uint32_t *tokens, uint32_t count);
 /* That the token at source + ahead comes, if those before it did. */
 float ngrams_chance(const struct ngrams *ngrams, uint32_t ahead);

@@ -90,9 +90,6 @@ static bool fill(struct sequence *sequence, const struct request *request,
     if (foreground &&
         !sampler_create(&sequence->sampler, request, max_tokens, rules->lexicon, error))
         return false;
-    if (foreground && rules->drafts_from_ngrams &&
-        !ngrams_create(&sequence->ngrams, sequence->max_count, arena))
-        return error_no_memory(error);
     struct steering_rules steering = rules->steering;
     if (sequence->skip_cache)
         steering.cache = NULL;
@@ -135,6 +132,7 @@ void sequence_destroy(struct sequence *sequence)
         return;
     lead_drop(&sequence->lead);
     sampler_destroy(&sequence->sampler);
+    ngrams_free(&sequence->ngrams);
     arena_free(&sequence->arena);
     free(sequence);
 }

@@ -60,7 +60,6 @@ struct sequence_rules {
     const struct vision *vision; /* NULL with no tower */
     struct steering_rules steering;
     uint32_t context_tokens;
-    bool drafts_from_ngrams;
     bool skip_cache; /* whatever the request says */
 };
 
