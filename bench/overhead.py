@@ -1,5 +1,5 @@
-"""What the gateway costs: tokenizing against the `tokenizers` library, the round trip of a long chat
-that is fully cached, and its share of a core under 64 streams.
+"""What the gateway costs: tokenizing against the `tokenizers` library, the round trip of a long
+chat that is fully cached, and its share of a core under 64 streams.
 
 The model is tiny and random, with a real tokenizer and no attention, so that a million tokens are
 read in seconds. The text is this repository's docs and code."""

@@ -100,7 +100,7 @@ def measure_restores(options: list[str], device: str, rounds: int) -> None:
             rates = [LENGTHS[-1] * TOKEN_BYTES / row[-1] for row in times[tier]]
             ratios[tier] = [rate / limit for rate, limit in zip(rates, limits, strict=True)]
             print(
-                f"{tier}: {spread([rate / GIGABYTE for rate in rates])} GB/s, against the machine's "
+                f"{tier}: {spread([rate / GIGABYTE for rate in rates])} GB/s; the machine's is "
                 f"{spread([limit / GIGABYTE for limit in limits])}: {spread(ratios[tier], 2)}"
             )
 

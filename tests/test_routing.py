@@ -433,7 +433,8 @@ def test_two_versions_of_a_model_never_mix(cluster):
         catch_up(gateway, old)
         old.die()
         upgraded = add_worker(gateway, identity=b"improved weights")
-        *events, failure = [*events, *stream]
+        events += stream
+        failure = events.pop()
     assert deltas(events) == ["a", "b"] and "same version" in failure["error"]["message"]
     assert new.requests.qsize() == 8 and upgraded.requests.empty()
 
