@@ -1,5 +1,6 @@
 /* The codebooks of the IQ types, one after another. An entry holds the digits of an octet, or of
- * its first four columns, placed as coding.h says. */
+ * its first four columns. They are placed as coding.h says, and then the word's upper half is moved
+ * down into the lower one's unused bits: by 14 bits for an octet, and by 12 for four columns. */
 #pragma once
 
 #include "common/base.h"
@@ -15,4 +16,5 @@ enum {
     CODEBOOK_ENTRIES = CODEBOOK_IQ3_S + 512,
 };
 
-extern const uint32_t tensor_codebooks[CODEBOOK_ENTRIES];
+/* The spare entry lets a load of 32 bits start at the last. */
+extern const uint16_t tensor_codebooks[CODEBOOK_ENTRIES + 1];

@@ -6,9 +6,10 @@
 #define CODING_FUNCTION static inline
 typedef uint32_t code_word;
 
-static code_word codebook_entry(const uint32_t *codebook, code_word index)
+static code_word codebook_pair(const uint16_t *codebook, code_word indices,
+                               UNUSED uint32_t high_bits)
 {
-    return codebook[index];
+    return codebook[indices & 0xffff] | (uint32_t)codebook[indices >> 16] << 16;
 }
 
 #include "common/coding_reader.h"
@@ -210,6 +211,10 @@ void coded_read_block(struct coded_block *block, enum tensor_type type, const ui
         struct coded_run *run = &block->runs[r];
         *run = (struct coded_run){0};
         layouts[type].read_run(run, data, r);
+        if (coding->codes == CODES_OCTETS || coding->codes == CODES_QUADS) {
+            run->codes[0] = swap_middle_bytes(run->codes[0]);
+            run->codes[1] = swap_middle_bytes(run->codes[1]);
+        }
         if (coding->signs == SIGNS_EVEN) {
             run->signs ^= run->tail << 28;
             run->tail >>= 4;
@@ -226,14 +231,16 @@ static void run_to_floats(float *floats, const struct coding *coding,
     float scale = coding->scale == SCALE_IS_EXPONENT ? float_from_bits(run.tail << 23)
                   : coding->scale == SCALE_IS_HALF   ? half_to_float((uint16_t)run.tail)
                                                      : half_to_float(block->scale);
-    for (uint32_t k = 0; k < RUN_OCTETS; k++) {
-        float step = coding->unit * scale * (float)(int32_t)run_factor(&run, coding, k / 2);
+    for (uint32_t half = 0; half < 2; half++) {
+        float step = coding->unit * scale * (float)(int32_t)run_factor(&run, coding, half);
         float minimum =
-            half_to_float(block->minimum) * (float)run_minimum_factor(&run, coding, k / 2);
-        uint32_t digits = run_digits(&run, coding, tensor_codebooks, k);
-        for (uint32_t c = 0; c < 8; c++)
-            *floats++ =
-                step * (float)coding->levels[digits >> (c % 4 * 8 + c / 4 * 4) & 15] - minimum;
+            half_to_float(block->minimum) * (float)run_minimum_factor(&run, coding, half);
+        uint32_t digits[2];
+        run_digits(digits, &run, coding, tensor_codebooks, half);
+        for (uint32_t c = 0; c < 16; c++) {
+            uint32_t digit = digits[c / 8] >> (c % 4 * 8 + c / 4 % 2 * 4) & 15;
+            *floats++ = step * (float)coding->levels[digit] - minimum;
+        }
     }
 }
 

@@ -5,7 +5,8 @@
  * four octets, and an octet's digits fill a word: column c is in byte c % 4, at nibble c / 4. A run
  * is stored in about as many bits as the file gave it, as
  *
- *     codes   the digits themselves, or the low bytes of indices into a codebook of digits
+ *     codes   the digits themselves, or the low bytes of indices into a codebook of digits, which
+ *             fill each word in the order 0, 2, 1, 3
  *     signs   a word whose nibbles hold, at bit k, the top bit of the same nibble of octet k
  *     tail    from the lowest bit: its factors, the indices' high bits, and any shared signs
  *
@@ -43,7 +44,7 @@ enum scale_kind {
 
 struct coding {
     enum code_kind codes;
-    uint32_t codebook; /* where it starts in `codebooks` */
+    uint32_t codebook; /* where it starts in tensor_codebooks */
     uint32_t high_bits;
     enum sign_kind signs;
     enum scale_kind scale;
@@ -61,6 +62,11 @@ struct coded_run {
     uint32_t signs;
     uint32_t tail;
 };
+
+static inline uint32_t swap_middle_bytes(uint32_t word)
+{
+    return (word & 0xff0000ff) | (word & 0xff00) << 8 | (word >> 8 & 0xff00);
+}
 
 /* These are macros, so that a GPU's code can use them too. */
 #define coding_code_words(coding)                                                                  \

@@ -3,7 +3,9 @@
  *
  *     CODING_FUNCTION   what precedes a function
  *     code_word         uint32_t, or a vector of them
- *     code_word codebook_entry(const uint32_t *codebook, code_word index) */
+ *     code_word codebook_pair(const uint16_t *codebook, code_word indices, uint32_t high_bits)
+ *
+ * The last looks up both halves of `indices`, in a codebook of 256 << high_bits entries. */
 #pragma once
 
 #include "common/coding.h"
@@ -37,27 +39,45 @@ CODING_FUNCTION void run_open(struct run_reader *run, const struct coding *codin
     }
 }
 
-CODING_FUNCTION code_word run_entry(const struct run_reader *run, const struct coding *coding,
-                                    const uint32_t *codebooks, uint32_t i)
+/* Entries 2 * pair and the next, in the halves of a word. */
+CODING_FUNCTION code_word run_entries(const struct run_reader *run, const struct coding *coding,
+                                      const uint16_t *codebooks, uint32_t pair)
 {
-    uint32_t first_bit = coding->factor_count * coding->factor_bits + i * coding->high_bits;
-    code_word low = run->codes[i / 4] >> i % 4 * 8 & 0xff;
-    return codebook_entry(codebooks + coding->codebook,
-                          low | run_field(run, first_bit, coding->high_bits) << 8);
+    uint32_t bits = coding->high_bits;
+    uint32_t first_bit = coding->factor_count * coding->factor_bits + 2 * pair * bits;
+    code_word indices = (run->codes[pair / 2] >> pair % 2 * 8 & 0x00ff00ff) |
+                        run_field(run, first_bit, bits) << 8 |
+                        run_field(run, first_bit + bits, bits) << 24;
+    return codebook_pair(codebooks + coding->codebook, indices, bits);
 }
 
-CODING_FUNCTION code_word run_digits(const struct run_reader *run, const struct coding *coding,
-                                     const uint32_t *codebooks, uint32_t octet)
+CODING_FUNCTION code_word join_quads(code_word entries)
 {
-    if (coding->codes == CODES_NIBBLES)
-        return run->codes[octet];
-    code_word signs = run->signs << (3 - octet) & 0x88888888;
-    if (coding->codes == CODES_PAIRS)
-        return signs | (run->codes[octet / 2] >> octet % 2 * 2 & 0x33333333);
-    if (coding->codes == CODES_OCTETS)
-        return signs | run_entry(run, coding, codebooks, octet);
-    return signs | run_entry(run, coding, codebooks, 2 * octet) |
-           run_entry(run, coding, codebooks, 2 * octet + 1) << 4;
+    return (entries & 0xf0f00f0f) | (entries << 12 & 0x0f0f0000) | (entries >> 12 & 0xf0f0);
+}
+
+/* The two octets of a half of the run. */
+CODING_FUNCTION void run_digits(code_word digits[2], const struct run_reader *run,
+                                const struct coding *coding, const uint16_t *codebooks,
+                                uint32_t half)
+{
+    uint32_t first = 2 * half;
+    if (coding->codes == CODES_NIBBLES) {
+        digits[0] = run->codes[first];
+        digits[1] = run->codes[first + 1];
+    } else if (coding->codes == CODES_PAIRS) {
+        digits[0] = run->codes[half] & 0x33333333;
+        digits[1] = run->codes[half] >> 2 & 0x33333333;
+    } else if (coding->codes == CODES_OCTETS) {
+        code_word entries = run_entries(run, coding, codebooks, half);
+        digits[0] = (entries & 0x3333) | (entries << 14 & 0x33330000);
+        digits[1] = (entries >> 16 & 0x3333) | (entries >> 2 & 0x33330000);
+    } else {
+        digits[0] = join_quads(run_entries(run, coding, codebooks, first));
+        digits[1] = join_quads(run_entries(run, coding, codebooks, first + 1));
+    }
+    digits[0] |= run->signs << (3 - first) & 0x88888888;
+    digits[1] |= run->signs << (2 - first) & 0x88888888;
 }
 
 /* For a half of the run, with its step and base applied. It is signed. */

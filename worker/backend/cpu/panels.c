@@ -8,7 +8,7 @@
 #include "worker/backend/cpu/simd_decode.h"
 
 #define CODING_FUNCTION PRIMITIVE
-#define codebook_entry vuint_look_up
+#define codebook_pair vuint_look_up_shorts
 typedef vuint code_word;
 #include "common/coding_reader.h"
 
@@ -95,12 +95,13 @@ KERNEL void decode_panel(struct panel *panel, enum tensor_type type, const uint8
             open_run(coding, block + tails + v * LANES, block + words + v * VECTOR_BYTES);
 
         struct decoded_run *decoded = &panel->runs[r];
+        vuint digits[RUN_OCTETS];
+        run_digits(digits, &run, coding, tensor_codebooks, 0);
+        run_digits(digits + 2, &run, coding, tensor_codebooks, 1);
         UNROLL
-        for (size_t k = 0; k < RUN_OCTETS; k++) {
-            vuint digits = run_digits(&run, coding, tensor_codebooks, k);
-            decoded->quants[2 * k][v] = vint_look_up_bytes(levels, digits & 0x0f0f0f0f);
-            decoded->quants[2 * k + 1][v] = vint_look_up_bytes(levels, digits >> 4 & 0x0f0f0f0f);
-        }
+        for (size_t step = 0; step < RUN_STEPS; step++)
+            decoded->quants[step][v] =
+                vint_look_up_bytes(levels, digits[step / 2] >> step % 2 * 4 & 0x0f0f0f0f);
         decode_factors(decoded, coding, &run, v);
     }
     for (size_t v = 0; coding->scale == SCALE_OF_BLOCK && v < STRIP_VECTORS; v++) {

@@ -22,14 +22,55 @@ PRIMITIVE vint vint_look_up_bytes(byte_table table, vuint digits)
 #endif
 }
 
-PRIMITIVE vuint vuint_look_up(const uint32_t *table, vuint indices)
+#if defined(SIMD_AVX512)
+
+/* By the low six bits of each index. */
+PRIMITIVE __m512i look_up_among_64(const uint16_t *table, __m512i indices)
+{
+    return _mm512_permutex2var_epi16(_mm512_loadu_si512(table), indices,
+                                     _mm512_loadu_si512(table + 32));
+}
+
+PRIMITIVE __m512i look_up_among_256(const uint16_t *table, __m512i indices)
+{
+    __mmask32 odd = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(64));
+    return _mm512_mask_blend_epi16(_mm512_test_epi16_mask(indices, _mm512_set1_epi16(128)),
+                                   _mm512_mask_blend_epi16(odd, look_up_among_64(table, indices),
+                                                           look_up_among_64(table + 64, indices)),
+                                   _mm512_mask_blend_epi16(odd,
+                                                           look_up_among_64(table + 128, indices),
+                                                           look_up_among_64(table + 192, indices)));
+}
+
+#endif
+
+/* Looks up both halves of each lane in a table of 256 << high_bits entries, and one to spare. */
+PRIMITIVE vuint vuint_look_up_shorts(const uint16_t *table, vuint indices,
+                                     UNUSED uint32_t high_bits)
 {
 #if defined(SIMD_AVX512)
-    return (vuint)_mm512_i32gather_epi32((__m512i)indices, table, sizeof *table);
+    /* Permuting the whole of a small table is faster than gathering from it. */
+    __m512i all = (__m512i)indices;
+    if (high_bits == 0)
+        return (vuint)look_up_among_256(table, all);
+    if (high_bits == 1)
+        return (vuint)_mm512_mask_blend_epi16(_mm512_test_epi16_mask(all, _mm512_set1_epi16(256)),
+                                              look_up_among_256(table, all),
+                                              look_up_among_256(table + 256, all));
+    vuint low = (vuint)_mm512_i32gather_epi32((__m512i)(indices & 0xffff), table, sizeof *table);
+    vuint high = (vuint)_mm512_i32gather_epi32((__m512i)(indices >> 16), table, sizeof *table);
+    return (low & 0xffff) | high << 16;
 #elif defined(SIMD_AVX2)
-    return (vuint)_mm256_i32gather_epi32((const int *)table, (__m256i)indices, sizeof *table);
+    const int *words = (const int *)table;
+    vuint low = (vuint)_mm256_i32gather_epi32(words, (__m256i)(indices & 0xffff), sizeof *table);
+    vuint high = (vuint)_mm256_i32gather_epi32(words, (__m256i)(indices >> 16), sizeof *table);
+    return (low & 0xffff) | high << 16;
 #else
-    return (vuint){table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+    vshort found = {0};
+    UNROLL
+    for (size_t i = 0; i < VECTOR_BYTES / sizeof *table; i++)
+        found[i] = (int16_t)table[((vshort)indices)[i]];
+    return (vuint)found;
 #endif
 }
 

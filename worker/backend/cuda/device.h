@@ -40,7 +40,7 @@ struct cuda {
     size_t allocation_count;
     size_t allocation_capacity;
     struct arena matrices;
-    uint32_t *codebooks; /* NULL until a matrix needs them */
+    uint16_t *codebooks; /* NULL until a matrix needs them */
 
     /* While loading. */
     struct threads *loaders;

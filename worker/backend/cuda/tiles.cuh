@@ -6,9 +6,9 @@
 #define CODING_FUNCTION DEVICE
 using code_word = uint32_t;
 
-DEVICE code_word codebook_entry(const uint32_t *codebook, code_word index)
+DEVICE code_word codebook_pair(const uint16_t *codebook, code_word indices, uint32_t)
 {
-    return codebook[index];
+    return __byte_perm(codebook[indices & 0xffff], codebook[indices >> 16], 0x5410);
 }
 
 #include "common/coding_reader.h"
@@ -138,8 +138,8 @@ struct Group<CODED_BITS> {
         run_open(&run, coding);
 
         UNROLL
-        for (uint32_t i = 0; i < RUN_OCTETS; i++)
-            digits[i] = run_digits(&run, coding, tiles.codebooks, i);
+        for (uint32_t half = 0; half < 2; half++)
+            run_digits(digits + 2 * half, &run, coding, tiles.codebooks, half);
         UNROLL
         for (uint32_t i = 0; i < LEVEL_COUNT / 4; i++)
             levels[i] = reinterpret_cast<const uint32_t *>(coding->levels)[i] ^ 0x80808080;

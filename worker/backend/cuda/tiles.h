@@ -58,5 +58,5 @@ struct tiles {
     float scale;          /* multiplies every weight */
     uint32_t slice_steps; /* a product adds up each slice of this many steps, and then the slices */
     struct coding coding; /* with CODED_BITS */
-    const uint32_t *codebooks;
+    const uint16_t *codebooks;
 };

@@ -102,7 +102,7 @@ static void pack_quants(uint8_t *tile, size_t group, const uint8_t *quants, uint
     uint32_t quads[GROUP_COLUMNS / 4];
     memcpy(quads, quants, sizeof quads);
     for (size_t j = 0; j < COUNT_OF(quads); j++)
-        quads[j] = (quads[j] & 0xff0000ff) | (quads[j] & 0xff00) << 8 | (quads[j] >> 8 & 0xff00);
+        quads[j] = swap_middle_bytes(quads[j]);
     if (bits == 8) {
         memcpy(tile + group * 16, quads, 16);
         memcpy(tile + LOW_PLANE_BYTES + group * 16, quads + 4, 16);
