@@ -71,9 +71,9 @@ def test_quantised_experts_match_their_values_as_floats(device, tmp_path):
 
 
 def test_quantising_at_load_spares_only_the_routers(tmp_path, monkeypatch):
-    def rounded_noise(name, size, kind):
+    def rounded_noise(generator, size, kind):
         """Unlike random bits, these blocks come back from being quantised again."""
-        return gguf.quantize(models.random_tensor(shape, name, size), kind)
+        return gguf.quantize(generator.standard_normal(size, "f4") / size[-1] ** 0.5, kind)
 
     def logits(dequantised, *options):
         path = models.write_gguf(tmp_path / "model.gguf", shape, lambda _: Type.Q8_0, dequantised)

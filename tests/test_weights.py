@@ -3,6 +3,7 @@ tests/operations holds every backend to those same values."""
 
 import json
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -11,6 +12,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from support import blocks, codebooks, models
+from support.families import FAMILIES
 from support.oracle import assert_close, assert_identical, random_tokens, typical_error
 from support.servers import program, refusal
 from support.shapes import QUANTISABLE
@@ -99,17 +101,17 @@ def test_a_nan_in_fp8_is_not_read_as_a_number(empty_folder):
     assert np.isfinite(values[:128]).all() and np.isnan(values[128 + 5])
 
 
-def write_fp8_model(path, dequantised=False, **arguments):
+def write_fp8_model(path, dequantised=False, shape=QUANTISABLE, part="proj", **arguments):
     """As in published ones, the embedding and the head stay floats."""
     import torch
 
     tensors = {}
-    for name, floats in models.random_tensors(QUANTISABLE).items():
+    for name, floats in models.random_tensors(shape).items():
         tensors[name] = torch.from_numpy(floats)
-        if "proj" in name:
+        if part in name:
             stored, values = fp8_tensors(name, floats.shape, **arguments)
             tensors |= {name: values} if dequantised else stored
-    return save(models.write_folder(path, QUANTISABLE), tensors)
+    return save(models.write_folder(path, shape), tensors)
 
 
 @pytest.fixture(scope="module")
@@ -125,6 +127,32 @@ def test_fp8_model_matches_its_values_as_floats_in_any_batch(device, fp8_models)
     else:
         assert_identical(logits, expected)
     assert_identical(device.logits(fp8_models[0], TOKENS, chunks="1,3,9", companions=2), logits)
+
+
+def one_layer_of(family):
+    """Rounding before a router would change its choices."""
+    return replace(FAMILIES[family], layers=1, width=256, experts=4, expert_inner=256)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_next"], ids=["stacked", "one by one"])
+def test_fp8_experts_match_their_values_as_floats(main_device, tmp_path, family):
+    paths = [
+        write_fp8_model(tmp_path / f"{floats}", floats, one_layer_of(family), part="mlp.experts")
+        for floats in (False, True)
+    ]
+    error = typical_error(*(main_device.logits(path, TOKENS) for path in paths))
+    assert error <= (3 * main_device.rounding_error if main_device.f16_products else 0)
+
+
+def test_coded_experts_match_their_values_as_floats(main_device, tmp_path):
+    types = {"ffn_gate_exps": Type.IQ1_M, "ffn_up_exps": Type.IQ3_XXS, "ffn_down_exps": Type.MXFP4}
+
+    def logits(dequantised):
+        path, shape = tmp_path / f"{dequantised}.gguf", one_layer_of("qwen3_5_moe")
+        models.write_gguf(path, shape, lambda n: types.get(n.split(".")[-2], Type.F32), dequantised)
+        return main_device.logits(path, TOKENS)
+
+    assert typical_error(logits(False), logits(True)) <= len(types) * main_device.rounding_error
 
 
 @pytest.mark.parametrize(

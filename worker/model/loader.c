@@ -174,7 +174,7 @@ static uint8_t *join_scales(struct loader *loader, struct tensor *tensor, size_t
     if (!tensor->scales)
         return NULL;
     tensor->bytes = tensor_bytes(tensor->type, values);
-    uint8_t *blocks = malloc(tensor->bytes);
+    uint8_t *blocks = malloc(MAX(tensor->bytes, 1));
     if (blocks)
         tensor_copy(blocks, tensor, 0, values);
     loader->failed = !blocks && !error_no_memory(loader->error);
