@@ -8,12 +8,15 @@ struct weights {
     const float *values;
 };
 
-/* Errors are about 5 deviations at most. The CPU rounds inputs to bytes for quantised weights. A
- * GPU rounds both sides to f16, and a quantised weight's scale and offset too. */
+/* Errors are about 5 deviations at most. The CPU rounds inputs to bytes for quantised weights, and
+ * may round both sides of a BF16 product to 12 bits. A GPU rounds both sides to f16, and a
+ * quantised weight's scale and offset too. */
 static double tolerance_of(enum tensor_type type)
 {
     if (!backend->host_memory)
         return tensor_is_quantised(type) ? 4e-3 : 2e-3;
+    if (type == TENSOR_BF16 && strstr(backend->arithmetic, "avx512"))
+        return 5e-4;
     return tensor_is_quantised(type) && type != TENSOR_FP8 ? 4e-2 : FLOAT_TOLERANCE;
 }
 

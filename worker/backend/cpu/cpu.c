@@ -15,7 +15,7 @@
 #include "worker/backend/cpu/device.h"
 
 /* Raise it with any change that alters a result's bits. */
-enum { KERNEL_VERSION = 2 };
+enum { KERNEL_VERSION = 3 };
 
 enum { HUGE_PAGE_BYTES = 2 * MIB, MIN_TASK_VALUES = 16384 };
 

@@ -9,6 +9,9 @@
 
 #define inputs_round SIMD_NAME(inputs_round)
 
+/* With more, the sums of a quantised product do not fit even in 32 registers. */
+enum { TILE_TOKENS = 4 };
+
 /* A token's inputs for a block of a format whose blocks are one run. */
 struct narrow_input {
     float scale;
@@ -34,6 +37,7 @@ struct inputs {
     size_t columns;
     struct narrow_input *narrow; /* NULL if no product needs them */
     struct wide_input *wide;     /* likewise */
+    struct paired_input *paired; /* likewise: see pairs.h */
 };
 
 /* The size of the next tile, when `left` tokens remain. */
@@ -51,5 +55,5 @@ static inline size_t input_index(size_t row, size_t tokens, size_t block, size_t
     return row * block_count + block * tokens;
 }
 
-/* Fills in one row of each rounded form that is not NULL. */
+/* Fills in one row of `narrow` and of `wide`, unless they are NULL. */
 void inputs_round(const struct inputs *inputs, size_t row);

@@ -1,14 +1,18 @@
 /* Matrix products: rounds the inputs, and then shares out the strips of every matrix among the
  * threads. A strip stays in the cache while all the tiles of tokens pass over it. */
+#include "worker/backend/cpu/pairs.h"
 #include "worker/backend/cpu/panels.h"
 
 enum { TASKS_A_THREAD = 16 };
+
+_Static_assert((int)PAIRED_TOKENS <= PANEL_TOKENS, "a strip's sums have room for either");
 
 struct job {
     const struct matmul_op *ops;
     size_t columns;
     struct narrow_input *narrow; /* of the operations' rows, one after another; NULL if unneeded */
     struct wide_input *wide;     /* likewise */
+    struct paired_input *paired; /* likewise */
     size_t strip_count;          /* of all the products */
     size_t task_count;
 };
@@ -24,10 +28,15 @@ static size_t narrow_bytes(size_t rows, size_t columns)
     return rows * (columns / RUN_COLUMNS) * sizeof(struct narrow_input);
 }
 
+static size_t wide_bytes(size_t rows, size_t columns)
+{
+    return rows * (columns / QUANT_MAX_VALUES) * sizeof(struct wide_input);
+}
+
 size_t cpu_matmul_scratch_bytes(size_t rows, size_t columns)
 {
-    return narrow_bytes(rows, columns) +
-           rows * (columns / QUANT_MAX_VALUES) * sizeof(struct wide_input);
+    return narrow_bytes(rows, columns) + wide_bytes(rows, columns) +
+           rows * pairs_block_count(columns) * sizeof(struct paired_input);
 }
 
 static void advance(struct cursor *at)
@@ -44,6 +53,8 @@ static struct inputs inputs_of(const struct job *job, struct cursor at)
         inputs.narrow = job->narrow + at.first_row * (job->columns / RUN_COLUMNS);
     if (job->wide)
         inputs.wide = job->wide + at.first_row * (job->columns / QUANT_MAX_VALUES);
+    if (job->paired)
+        inputs.paired = job->paired + at.first_row * pairs_block_count(job->columns);
     return inputs;
 }
 
@@ -55,6 +66,8 @@ static void round_row(const void *context, UNUSED const struct batch *batch, siz
         advance(&at);
     struct inputs inputs = inputs_of(job, at);
     inputs_round(&inputs, row - at.first_row);
+    if (inputs.paired)
+        pairs_round(&inputs, row - at.first_row);
 }
 
 static void multiply_strip(const struct product *product, size_t strip, const struct inputs *inputs,
@@ -68,7 +81,9 @@ static void multiply_strip(const struct product *product, size_t strip, const st
     for (size_t row = 0; row < inputs->row_count;) {
         size_t tokens = tile_tokens(inputs->row_count - row);
         vfloat sums[PANEL_TOKENS][STRIP_VECTORS];
-        if (uses_panels(matrix->type))
+        if (uses_pairs(matrix->type))
+            tokens = pairs_multiply(sums, weights, inputs, row);
+        else if (uses_panels(matrix->type))
             tokens = panels_multiply(sums, matrix->type, weights, inputs, row);
         else
             tile_functions[matrix->type](sums, weights, inputs, row, tokens);
@@ -109,6 +124,8 @@ void cpu_matmul_several(struct backend *backend, const struct matmul_op *ops, si
     size_t row_count = 0;
     for (size_t i = 0; i < count; i++)
         row_count += ops[i].row_count;
+    uint8_t *wide = cpu->matmul_scratch + narrow_bytes(row_count, job.columns);
+    uint8_t *paired = wide + wide_bytes(row_count, job.columns);
     for (const struct matmul_op *op = ops; op < ops + count; op++) {
         for (uint32_t i = 0; i < op->product_count; i++) {
             const struct matrix *matrix = op->products[i].matrix;
@@ -116,11 +133,13 @@ void cpu_matmul_several(struct backend *backend, const struct matmul_op *ops, si
             if (block_values == RUN_COLUMNS)
                 job.narrow = (void *)cpu->matmul_scratch;
             if (block_values == QUANT_MAX_VALUES)
-                job.wide = (void *)(cpu->matmul_scratch + narrow_bytes(row_count, job.columns));
+                job.wide = (void *)wide;
+            if (uses_pairs(matrix->type))
+                job.paired = (void *)paired;
             job.strip_count += divide_up(matrix->rows, STRIP_ROWS);
         }
     }
-    if (job.narrow || job.wide)
+    if (job.narrow || job.wide || job.paired)
         cpu_for_rows(backend, round_row, &job, NULL, row_count, job.columns);
 
     job.task_count = MIN(job.strip_count, (size_t)cpu->thread_count * TASKS_A_THREAD);

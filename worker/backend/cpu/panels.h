@@ -7,6 +7,7 @@
 #pragma once
 
 #include "common/coded.h"
+#include "worker/backend/cpu/pairs.h"
 #include "worker/backend/cpu/tiles.h"
 
 #define panels_pack_row SIMD_NAME(panels_pack_row)
@@ -52,6 +53,8 @@ PRIMITIVE size_t panels_block_bytes(enum tensor_type type)
 /* The bytes of a strip of any type. */
 static inline size_t strip_bytes(const struct matrix *matrix)
 {
+    if (uses_pairs(matrix->type))
+        return pairs_strip_bytes(matrix->columns);
     const struct tensor_format *format = &tensor_formats[matrix->type];
     size_t block_bytes = uses_panels(matrix->type) ? panels_block_bytes(matrix->type)
                                                    : block_layout_of(format).bytes;

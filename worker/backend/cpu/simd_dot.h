@@ -6,13 +6,6 @@
 
 #include "worker/backend/cpu/simd.h"
 
-/* The tokens whose partial sums for a strip fit in the registers. */
-#if defined(SIMD_AVX512)
-enum { TILE_TOKENS = 8 };
-#else
-enum { TILE_TOKENS = 4 };
-#endif
-
 #if defined(SIMD_AVX2)
 
 /* Pairs of 16-bit numbers, and each step adds two products to each. They may wrap on the way, so
@@ -109,5 +102,25 @@ PRIMITIVE vint dot_shorts(vint a, vint b)
                       vmull_high_s16((int16x8_t)a, (int16x8_t)b));
 #else
     return vint_low_shorts(a) * vint_low_shorts(b) + (a >> 16) * (b >> 16);
+#endif
+}
+
+PRIMITIVE vint dot_shorts_step(vint sums, vint a, vint b)
+{
+#if defined(SIMD_AVX512)
+    return (vint)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+#else
+    return sums + dot_shorts(a, b);
+#endif
+}
+
+/* The low 16 bits of each lane of both, side by side. */
+PRIMITIVE vint vint_pair_shorts(vint first, vint second)
+{
+#if defined(SIMD_AVX512)
+    vint sources = vint_lane_numbers() * 0x20002 + (2 * LANES << 16);
+    return (vint)_mm512_permutex2var_epi16((__m512i)first, (__m512i)sources, (__m512i)second);
+#else
+    return (vint)(((vuint)first & 0xffff) | (vuint)second << 16);
 #endif
 }

@@ -15,10 +15,23 @@
 typedef vint int_tile[TILE_TOKENS][STRIP_VECTORS];
 typedef vfloat float_tile[TILE_TOKENS][STRIP_VECTORS];
 
-/* One token's products outrun the processor's own prefetcher. */
+/* One token's products outrun the processor's own prefetcher. Under 8 KiB ahead, they get little
+ * over half of memory's speed. */
 PRIMITIVE void tile_prefetch(const uint8_t *weights, size_t bytes)
 {
-    enum { AHEAD_BYTES = 4 * KIB };
+    enum { AHEAD_BYTES = 12 * KIB };
+    UNROLL
+    for (size_t i = 0; i < bytes; i += CACHE_LINE_BYTES)
+        __builtin_prefetch(weights + AHEAD_BYTES + i, 0, SECOND_LEVEL_CACHE);
+}
+
+/* A short tile has loads to spare, with which it also brings weights on to the first level. */
+PRIMITIVE void tile_prefetch_for(size_t tokens, const uint8_t *weights, size_t bytes)
+{
+    enum { AHEAD_BYTES = 512 };
+    tile_prefetch(weights, bytes);
+    if (tokens >= TILE_TOKENS)
+        return;
     UNROLL
     for (size_t i = 0; i < bytes; i += CACHE_LINE_BYTES)
         __builtin_prefetch(weights + AHEAD_BYTES + i);

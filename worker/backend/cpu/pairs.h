@@ -1,0 +1,55 @@
+/* BF16 weights, on an instruction set that multiplies pairs of 16-bit integers at twice the rate of
+ * floats. The weights are stored as they are, and turned into integers as they are loaded.
+ *
+ * A block of a row, and of a token's inputs, is scaled by its length and not by its largest value.
+ * By Cauchy-Schwarz their dot product then fits in 32 bits, which leaves each side some 12 bits
+ * for a typical value. A product's error is near 10^-4 of its size, less than rounding to f16
+ * gives.
+ *
+ * A strip holds one block after another, and the last may be short. A block holds each row's unit,
+ * as f32, and then each pair of columns, with a row's two weights in its lane. */
+#pragma once
+
+#include "worker/backend/cpu/inputs.h"
+
+#define pairs_pack_row SIMD_NAME(pairs_pack_row)
+#define pairs_read_row SIMD_NAME(pairs_read_row)
+#define pairs_round SIMD_NAME(pairs_round)
+#define pairs_multiply SIMD_NAME(pairs_multiply)
+
+enum { PAIRED_COLUMNS = 256, PAIRED_TOKENS = 8 };
+
+/* A token's inputs for a block, padded with zeros. They lie as [token, block]. */
+struct paired_input {
+    float scale;
+    int16_t values[PAIRED_COLUMNS];
+};
+
+static inline bool uses_pairs(UNUSED enum tensor_type type)
+{
+#if defined(SIMD_AVX512)
+    return type == TENSOR_BF16;
+#else
+    return false;
+#endif
+}
+
+static inline size_t pairs_block_count(size_t columns)
+{
+    return divide_up(columns, PAIRED_COLUMNS);
+}
+
+static inline size_t pairs_strip_bytes(size_t columns)
+{
+    return (pairs_block_count(columns) + divide_up(columns, 2)) * PLANE_BYTES;
+}
+
+/* `strip` starts zeroed, and `row` is as the file has it. */
+void pairs_pack_row(uint8_t *strip, size_t columns, size_t lane, const uint8_t *row);
+void pairs_read_row(float *floats, size_t columns, size_t lane, const uint8_t *strip);
+
+void pairs_round(const struct inputs *inputs, size_t row);
+
+/* Takes up to PAIRED_TOKENS of the tokens from `row` on, and returns how many. */
+size_t pairs_multiply(vfloat (*sums)[STRIP_VECTORS], const uint8_t *strip,
+                      const struct inputs *inputs, size_t row);
