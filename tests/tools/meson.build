@@ -5,6 +5,7 @@ tools = {
   'hasty_gateway': serving,
   'logits': worker,
   'make_prompts': prompt,
+  'products': worker,
   'resolve_model': common,
   'scale_picture': worker_core,
 }

@@ -1,0 +1,40 @@
+"""The CPU's matrix products on every instruction set, NEON's under an emulator."""
+
+import platform
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support.devices import cpu_devices
+from support.servers import program
+
+ROOT = Path(__file__).parent.parent
+
+
+def output_of(*command):
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("name", [device.label for device in cpu_devices()])
+def test_products_are_right_and_alike_in_every_tile(name):
+    assert output_of(program("tests/tools/products"), name).startswith(f"cpu {name},")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() == "aarch64", reason="the test above runs NEON itself")
+def test_neon_is_chosen_and_right_under_emulation(tmp_path):
+    sources = [*ROOT.glob("worker/backend/cpu/*.c"), "tests/tools/products.c"]
+    sources += [
+        f"common/{name}.c" for name in ("buffer", "error", "file", "log", "machine", "tensor")
+    ]
+    flags = ["-std=gnu11", "-O1", "-Wall", "-Wextra", "-Werror", "-I.", "-D_GNU_SOURCE", "-static"]
+    flags += ["-ffp-contract=off", "-DSIMD_NEON", "-march=armv8.2-a+dotprod"]
+    # Some of common/ includes libraries' headers, for functions that this program never calls.
+    flags += ["-idirafter", "/usr/include", "-ffunction-sections", "-Wl,--gc-sections"]
+    # The portable kernels would double the time that this takes.
+    flags += ["-Wl,--defsym=cpu_kernels_portable=cpu_kernels_neon"]
+    output_of("aarch64-linux-gnu-gcc", *flags, *sources, "-lm", "-o", tmp_path / "products")
+    assert output_of("qemu-aarch64", "-cpu", "max", tmp_path / "products").startswith("cpu neon,")

@@ -1,0 +1,127 @@
+/* products [INSTRUCTIONS]
+ *
+ * Checks the CPU's matrix products, for every type and size of tile, against sums in doubles, and
+ * prints the arithmetic that it checked. It needs no library but libc, so that it can be built for
+ * another processor and run under an emulator. */
+#include <stdlib.h>
+
+#include "worker/backend/cpu/cpu.h"
+#include "worker/backend/cpu/simd.h"
+
+/* The tokens make a tile of every size, and the last strip is not full. */
+enum { TOKENS = 15, ROWS = 75, COLUMNS = 512, RUN_VALUES = 32 };
+
+static float inputs[TOKENS][COLUMNS];
+static float weights[ROWS][COLUMNS];
+static uint8_t stored[sizeof weights];
+
+static uint32_t next_random(void)
+{
+    static uint64_t state = 1;
+    state = state * 6364136223846793005U + 1;
+    return (uint32_t)(state >> 33);
+}
+
+/* Whole numbers with the largest in every run, so that rounding them to bytes loses nothing. The
+ * first two tokens are all extremes. */
+static void make_inputs(void)
+{
+    for (size_t i = 0; i < COLUMNS; i++) {
+        inputs[0][i] = INT8_MAX;
+        inputs[1][i] = -INT8_MAX;
+        for (size_t t = 2; t < TOKENS; t++)
+            inputs[t][i] = i % RUN_VALUES == t ? INT8_MAX : (float)(next_random() % 255) - INT8_MAX;
+    }
+}
+
+static bool is_moderate(const float *values, size_t count)
+{
+    float largest = 0;
+    for (size_t i = 0; i < count; i++)
+        largest = isfinite(values[i]) ? fmaxf(largest, fabsf(values[i])) : INFINITY;
+    return largest >= 0x1p-6F && largest <= 0x1p6F;
+}
+
+/* Random bits. Two rows in three are mostly zeros or mostly ones, which drives sums to their ends.
+ */
+static void make_weights(enum tensor_type type)
+{
+    const struct tensor_format *format = &tensor_formats[type];
+    uint8_t *block = stored;
+    for (size_t row = 0; row < ROWS; row++) {
+        for (size_t i = 0; i < COLUMNS; i += format->block_values, block += format->block_bytes) {
+            do {
+                for (size_t b = 0; b < format->block_bytes; b++) {
+                    bool plain = tensor_is_quantised(type) && row % 3 < 2 && next_random() % 8 > 0;
+                    block[b] = (uint8_t)(plain ? row % 3 * UINT8_MAX : next_random());
+                }
+                tensor_to_floats(&weights[row][i], type, block, format->block_values);
+            } while (!is_moderate(&weights[row][i], format->block_values));
+        }
+    }
+}
+
+/* BF16 weights and their inputs may be rounded to some 12 bits. */
+static bool is_close(float result, enum tensor_type type, const float *row, const float *input)
+{
+    double sum = 0;
+    double magnitude = 0;
+    for (size_t i = 0; i < COLUMNS; i++) {
+        sum += (double)row[i] * input[i];
+        magnitude += fabs((double)row[i] * input[i]);
+    }
+    return fabs(result - sum) <= (type == TENSOR_BF16 ? 1e-4 : 1e-5) * magnitude;
+}
+
+static bool check_type(struct backend *backend, enum tensor_type type, struct error *error)
+{
+    make_weights(type);
+    struct tensor tensor = {.type = type, .rank = 2, .shape = {ROWS, COLUMNS}, .data = stored};
+    struct matrix matrix;
+    if (!backend->table->load_matrix(backend, &matrix, &tensor, error))
+        return false;
+
+    float together[TOKENS][ROWS];
+    backend->table->matmul(backend,
+                           &(struct matmul_op){*inputs, TOKENS, 1, {{*together, &matrix}}, false});
+    for (size_t t = 0; t < TOKENS; t++) {
+        float alone[ROWS];
+        backend->table->matmul(backend,
+                               &(struct matmul_op){inputs[t], 1, 1, {{alone, &matrix}}, false});
+        for (size_t row = 0; row < ROWS; row++) {
+            if (float_to_bits(alone[row]) != float_to_bits(together[t][row]) ||
+                !is_close(alone[row], type, weights[row], inputs[t]))
+                return error_system(error, "%s is wrong for token %zu in row %zu",
+                                    tensor_formats[type].name, t, row);
+        }
+    }
+    return true;
+}
+
+/* Only attention stores halves. This checks the instruction set that this file is compiled for. */
+static bool check_halves(struct error *error)
+{
+    for (uint32_t bits = 0; bits < float_to_bits(0x1p17F); bits += 1 << 12) {
+        uint16_t halves[LANES];
+        vfloat_store_halves(halves, vfloat_of(-float_from_bits(bits)), LANES);
+        if (halves[LANES - 1] != half_from_float(-float_from_bits(bits)))
+            return error_system(error, "%a is stored as the wrong half", -float_from_bits(bits));
+    }
+    return true;
+}
+
+int main(UNUSED int argc, char **argv)
+{
+    struct error error;
+    struct backend_limits limits = {.rows = TOKENS, .columns = COLUMNS, .logits = 1};
+    struct backend *backend = cpu_open(&(struct backend_options){.threads = 2}, argv[1], &error);
+    bool right =
+        backend && backend->table->prepare(backend, &limits, &error) && check_halves(&error);
+    make_inputs();
+    for (enum tensor_type type = 0; right && type <= TENSOR_Q6_K; type++)
+        right = check_type(backend, type, &error);
+    puts(right ? backend->arithmetic : error.message);
+    if (backend)
+        backend->table->close(backend);
+    return right ? EXIT_SUCCESS : EXIT_FAILURE;
+}
