@@ -14,11 +14,12 @@ from gguf import GGMLQuantizationType as Type
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
 from support.chats import wait_until_idle
+from support.devices import Device
 from support.models import write_gguf
 from support.servers import Gateway, serve
 from support.shapes import QWEN3_5_08B, Shape
 
-__all__ = ["Gateway", "serve", "wait_until_idle"]
+__all__ = ["Device", "Gateway", "serve", "wait_until_idle"]
 
 
 def q4_k_m_type(name: str, shape: Shape = QWEN3_5_08B) -> Type:

@@ -3,3 +3,6 @@ executable('checkpoints', 'checkpoints.c', dependencies: worker)
 executable('attention', 'attention.c', dependencies: worker)
 executable('masks', 'masks.c', dependencies: [prompt, worker_core])
 executable('copy_rate', 'copy_rate.c', dependencies: worker)
+foreach name, arguments : instruction_sets
+  executable('limits-' + name, 'limits.c', c_args: arguments, dependencies: worker_core)
+endforeach

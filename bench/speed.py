@@ -1,7 +1,8 @@
-"""Times dogear beside llama.cpp on one file, in alternating rounds, and checks its memory.
+"""Times dogear beside llama.cpp and ik_llama.cpp, in alternating rounds, and checks its memory.
 
-dogear is timed as a client sees it, through HTTP, with sampling and checkpoints. llama-bench times
-its forward passes alone. Exits with 1 if dogear is the slower, or takes more memory than it states.
+dogear is timed as a client sees it, through HTTP, with sampling and checkpoints. The peers' own
+benchmarks time their forward passes alone. Models that are missing are written beside --model, with
+random weights. Exits with 1 if a ratio misses its target, or dogear takes more memory than stated.
 """
 
 import argparse
@@ -11,57 +12,130 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from harness import Gateway, fresh_tokens, parser_for, prepare, serve, spread
+from gguf import GGMLQuantizationType as Type
+from gguf import GGUFReader
+
+from chart import bar_chart
+from harness import Gateway, fresh_tokens, parser_for, peak_mib, prepare, q4_k_m_type, serve, spread
+from support.models import write_gguf
+from support.shapes import QWEN3_5_08B, Shape
 
 PREFILL_TOKENS = 512
 DECODE_TOKENS = 128
-STREAMS = 8
 MEMORY_MARGIN = 1.15
+QWEN3_5_4B = replace(
+    QWEN3_5_08B, width=2560, inner=9216, layers=32, heads=16, kv_heads=4, value_heads=32
+)
 
 
-def time_prefill(gateway: Gateway) -> float:
+@dataclass(frozen=True)
+class Case:
+    title: str
+    suffix: str = ""  # of the model's file
+    shape: Shape = QWEN3_5_08B
+    type_of: Callable[[str], Type] = q4_k_m_type
+    prompt_tokens: int = PREFILL_TOKENS
+    reply_tokens: int = DECODE_TOKENS
+    streams: int = 1
+    most_rounds: int = sys.maxsize
+    target: tuple[str, float] = ("", 1)  # a peer, and the least ratio to it; to any other it is 1
+
+
+CASES = {
+    "q4_k_m": Case("0.8B Q4_K_M", target=("ik_llama.cpp", 1.3)),
+    "streams": Case(
+        "0.8B Q4_K_M, 8 streams", reply_tokens=64, streams=8, target=("llama.cpp", 3.5)
+    ),
+    "q8_0": Case("0.8B Q8_0", "-q8_0", type_of=lambda _: Type.Q8_0, reply_tokens=64),
+    "bf16": Case("0.8B BF16", "-bf16", type_of=lambda _: Type.BF16, reply_tokens=32),
+    "4b": Case(
+        "4B Q4_K_M",
+        "-4b",
+        QWEN3_5_4B,
+        partial(q4_k_m_type, shape=QWEN3_5_4B),
+        reply_tokens=32,
+        most_rounds=1,
+    ),
+    "8k": Case("0.8B Q4_K_M, 8,192 tokens", prompt_tokens=8192, most_rounds=1),
+}
+
+Rates = dict[str, float]  # tokens/s, of "prefill" and of "decode"
+
+
+def time_prefill(gateway: Gateway, prompt: list[int] | None = None) -> float:
+    prompt = prompt or fresh_tokens(PREFILL_TOKENS)
     start = time.perf_counter()
-    with gateway.stream(
-        "/v1/completions", prompt=fresh_tokens(PREFILL_TOKENS), max_tokens=1
-    ) as events:
+    with gateway.stream("/v1/completions", prompt=prompt, max_tokens=1) as events:
         list(events)
-    return PREFILL_TOKENS / (time.perf_counter() - start)
+    return len(prompt) / (time.perf_counter() - start)
 
 
-def time_decode(gateway: Gateway, streams: int = 1) -> float:
+def time_decode(
+    gateway: Gateway, streams: int = 1, tokens: int = DECODE_TOKENS, cached: list[int] | None = None
+) -> float:
+    """Each reply follows one new token, so that it takes as many passes as it has tokens."""
+
     def decode(_: int) -> int:
-        reply = gateway.complete(
-            prompt=fresh_tokens(1), max_tokens=DECODE_TOKENS, temperature=0, ignore_eos=True
-        )
+        prompt = (cached or []) + fresh_tokens(1)
+        reply = gateway.complete(prompt=prompt, max_tokens=tokens, temperature=0, ignore_eos=True)
         return reply["usage"]["completion_tokens"]
 
     start = time.perf_counter()
     with ThreadPoolExecutor(streams) as pool:
-        tokens = sum(pool.map(decode, range(streams)))
-    return tokens / (time.perf_counter() - start)
+        total = sum(pool.map(decode, range(streams)))
+    return total / (time.perf_counter() - start)
 
 
-def time_peer(options: argparse.Namespace, prompt_tokens: int, reply_tokens: int) -> float:
-    command = [options.llama_bench, "-m", options.model, "-t", options.threads, "-o", "json"]
-    command += ["-p", prompt_tokens, "-n", reply_tokens, "-r", 1]
-    output = subprocess.run(list(map(str, command)), check=True, capture_output=True).stdout
-    return json.loads(output)[0]["avg_ts"]
+def time_dogear(gateway: Gateway, case: Case) -> Rates:
+    if case.streams > 1:
+        return {"decode": time_decode(gateway, case.streams, case.reply_tokens)}
+    prompt = fresh_tokens(case.prompt_tokens)
+    cached = prompt if case.prompt_tokens > PREFILL_TOKENS else None
+    prefill = time_prefill(gateway, prompt)
+    return {"prefill": prefill, "decode": time_decode(gateway, 1, case.reply_tokens, cached)}
 
 
-def compare(name: str, pairs: list[tuple[float, float]]) -> bool:
-    ours, theirs = zip(*pairs, strict=True)
-    ratios = [a / b for a, b in pairs]
-    print(f"{name}, tokens/s: dogear {spread(ours)}, llama.cpp {spread(theirs)}")
-    print(f"{name}, ratio: {spread(ratios, 2)}")
-    return statistics.median(ratios) >= 1
+def output_of(*command: object) -> str:
+    return subprocess.run(list(map(str, command)), check=True, capture_output=True).stdout.decode()
 
 
-def peak_mib(pid: int) -> float:
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+def time_peer(directory: Path, arguments: list[object], case: Case) -> Rates:
+    if case.streams == 1 and case.prompt_tokens == PREFILL_TOKENS:
+        sizes = ["-p", case.prompt_tokens, "-n", case.reply_tokens, "-r", 1]
+        tests = json.loads(output_of(directory / "llama-bench", *arguments, *sizes, "-o", "json"))
+        return {"prefill": tests[0]["avg_ts"], "decode": tests[1]["avg_ts"]}
+
+    # Only this program runs several streams, or in both peers decodes after a prompt.
+    prompt_tokens = case.prompt_tokens if case.streams == 1 else 1
+    context = case.streams * (prompt_tokens + case.reply_tokens + 256)
+    sizes = ["-npp", prompt_tokens, "-ntg", case.reply_tokens, "-npl", case.streams, "-c", context]
+    table = output_of(directory / "llama-batched-bench", *arguments, *sizes)
+    heading, _, cells = (re.split(r" *\| *", row) for row in re.findall(r"(?m)^\|.*", table))
+    return {
+        "prefill": float(cells[heading.index("S_PP t/s")]),
+        "decode": float(cells[heading.index("S_TG t/s")]),
+    }
+
+
+def limits_of(model: Path, machine: dict[str, float], case: Case) -> Rates:
+    """If each weight cost only one product of bytes a token, and one read a pass."""
+    matrices = [tensor for tensor in GGUFReader(model).tensors if len(tensor.shape) == 2]
+    layers = sum(tensor.n_elements for tensor in matrices if tensor.name.startswith("blk."))
+    passes = machine["bytes"] / sum(tensor.n_bytes for tensor in matrices)
+    tokens = machine["products"] / sum(tensor.n_elements for tensor in matrices)
+    return {"prefill": machine["products"] / layers, "decode": min(case.streams * passes, tokens)}
+
+
+def measure_machine(gateway: Gateway, options: argparse.Namespace) -> dict[str, float]:
+    instructions = gateway.cluster.workers[0].wait_for_log(r"cpu (\w+), kernels")[1]
+    return json.loads(output_of(options.build / f"bench/limits-{instructions}", options.threads))
 
 
 def check_memory(gateway: Gateway) -> bool:
@@ -69,25 +143,67 @@ def check_memory(gateway: Gateway) -> bool:
     stated = sum(map(int, re.findall(r"(\d+) MiB", worker.wait_for_log("memory: .*")[0])))
     peak = peak_mib(worker.process.pid) + peak_mib(gateway.process.pid)
     print(
-        f"peak resident memory of worker and gateway: {peak:.0f} MiB, {peak / stated:.2f} of the "
+        f"  peak resident memory of worker and gateway: {peak:.0f} MiB, {peak / stated:.2f} of the "
         f"{stated} MiB stated, after {gateway.metric('evictions_total')} evictions"
     )
     return peak <= MEMORY_MARGIN * stated
 
 
+def report(case: Case, phase: str, rounds: dict[str, list[Rates]], limit: float) -> bool:
+    ours = [rates[phase] for rates in rounds["dogear"]]
+    print(f"  {phase}, tokens/s: dogear {spread(ours)}, the machine's limit {limit:.0f}")
+    met = True
+    for peer in list(rounds)[1:]:
+        theirs = [rates[phase] for rates in rounds[peer]]
+        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+        target = case.target[1] if peer == case.target[0] else 1
+        print(f"    {peer} {spread(theirs)}, ratio {spread(ratios, 2)}, target {target}")
+        met &= statistics.median(ratios) >= target
+    return met
+
+
+def run_case(case: Case, options: argparse.Namespace, chart: dict[str, Rates]) -> bool:
+    arguments = [*prepare(options), "--device-cache", "256M", "--max-context", "9000"]
+    arguments += ["--speculate", "0"]  # a random model repeats itself, and would be drafted
+    model = options.model.with_stem(options.model.stem + case.suffix)
+    if not model.exists():
+        write_gguf(model, case.shape, case.type_of, words=["system", "user", "assistant"])
+    peers = {"llama.cpp": options.llama_cpp, "ik_llama.cpp": options.ik_llama_cpp}
+    rounds: dict[str, list[Rates]] = defaultdict(list)
+    with serve(model, *arguments) as gateway:
+        machine = measure_machine(gateway, options)
+        gigas = {name: f"{rate / 1e9:.0f} G {name}/s" for name, rate in machine.items()}
+        print(f"{case.title}, at {' and '.join(gigas.values())}", flush=True)
+        time_prefill(gateway)  # the peers warm up too
+        time_decode(gateway, case.streams, 2)
+        for _ in range(min(options.rounds, case.most_rounds)):
+            rounds["dogear"].append(time_dogear(gateway, case))
+            for peer, directory in peers.items():
+                if directory:
+                    common = ["-m", model, "-t", options.threads]
+                    rounds[peer].append(time_peer(directory, common, case))
+        met = check_memory(gateway)
+
+    limits = limits_of(model, machine, case)
+    for phase in rounds["dogear"][0]:
+        met &= report(case, phase, rounds, limits[phase])
+        chart[f"{case.title}: {phase}"] = {
+            name: statistics.median(rates[phase] for rates in rounds[name]) for name in rounds
+        }
+    return met
+
+
 def main() -> int:
     parser = parser_for(__doc__)
-    parser.add_argument("--llama-bench", type=Path, required=True, help="llama.cpp's program")
+    for peer in ("llama-cpp", "ik-llama-cpp"):
+        parser.add_argument(f"--{peer}", type=Path, help="has llama-bench and llama-batched-bench")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--chart", type=Path, help="an SVG file to write")
     options = parser.parse_args()
-    prefill, decode = [], []
-    with serve(options.model, *prepare(options), "--device-cache", "256M") as gateway:
-        time_prefill(gateway)  # llama-bench warms up too
-        for _ in range(options.rounds):
-            prefill.append((time_prefill(gateway), time_peer(options, PREFILL_TOKENS, 0)))
-            decode.append((time_decode(gateway), time_peer(options, 0, DECODE_TOKENS)))
-        met = [compare("prefill", prefill), compare("decode", decode)]
-        print(f"decode of {STREAMS} streams, tokens/s: dogear {time_decode(gateway, STREAMS):.1f}")
-        met.append(check_memory(gateway))
+    chart: dict[str, Rates] = {}
+    met = [run_case(CASES[name], options, chart) for name in options.cases]
+    if options.chart:
+        options.chart.write_text(bar_chart("Tokens/s, each group to its own scale", chart))
     return 0 if all(met) else 1
 
 

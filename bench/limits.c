@@ -1,0 +1,87 @@
+/* limits THREADS
+ *
+ * Prints what no kernel can pass on this machine, as JSON: the bytes a second that the threads read
+ * from memory, and the products of bytes a second that they add up. Each is the best of a few
+ * tries. It is built once for each instruction set. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "common/clock.h"
+#include "worker/backend/cpu/simd_dot.h"
+#include "worker/backend/cpu/threads.h"
+
+enum {
+    TRIES = 8,
+    TASKS_A_THREAD = 8,
+    TASK_BYTES = 64 * MIB,
+    STREAMS = 4, /* keep more reads in flight than one does */
+    AHEAD_BYTES = 2 * KIB,
+    TASK_STEPS = 1 << 21,
+    CHAINS = 12, /* hide the latency of a product */
+};
+
+static void read_memory(const void *context, uint32_t task, UNUSED uint32_t thread)
+{
+    const uint8_t *bytes = (const uint8_t *)context + (size_t)task * TASK_BYTES;
+    for (size_t i = 0; i < TASK_BYTES / STREAMS; i += CACHE_LINE_BYTES) {
+        UNROLL
+        for (size_t stream = 0; stream < STREAMS; stream++) {
+            const uint8_t *line = bytes + stream * (TASK_BYTES / STREAMS) + i;
+            __builtin_prefetch(line + AHEAD_BYTES);
+            (void)*(const volatile uint8_t *)line;
+        }
+    }
+}
+
+static void multiply(const void *context, UNUSED uint32_t task, UNUSED uint32_t thread)
+{
+    const volatile vint *operands = context;
+    vpartial sums[CHAINS] = {0};
+    for (size_t step = 0; step < TASK_STEPS; step++) {
+        vint inputs = operands[CHAINS];
+        UNROLL
+        for (size_t i = 0; i < CHAINS; i++)
+            sums[i] = dot_step(sums[i], operands[i], inputs, 4);
+    }
+    UNROLL
+    for (size_t i = 0; i < CHAINS; i++) {
+        UNUSED volatile vpartial kept = sums[i];
+    }
+}
+
+static double tasks_a_second(struct threads *threads, size_t task_count, task_function *function,
+                             const void *memory)
+{
+    double least_ms = INFINITY;
+    for (int i = 0; i < TRIES; i++) {
+        double start_ms = clock_now_ms();
+        threads_run(threads, task_count, function, memory);
+        least_ms = fmin(least_ms, clock_now_ms() - start_ms);
+    }
+    return (double)task_count * 1000 / least_ms;
+}
+
+int main(int argc, char **argv)
+{
+    struct error error;
+    size_t thread_count = argc == 2 ? strtoul(argv[1], NULL, 10) : 0;
+    size_t task_count = thread_count * TASKS_A_THREAD;
+    size_t bytes = task_count * TASK_BYTES;
+    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    struct threads *threads =
+        memory == MAP_FAILED ? NULL : threads_start((uint32_t)thread_count, &error);
+    if (!threads) {
+        fprintf(stderr, "usage: limits THREADS, with %zu MiB of memory free for each\n",
+                TASKS_A_THREAD * (TASK_BYTES / MIB));
+        return EXIT_FAILURE;
+    }
+    madvise(memory, bytes, MADV_HUGEPAGE);
+    memset(memory, 1, bytes);
+    printf("{\"bytes\": %.0f, \"products\": %.0f}\n",
+           tasks_a_second(threads, task_count, read_memory, memory) * TASK_BYTES,
+           tasks_a_second(threads, task_count, multiply, memory) * TASK_STEPS * CHAINS *
+               VECTOR_BYTES);
+    threads_stop(threads);
+    return EXIT_SUCCESS;
+}
