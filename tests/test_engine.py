@@ -6,6 +6,8 @@ from support.devices import DEVICES
 from support.engine import run_suite
 from support.shapes import TINY_SHAPES
 
+# For tests that cover no more kernels.
+FIRST_DEVICE = next(device for device in DEVICES if device.main)
 LENGTHS = [
     pytest.param("*", "long_*", id="short"),
     pytest.param("long_*", "none", id="long", marks=pytest.mark.slow),
@@ -24,12 +26,17 @@ def test_moving_between_tiers(main_device, zoo, tmp_path, name):
 
 @pytest.mark.parametrize("name", [*TINY_SHAPES, "tiny-mtp"])
 def test_speculation(main_device, zoo, tmp_path, name):
-    run_suite(main_device, zoo, tmp_path, "speculation", name)
+    run_suite(main_device, zoo, tmp_path, "speculation", name, skipped="long_*")
+
+
+@pytest.mark.parametrize("name", ["tiny", "tiny-mtp"])
+def test_backing_off(zoo, tmp_path, name):
+    run_suite(FIRST_DEVICE, zoo, tmp_path, "speculation", name, "long_*")
 
 
 @pytest.mark.parametrize("suite", ["property", "tiers"])
 def test_cache_with_an_mtp_head(zoo, tmp_path, suite):
-    run_suite(next(d for d in DEVICES if d.main), zoo, tmp_path, suite, "tiny-mtp", "*", "long_*")
+    run_suite(FIRST_DEVICE, zoo, tmp_path, suite, "tiny-mtp", "*", "long_*")
 
 
 @pytest.mark.parametrize(("wanted", "skipped"), LENGTHS)

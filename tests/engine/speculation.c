@@ -311,18 +311,21 @@ static void a_worker_without_its_head_leaves_zeros(UNUSED void **state)
     assert_int_equal(digests[0], digests[1]);
 }
 
-static void drafting_backs_off_from_text_that_it_cannot_predict(UNUSED void **state)
+static void long_drafting_backs_off_from_text_that_it_cannot_predict(UNUSED void **state)
 {
     struct rig *rig = rig_open(ROOMY);
-    struct request request = request_for(start_talk(rig, 200), MAX_REPLY_TOKENS);
-    request.sampling = (struct sampling)SAMPLING_NEUTRAL;
-    request.sampling.temperature = 0;
-    request.sampling.frequency_penalty = 2;
-    rig_submit(rig, request);
-    rig_settle(rig);
-    struct statistics statistics = rig_statistics(rig);
-    assert_int_equal(statistics.generated_tokens, MAX_REPLY_TOKENS);
-    assert_in_range(statistics.drafted_tokens, 0, MAX_REPLY_TOKENS / 16);
+    /* There are enough for some n-grams' hashes to collide. */
+    for (uint32_t i = 1; i <= 12; i++) {
+        struct request request = request_for(start_talk(rig, 10), MAX_REPLY_TOKENS);
+        request.sampling = (struct sampling)SAMPLING_NEUTRAL;
+        request.sampling.temperature = 0;
+        request.sampling.frequency_penalty = 2;
+        uint64_t drafted_tokens = rig_statistics(rig).drafted_tokens;
+        const struct job *job = rig_submit(rig, request);
+        rig_settle(rig);
+        assert_int_equal(job->count, MAX_REPLY_TOKENS);
+        assert_in_range(rig_statistics(rig).drafted_tokens - drafted_tokens, 0, job->count / 12);
+    }
     rig_close(rig);
 }
 
@@ -337,7 +340,7 @@ int main(int count, char **arguments)
         cmocka_unit_test(a_reasoning_budget_ends_on_time),
         cmocka_unit_test(workers_with_and_without_drafts_share_their_tiers),
         cmocka_unit_test(a_worker_without_its_head_leaves_zeros),
-        cmocka_unit_test(drafting_backs_off_from_text_that_it_cannot_predict),
+        cmocka_unit_test(long_drafting_backs_off_from_text_that_it_cannot_predict),
     };
     rigs_start(count, arguments);
     int failures = cmocka_run_group_tests(tests, NULL, NULL);

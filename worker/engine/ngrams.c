@@ -59,7 +59,8 @@ static void record(struct ngrams *ngrams, const uint32_t *tokens, uint32_t end, 
     for (size_t i = 0; i < COUNT_OF(orders) && orders[i] <= end; i++) {
         uint64_t hash = XXH3_64bits(tokens + end - orders[i], orders[i] * sizeof *tokens);
         uint32_t *follower = &ngrams->followers[hash >> (64 - ngrams->hash_bits)];
-        if (searching)
+        /* Two orders may share a place, and the end itself would match for ever. */
+        if (searching && *follower < end)
             consider(ngrams, tokens, end, *follower);
         *follower = end;
     }
