@@ -121,19 +121,6 @@ static void advance_head(const struct delta_op *op, const float *const inputs[],
     double decay =
         exp(op->decay_rate[head] * log1p(exp((double)inputs[2][line] + op->decay_bias[head])));
 
-    if (op->skip) {
-        const float *raw_key = qkv + (op->key_heads + key_head) * op->key_dim;
-        double step = log1p(exp((double)inputs[3][line] + op->decay_bias[head]));
-        for (size_t i = 0; i < (size_t)op->key_dim * op->value_dim; i++) {
-            size_t j = i % op->value_dim;
-            state[i] = state[i] * decay + raw_key[i / op->value_dim] * step * values[j];
-            out[j] += state[i] * qkv[key_head * op->key_dim + i / op->value_dim];
-        }
-        for (size_t j = 0; j < op->value_dim; j++)
-            out[j] = (out[j] + op->skip[head] * values[j]) *
-                     reference_silu(inputs[1][line * op->value_dim + j]);
-        return;
-    }
     for (size_t j = 0; j < op->value_dim; j++) {
         double recalled = 0;
         for (size_t i = 0; i < op->key_dim; i++) {
@@ -151,13 +138,38 @@ static void advance_head(const struct delta_op *op, const float *const inputs[],
         out[j] *= reference_silu(inputs[1][line * op->value_dim + j]);
 }
 
+static void advance_mamba_head(const struct delta_op *op, const float *const inputs[], size_t line,
+                               double *out, double *state)
+{
+    size_t head = line % op->value_heads;
+    size_t key_width = (size_t)op->key_heads * op->key_dim;
+    const float *qkv = inputs[0] + line / op->value_heads * qkv_width(op);
+    const float *query = qkv + head / (op->value_heads / op->key_heads) * op->key_dim;
+    const float *key = query + key_width;
+    const float *values = qkv + 2 * key_width + head * op->value_dim;
+    double decay =
+        exp(op->decay_rate[head] * log1p(exp((double)inputs[2][line] + op->decay_bias[head])));
+    double step = log1p(exp((double)inputs[3][line] + op->decay_bias[head]));
+
+    for (size_t j = 0; j < op->value_dim; j++) {
+        out[j] = (double)op->skip[head] * values[j];
+        for (size_t i = 0; i < op->key_dim; i++) {
+            double *cell = &state[i * op->value_dim + j];
+            *cell = *cell * decay + key[i] * step * values[j];
+            out[j] += *cell * query[i];
+        }
+        out[j] *= reference_silu(inputs[1][line * op->value_dim + j]);
+    }
+}
+
 static void reference_delta(const void *shape, const float *const inputs[], size_t token_count,
                             double *out, double *state)
 {
     const struct delta_op *op = shape;
     for (size_t line = 0; line < token_count * op->value_heads; line++)
-        advance_head(op, inputs, line, out + line * op->value_dim,
-                     state + line % op->value_heads * op->key_dim * op->value_dim);
+        (op->skip ? advance_mamba_head
+                  : advance_head)(op, inputs, line, out + line * op->value_dim,
+                                  state + line % op->value_heads * op->key_dim * op->value_dim);
 }
 
 static void delta_matches(UNUSED void **state)

@@ -45,6 +45,14 @@ void pass_read_residual(struct pass *pass, const float *norm, uint32_t count,
         pass_log(pass, out[i], matrices[i]->rows);
 }
 
+float *pass_convolve(struct pass *pass, struct convolution_op op, const float *in)
+{
+    op.in = in;
+    op.out = pass_take(pass, op.channels);
+    pass->backend->table->convolution(pass->backend, pass->batch, &op);
+    return op.out;
+}
+
 void pass_multiply(struct pass *pass, struct multiply_op op)
 {
     if (op.factors || op.gates || op.scale != 1)

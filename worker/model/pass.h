@@ -38,6 +38,8 @@ void pass_log(struct pass *pass, float *rows, size_t width);
 /* Starts half a layer: out[i] = matrices[i] times the normed residual. */
 void pass_read_residual(struct pass *pass, const float *norm, uint32_t count,
                         const struct matrix *const matrices[], float *out[]);
+/* Returns the result, which it takes room for. */
+float *pass_convolve(struct pass *pass, struct convolution_op op, const float *in);
 /* Does nothing if it would change nothing. */
 void pass_multiply(struct pass *pass, struct multiply_op op);
 /* Clobbers `in`. */

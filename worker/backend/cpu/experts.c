@@ -43,7 +43,7 @@ static void choose(uint32_t *best, const float *ranks, const struct route_op *op
 static void route_row(const void *context, UNUSED const struct batch *batch, size_t row)
 {
     const struct route_op *op = context;
-    float scores[MAX_EXPERTS];
+    float scores[MAX_EXPERTS] = {0};
     float ranks[MAX_EXPERTS];
     uint32_t best[MAX_CHOSEN_EXPERTS + 1] = {0};
     score_row(scores, ranks, op, op->logits + row * op->count);

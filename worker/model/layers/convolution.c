@@ -11,13 +11,11 @@ static void run(struct pass *pass, const struct layer *layer)
     float *projected[COUNT_OF(matrices)];
     pass_read_residual(pass, layer->mixer_norm, COUNT_OF(matrices), matrices, projected);
 
-    struct convolution_op op = mixer->convolution;
-    op.in = projected[2];
-    op.out = pass_take(pass, op.channels);
-    pass_multiply(pass, (struct multiply_op){projected[2], projected[0], NULL, 1, op.channels});
-    pass->backend->table->convolution(pass->backend, pass->batch, &op);
-    pass_multiply(pass, (struct multiply_op){op.out, projected[1], NULL, 1, op.channels});
-    pass_add_to_residual(pass, &layer->mixer_out, op.out);
+    uint32_t width = mixer->convolution.channels;
+    pass_multiply(pass, (struct multiply_op){projected[2], projected[0], NULL, 1, width});
+    float *out = pass_convolve(pass, mixer->convolution, projected[2]);
+    pass_multiply(pass, (struct multiply_op){out, projected[1], NULL, 1, width});
+    pass_add_to_residual(pass, &layer->mixer_out, out);
 }
 
 static size_t measure(const struct layer *layer, UNUSED struct backend_limits *limits)

@@ -13,13 +13,8 @@ static void run(struct pass *pass, const struct layer *layer)
     float *projected[COUNT_OF(matrices)];
     pass_read_residual(pass, layer->mixer_norm, COUNT_OF(matrices), matrices, projected);
 
-    struct convolution_op convolution = mixer->convolution;
-    convolution.in = projected[0];
-    convolution.out = pass_take(pass, convolution.channels);
-    pass->backend->table->convolution(pass->backend, pass->batch, &convolution);
-
     struct delta_op op = mixer->scan;
-    op.qkv = convolution.out;
+    op.qkv = pass_convolve(pass, mixer->convolution, projected[0]);
     op.gate = projected[1];
     op.decay = op.strength = projected[2];
     op.out = pass_take(pass, mixer->gate.rows);
