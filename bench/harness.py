@@ -26,11 +26,11 @@ def q4_k_m_type(name: str, shape: Shape = QWEN3_5_08B) -> Type:
     """llama.cpp's recipe: more bits for the head, and for some values and down projections."""
     if name == ("token_embd.weight" if shape.tied else "output.weight"):
         return Type.Q6_K
-    match = re.fullmatch(r"blk\.(\d+)\.(attn_qkv|attn_v|ffn_down)\.weight", name)
+    match = re.fullmatch(r"blk\.(\d+)\.(attn_qkv|attn_v|ffn_down\w*)\.weight", name)
     if not match:
         return Type.Q4_K
     layer, eighth = int(match[1]), shape.layers // 8
-    favoured = layer < eighth or layer >= 7 * eighth or (layer - eighth) % 3 == 2
+    favoured = layer < eighth or layer >= 7 * shape.layers // 8 or (layer - eighth) % 3 == 2
     return Type.Q6_K if favoured else Type.Q4_K
 
 
@@ -58,7 +58,7 @@ def prepare(options: argparse.Namespace) -> list[str]:
 
 
 def fresh_tokens(count: int) -> list[int]:
-    return np.random.default_rng().integers(300, 40000, count).tolist()
+    return np.random.default_rng().integers(300, 20000, count).tolist()
 
 
 def peak_mib(pid: int) -> float:

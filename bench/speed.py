@@ -20,10 +20,11 @@ from functools import partial
 from pathlib import Path
 
 from gguf import GGMLQuantizationType as Type
-from gguf import GGUFReader
+from gguf import GGUFReader, ReaderTensor
 
 from chart import bar_chart
 from harness import Gateway, fresh_tokens, parser_for, peak_mib, prepare, q4_k_m_type, serve, spread
+from support.families import QWEN3_5_35B_REDUCED, QwenExperts
 from support.models import write_gguf
 from support.shapes import QWEN3_5_08B, Shape
 
@@ -62,6 +63,12 @@ CASES = {
         partial(q4_k_m_type, shape=QWEN3_5_4B),
         reply_tokens=32,
         most_rounds=1,
+    ),
+    "experts": Case(
+        "35B-A3B reduced, Q4_K_M",
+        "-experts",
+        QWEN3_5_35B_REDUCED,
+        partial(q4_k_m_type, shape=QWEN3_5_35B_REDUCED),
     ),
     "8k": Case("0.8B Q4_K_M, 8,192 tokens", prompt_tokens=8192, most_rounds=1),
 }
@@ -124,12 +131,19 @@ def time_peer(directory: Path, arguments: list[object], case: Case) -> Rates:
     }
 
 
+def share_used(tensor: ReaderTensor, shape: Shape) -> float:
+    """How much of the tensor a token is multiplied by."""
+    if isinstance(shape, QwenExperts) and "_exps" in tensor.name:
+        return shape.chosen / shape.experts
+    return len(tensor.shape) == 2 and (shape.tied or tensor.name != "token_embd.weight")
+
+
 def limits_of(model: Path, machine: dict[str, float], case: Case) -> Rates:
     """If each weight cost only one product of bytes a token, and one read a pass."""
-    matrices = [tensor for tensor in GGUFReader(model).tensors if len(tensor.shape) == 2]
-    layers = sum(tensor.n_elements for tensor in matrices if tensor.name.startswith("blk."))
-    passes = machine["bytes"] / sum(tensor.n_bytes for tensor in matrices)
-    tokens = machine["products"] / sum(tensor.n_elements for tensor in matrices)
+    used = [(tensor, share_used(tensor, case.shape)) for tensor in GGUFReader(model).tensors]
+    layers = sum(share * each.n_elements for each, share in used if each.name.startswith("blk."))
+    passes = machine["bytes"] / sum(share * each.n_bytes for each, share in used)
+    tokens = machine["products"] / sum(share * each.n_elements for each, share in used)
     return {"prefill": machine["products"] / layers, "decode": min(case.streams * passes, tokens)}
 
 

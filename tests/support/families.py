@@ -232,7 +232,7 @@ class Granite(Shape):
 # No size is a multiple of a vector or of a tile.
 ODD: dict[str, Any] = {"width": 54, "inner": 70, "heads": 3, "kv_heads": 1, "head_dim": 18}
 ODD |= {"value_heads": 6, "key_dim": 20, "value_dim": 18}
-QWEN = ODD | {"head_dim": 24, "tied": False}
+QWEN: dict[str, Any] = ODD | {"head_dim": 24, "tied": False}
 
 FAMILIES = {name: SHAPES[name] for name in ("hybrid-odd", "llama-odd", "qwen3")} | {
     "qwen3_5_moe": QwenExperts("qwen3_5_moe", **QWEN),
