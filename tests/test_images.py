@@ -11,9 +11,10 @@ import pytest
 
 from support import vision
 from support.chats import DEFAULTS, content_of, serve_pair
+from support.devices import cpu_devices
 from support.parked import EXACT, host_for, tier_of
 from support.scripted import CHAT, assistant, user, wait_for_state
-from support.servers import Cluster, refusal, serve
+from support.servers import Cluster, Directories, refusal, serve
 from support.vision import IMAGE_TOKEN, Tower, data_url, image_part, picture, saved, text_part
 
 MAX_TOKENS = 80
@@ -59,10 +60,8 @@ def assert_matches_transformers(gateway, folder, images, tolerance):
     assert len(errors) > 50 and np.max(errors) / expected[-1].std() <= tolerance
 
 
-def test_a_folder_matches_transformers(tmp_path, device, monkeypatch):
+def test_a_folder_matches_transformers(tmp_path, device):
     """Heads of 72, as in the larger models. The images are scaled up, down, and to whole cells."""
-    for name, value in device.environment.items():
-        monkeypatch.setenv(name, value)
     folder = vision.write_folder(tmp_path / "model", Tower(width=144))
     options = ["--device", device.name, *LIMIT, "--chunk", "100"]
     images = [picture(1, 20, 45), picture(2, 900, 60), picture(3, 112, 80)]
@@ -133,17 +132,14 @@ def test_a_model_that_resumes_anywhere_resumes_after_an_image_and_not_in_another
         assert pair.chat([showing("a", saved(picture("dog")))])["cache"]["reused"] == start
 
 
-def test_no_checkpoint_lies_within_an_images_digest(folder):
-    """There, the ids would not yet tell it from every other image."""
-    with serve(folder, *LIMIT, "--checkpoint-every", "1") as gateway:
-        messages = [showing(CAT)]
-        tokens = tokens_of(gateway, messages)
-        gateway.chat(messages, max_tokens=1)
-        with_image = gateway.metric("checkpoints")
-        gateway.post("/admin/cache/purge")
-        assert len(tokens_of(gateway, [user("x" * 8)])) == len(tokens)
-        gateway.chat([user("x" * 8)], max_tokens=1)
-        assert with_image < gateway.metric("checkpoints")
+@pytest.mark.parametrize("attention_every", [2, 1], ids=["hybrid", "attention only"])
+def test_the_engine(tmp_path, attention_every):
+    shape = replace(vision.TEXT, attention_every=attention_every)
+    folder = vision.write_folder(tmp_path / "model", Tower(), shape)
+    with Directories() as directories:
+        options = [*LIMIT, "--threads", "1", *directories.worker_places()]
+        output = cpu_devices()[0].run("engine_images", folder, "*", "none", options=options)
+    assert b"[       OK ]" in output
 
 
 def test_a_repeated_picture_is_encoded_once_for_each_salt(pair):
@@ -192,7 +188,7 @@ def test_a_reply_survives_its_worker(folder):
         worker = cluster.start_worker(folder, *EXACT, *LIMIT)
         gateway = cluster.start_gateway()
         gateway.wait_until_ready()
-        fields = DEFAULTS | {"messages": [showing(CAT)], "max_tokens": 3000}
+        fields = DEFAULTS | {"messages": [showing(CAT)], "max_tokens": 1500}
         with gateway.stream(CHAT, **fields) as events:
             chunks = [next(events) for _ in range(3)]
             worker.kill()
@@ -292,11 +288,17 @@ def test_a_bad_image_is_refused_but_a_tools_ends_no_conversation(pair, cause):
     assert cause in pair.warm.post("/detokenize", tokens=tokens)["prompt"]
 
 
+def test_an_image_by_file_id_is_refused(pair):
+    content = [{"type": "input_image", "file_id": "file-1"}]
+    response = pair.warm.http.post("/v1/responses", json={"input": [user(content)]})
+    assert response.status_code == 400 and "the image itself is required" in response.text
+
+
 def test_a_request_is_bounded(pair):
-    blank = vision.Image.new("1", (8000, 4000))
+    blank = vision.Image.new("1", (4096, 1024))
     cases = {
         "at most 500 images": [showing(*[saved(picture(0, 2, 2))] * 501)],
-        "pixels in all": [showing(*[saved(blank)] * 34)],
+        "pixels in all": [showing(*[saved(blank)] * 257)],
         "only from the user or from a tool": [showing(CAT) | {"role": "system"}, user("a")],
     }
     for cause, messages in cases.items():

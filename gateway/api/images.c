@@ -90,7 +90,11 @@ static bool read_file(struct text *file, const struct image_part *part, struct e
 {
     const json_t *source = part->source.json;
     struct text data = {json_string_value(source), json_string_length(source)};
-    if ((part->is_url || !data.bytes) && !open_url(&data, error))
+    if (!data.bytes)
+        return error_input(
+            error,
+            "the image itself is required, as a string; this server fetches no URLs or files");
+    if (part->is_url && !open_url(&data, error))
         return false;
     size_t capacity = data.length / 4 * 3 + 2;
     uint8_t *bytes = arena_alloc(part->source.reading->arena, capacity, 1);

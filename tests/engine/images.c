@@ -1,0 +1,146 @@
+/* Images that no gateway would send, and what happens while one is being encoded. */
+#include <png.h>
+
+#include "tests/engine/rig.h"
+
+#define SMALL_CHUNKS ((struct rig_options){.tokens = 4000, .checkpoints = 64, .chunk_tokens = 1})
+
+enum { SIDE_PIXELS = 8, TEXT_TOKENS = 20, FILE_BYTES = 1024 };
+
+/* Text, an image of two rows, and text. */
+struct showing {
+    struct image_span image;
+    struct request request;
+};
+
+static struct text random_png(struct rig *rig)
+{
+    uint8_t pixels[SIDE_PIXELS * SIDE_PIXELS];
+    for (size_t i = 0; i < sizeof pixels; i++)
+        pixels[i] = random_below(UINT8_MAX);
+    png_image png = {.version = PNG_IMAGE_VERSION, .width = SIDE_PIXELS, .height = SIDE_PIXELS};
+    png_alloc_size_t length = FILE_BYTES;
+    char *bytes = arena_alloc(&rig->arena, length, 1);
+    assert_true(bytes && png_image_write_to_memory(&png, bytes, &length, 0, pixels, 0, NULL));
+    return (struct text){bytes, length};
+}
+
+/* Each has another picture. Their digests are zero but for `last_word`, and their texts equal. */
+static struct showing *show_wide(struct rig *rig, uint8_t last_word, uint32_t columns)
+{
+    struct showing *showing = arena_alloc(&rig->arena, 1, sizeof *showing);
+    assert_non_null(showing);
+    showing->image = (struct image_span){TEXT_TOKENS, 2, columns, .file = random_png(rig)};
+    showing->image.digest.bytes[sizeof(struct key) - 1] = last_word;
+    struct talk *talk = talk_new(rig);
+    talk->count = 2 * TEXT_TOKENS + image_token_count(&showing->image);
+    for (uint32_t i = 0; i < image_token_count(&showing->image); i++)
+        talk->tokens[TEXT_TOKENS + i] = image_token(&showing->image, i);
+    showing->request = request_for(talk, 2);
+    showing->request.images = &showing->image;
+    showing->request.image_count = 1;
+    return showing;
+}
+
+static struct showing *show(struct rig *rig, uint8_t last_word)
+{
+    return show_wide(rig, last_word, 3);
+}
+
+static struct job *ask(struct rig *rig, const struct showing *showing)
+{
+    struct job *job = rig_submit(rig, showing->request);
+    rig_settle(rig);
+    assert_int_equal(job->count, 2);
+    assert_equals_cold(job);
+    return job;
+}
+
+static void digests_that_begin_alike_share_nothing(UNUSED void **state)
+{
+    struct rig *rig = rig_open(SMALL_CHUNKS);
+    for (uint8_t word = 1; word <= 3; word++)
+        assert_in_range(ask(rig, show(rig, word))->report.reused_tokens, 0, TEXT_TOKENS);
+    rig_close(rig);
+}
+
+static void a_read_may_be_cancelled_at_any_step(UNUSED void **state)
+{
+    struct rig *rig = rig_open(SMALL_CHUNKS);
+    for (uint32_t steps = TEXT_TOKENS - 2; steps < TEXT_TOKENS + 14; steps++) {
+        struct showing *first = show(rig, steps);
+        struct showing *other = show(rig, 0x80 | steps);
+        first->request.salt = other->request.salt = text_of(arena_format(&rig->arena, "%u", steps));
+        struct job *job = rig_submit(rig, first->request);
+        for (uint32_t i = 0; i < steps; i++)
+            rig_step(rig);
+        rig_cancel(rig, job);
+        assert_in_range(ask(rig, other)->report.reused_tokens, 0, TEXT_TOKENS);
+        ask(rig, first);
+    }
+    rig_close(rig);
+}
+
+static void replies_go_on_while_an_image_is_encoded(UNUSED void **state)
+{
+    struct rig *rig = rig_open(SMALL_CHUNKS);
+    struct talk *talk = talk_new(rig);
+    talk_add_random(talk, 1);
+    struct job *reply = rig_submit(rig, request_for(talk, 100));
+    struct job *viewer = rig_submit(rig, show_wide(rig, 1, 40)->request);
+    uint32_t steps = 0;
+    for (; rig_statistics(rig).encoded_images == 0; steps++)
+        rig_step(rig);
+    assert_in_range(steps, TEXT_TOKENS + 3, reply->count);
+    rig_settle(rig);
+    assert_equals_cold(reply);
+    assert_equals_cold(viewer);
+    rig_close(rig);
+}
+
+static void a_damaged_file_fails_only_its_request(UNUSED void **state)
+{
+    struct rig *rig = rig_open(SMALL_CHUNKS);
+    struct showing *damaged = show(rig, 1);
+    damaged->image.file.length /= 2;
+    struct job *job = rig_submit(rig, damaged->request);
+    ask(rig, show(rig, 2));
+    assert_true(job->failed);
+    rig_close(rig);
+}
+
+static void spans_that_do_not_fit_the_prompt_are_refused(UNUSED void **state)
+{
+    struct rig *rig = rig_open(SMALL_CHUNKS);
+    struct showing *wrong[7];
+    for (size_t i = 0; i < COUNT_OF(wrong); i++)
+        wrong[i] = show(rig, 1);
+    wrong[0]->request.image_count = 0;
+    wrong[1]->image.position++;
+    wrong[2]->image.position = UINT32_MAX - 1;
+    wrong[3]->image.columns = 2;
+    wrong[4]->image.columns = (1U << 31) + 3;
+    wrong[5]->image.rows = 0;
+    wrong[6]->image.digest.bytes[3]++;
+    for (size_t i = 0; i < COUNT_OF(wrong); i++) {
+        struct error error;
+        assert_false(engine_submit(rig->worker.engine, &wrong[i]->request, &error));
+        assert_non_null(strstr(error.message, "image"));
+    }
+    rig_close(rig);
+}
+
+int main(int count, char **arguments)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(digests_that_begin_alike_share_nothing),
+        cmocka_unit_test(a_read_may_be_cancelled_at_any_step),
+        cmocka_unit_test(replies_go_on_while_an_image_is_encoded),
+        cmocka_unit_test(a_damaged_file_fails_only_its_request),
+        cmocka_unit_test(spans_that_do_not_fit_the_prompt_are_refused),
+    };
+    rigs_start(count, arguments);
+    int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    rigs_stop();
+    return failures;
+}
