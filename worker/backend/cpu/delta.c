@@ -177,6 +177,18 @@ static void finish_row(const struct head *head, size_t row)
     }
 }
 
+/* Memory delivers the state faster in a few orderly streams than band by band. These are loads,
+ * because the processor drops most of so many prefetches. */
+static void fetch_state(const volatile uint8_t *state, size_t bytes)
+{
+    enum { STREAMS = 4 };
+    size_t stream_bytes = bytes / STREAMS;
+    for (size_t i = 0; i < stream_bytes; i += CACHE_LINE_BYTES) {
+        for (size_t stream = 0; stream < STREAMS; stream++)
+            (void)state[stream * stream_bytes + i];
+    }
+}
+
 static void run_head(const void *context, uint32_t task, UNUSED uint32_t thread)
 {
     const struct job *job = context;
@@ -194,11 +206,7 @@ static void run_head(const void *context, uint32_t task, UNUSED uint32_t thread)
     if (head.span->row_count == 0)
         return;
 
-    /* Memory delivers the state faster in order than band by band. */
-    const uint8_t *state = cpu_slot(job->batch, head.span->slot_in, head.state_offset);
-    for (size_t i = 0; i < state_bytes; i += CACHE_LINE_BYTES)
-        __builtin_prefetch(state + i, 0, SECOND_LEVEL_CACHE);
-
+    fetch_state(cpu_slot(job->batch, head.span->slot_in, head.state_offset), state_bytes);
     for (size_t column = 0; column < op->value_dim; column += BAND_COLUMNS)
         run_band(&head, job->batch, column);
     for (size_t i = 0; i < head.span->row_count; i++)
