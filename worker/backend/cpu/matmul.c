@@ -81,7 +81,7 @@ static void multiply_strip(const struct product *product, size_t strip, const st
     for (size_t row = 0; row < inputs->row_count;) {
         size_t tokens = tile_tokens(inputs->row_count - row);
         vfloat sums[PANEL_TOKENS][STRIP_VECTORS];
-        if (uses_pairs(matrix->type))
+        if (uses_pairs(matrix))
             tokens = pairs_multiply(sums, weights, inputs, row);
         else if (uses_panels(matrix->type))
             tokens = panels_multiply(sums, matrix->type, weights, inputs, row);
@@ -134,7 +134,7 @@ void cpu_matmul_several(struct backend *backend, const struct matmul_op *ops, si
                 job.narrow = (void *)cpu->matmul_scratch;
             if (block_values == QUANT_MAX_VALUES)
                 job.wide = (void *)wide;
-            if (uses_pairs(matrix->type))
+            if (uses_pairs(matrix))
                 job.paired = (void *)paired;
             job.strip_count += divide_up(matrix->rows, STRIP_ROWS);
         }

@@ -25,10 +25,11 @@ struct paired_input {
     int16_t values[PAIRED_COLUMNS];
 };
 
-static inline bool uses_pairs(UNUSED enum tensor_type type)
+/* A matrix narrower than a block has little time to save, and keeps the precision of f32. */
+static inline bool uses_pairs(UNUSED const struct matrix *matrix)
 {
 #if defined(SIMD_AVX512)
-    return type == TENSOR_BF16;
+    return matrix->type == TENSOR_BF16 && matrix->columns >= PAIRED_COLUMNS;
 #else
     return false;
 #endif

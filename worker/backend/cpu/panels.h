@@ -53,7 +53,7 @@ PRIMITIVE size_t panels_block_bytes(enum tensor_type type)
 /* The bytes of a strip of any type. */
 static inline size_t strip_bytes(const struct matrix *matrix)
 {
-    if (uses_pairs(matrix->type))
+    if (uses_pairs(matrix))
         return pairs_strip_bytes(matrix->columns);
     const struct tensor_format *format = &tensor_formats[matrix->type];
     size_t block_bytes = uses_panels(matrix->type) ? panels_block_bytes(matrix->type)

@@ -94,7 +94,7 @@ static void pack_strip(const void *context, uint32_t task, UNUSED uint32_t threa
             job->data + (first_row + lane) * tensor_bytes(matrix->type, matrix->columns);
         if (matrix->type == TENSOR_F32) {
             pack_floats(strip, lane, row, matrix->columns, sizeof(float));
-        } else if (uses_pairs(matrix->type)) {
+        } else if (uses_pairs(matrix)) {
             pairs_pack_row(strip, matrix->columns, lane, row);
         } else if (!tensor_is_quantised(matrix->type)) {
             pack_floats(strip, lane, row, matrix->columns, sizeof(uint16_t));
@@ -141,7 +141,7 @@ static void embed_row(const void *context, const struct batch *batch, size_t row
     const uint8_t *packed =
         (const uint8_t *)table->data + batch->tokens[row] / STRIP_ROWS * strip_bytes(table);
     float *out = job->out + row * table->columns;
-    if (uses_pairs(table->type)) {
+    if (uses_pairs(table)) {
         pairs_read_row(out, table->columns, lane, packed);
         return;
     }
