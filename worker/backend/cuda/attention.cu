@@ -185,15 +185,25 @@ struct Fold {
     }
 };
 
-template <typename Piece>
-DEVICE void widen(uint32_t *pairs, Piece bytes, float scale)
+/* A head's bytes from `first` on, with zeros past its end. */
+DEVICE uint64_t load_eight(const int8_t *head, uint32_t first, uint32_t head_dim)
+{
+    if (head_dim % 8 == 0)
+        return *reinterpret_cast<const uint64_t *>(head + first);
+    uint64_t bytes = 0;
+    UNROLL_BY(1)
+    for (uint32_t i = min(first + 8, head_dim); i > first; i--)
+        bytes = bytes << 8 | static_cast<uint8_t>(head[i - 1]);
+    return bytes;
+}
+
+DEVICE uint4 widen(uint64_t bytes, float scale)
 {
     auto value = [&](uint32_t i) {
         return static_cast<float>(static_cast<int8_t>(bytes >> 8 * i)) * scale;
     };
-    UNROLL
-    for (uint32_t i = 0; i < sizeof bytes; i += 2)
-        pairs[i / 2] = halves_from_floats(value(i), value(i + 1));
+    auto pair = [&](uint32_t i) { return halves_from_floats(value(i), value(i + 1)); };
+    return make_uint4(pair(0), pair(2), pair(4), pair(6));
 }
 
 /* A block's lines of a stint. DIM is the head's size, padded with zeros. A lane has two lines,
@@ -249,12 +259,6 @@ struct Lines {
                ((of_values ? TILE_KEYS : 0) + key) * CHUNKS + (chunk & ~7U) + ((chunk ^ key) & 7);
     }
 
-    template <typename Value>
-    DEVICE const Value *tile_at(size_t offset, uint32_t first_key, uint32_t head_values) const
-    {
-        return job.cached<Value>(offset, stint.first_page, first_key, blockIdx.y, head_values);
-    }
-
     /* Whatever lies past the last key or the head's size becomes zeros, since it may be NaN. */
     template <uint32_t BYTES>
     DEVICE void copy_tile(uint32_t first_key, uint32_t stage) const
@@ -262,8 +266,10 @@ struct Lines {
         constexpr uint32_t PIECE_VALUES = BYTES / sizeof(uint16_t);
         constexpr uint32_t PIECES = DIM / PIECE_VALUES; /* of a key */
         const attention_op &op = job.op;
-        const auto *keys = tile_at<uint16_t>(op.keys_offset, first_key, op.head_dim);
-        const auto *values = tile_at<uint16_t>(op.values_offset, first_key, op.head_dim);
+        const auto *keys = job.cached<uint16_t>(op.keys_offset, stint.first_page, first_key,
+                                                blockIdx.y, op.head_dim);
+        const auto *values = job.cached<uint16_t>(op.values_offset, stint.first_page, first_key,
+                                                  blockIdx.y, op.head_dim);
         uint32_t key_count = stint.start_token + stint.row_count - first_key;
         uint32_t dim = threadIdx.x % PIECES * PIECE_VALUES;
         UNROLL_BY(1)
@@ -276,31 +282,31 @@ struct Lines {
         }
     }
 
-    /* Likewise for int8, which becomes f16 on the way. A thread loads a Piece at once. */
-    template <typename Piece>
+    /* Likewise for int8, which becomes f16 on the way. Keys and values take turns, since registers
+     * are short. */
     DEVICE void widen_tile(uint32_t first_key, uint32_t stage) const
     {
-        constexpr uint32_t PIECES = DIM / sizeof(Piece); /* of a key */
         const attention_op &op = job.op;
-        const auto *keys = tile_at<int8_t>(op.keys_offset, first_key, op.head_dim);
-        const auto *values = tile_at<int8_t>(op.values_offset, first_key, op.head_dim);
-        const auto *scales = tile_at<float2>(op.scales_offset, first_key, 1);
-        uint32_t key_count = stint.start_token + stint.row_count - first_key;
-        uint32_t dim = threadIdx.x % PIECES * sizeof(Piece);
+        uint32_t chunk = threadIdx.x % CHUNKS;
         UNROLL_BY(1)
-        for (uint32_t key = threadIdx.x / PIECES; key < TILE_KEYS; key += THREADS / PIECES) {
-            bool zeros = key >= key_count || dim >= op.head_dim;
-            uint32_t from = key * op.kv_heads * op.head_dim + dim;
-            Piece of_key = zeros ? 0 : *reinterpret_cast<const Piece *>(keys + from);
-            Piece of_value = zeros ? 0 : *reinterpret_cast<const Piece *>(values + from);
-            float2 scale = zeros ? make_float2(0, 0) : scales[key * op.kv_heads];
-            auto *to =
-                reinterpret_cast<uint32_t *>(chunk_at(stage, false, key, dim / 8)) + dim % 8 / 2;
-            widen(to, of_key, scale.x);
-            widen(to + TILE_KEYS * DIM / 2, of_value, scale.y);
+        for (uint32_t i = threadIdx.x / CHUNKS; i < 2 * TILE_KEYS; i += THREADS / CHUNKS) {
+            uint32_t place = first_key + i % TILE_KEYS;
+            bool of_values = i >= TILE_KEYS;
+            uint4 halves = {};
+            if (place < stint.start_token + stint.row_count && chunk * 8 < op.head_dim) {
+                const int8_t *head =
+                    job.cached<int8_t>(of_values ? op.values_offset : op.keys_offset,
+                                       stint.first_page, place, blockIdx.y, op.head_dim);
+                const float *scales =
+                    job.cached<float>(op.scales_offset, stint.first_page, place, blockIdx.y, 2);
+                halves = widen(load_eight(head, chunk * 8, op.head_dim), scales[of_values]);
+            }
+            *chunk_at(stage, of_values, i % TILE_KEYS, chunk) = halves;
         }
     }
 
+    /* Loads their values from FIRST up to END. */
+    template <uint32_t FIRST, uint32_t END>
     DEVICE void load_queries()
     {
         UNROLL
@@ -309,7 +315,7 @@ struct Lines {
             const float *query = job.query(stint.first_row + row, head_of(line_at(half)));
             last_key[half] = stint.start_token + row;
             UNROLL
-            for (uint32_t i = 0; i < DIM / 8; i++) {
+            for (uint32_t i = FIRST / 8; i < END / 8; i++) {
                 uint32_t dim = i * 8 + lane_index() % 4 * 2;
                 float2 pair = dim < job.op.head_dim ? *reinterpret_cast<const float2 *>(query + dim)
                                                     : make_float2(0, 0);
@@ -329,10 +335,18 @@ struct Lines {
 
     using Scores = float[TILE_KEYS / 8][4];
 
-    DEVICE void score(Scores &scores, uint32_t stage) const
+    DEVICE void score(Scores &scores, uint32_t stage)
     {
         UNROLL
         for (uint32_t depth = 0; depth < DIM / 32; depth++) {
+            /* With int8, the largest heads are short of registers, so the first and last
+             * quarters of the queries take turns in them. */
+            if constexpr (TYPE == KV_INT8 && DIM == MAX_HEAD_DIM) {
+                if (depth == 0)
+                    load_queries<0, DIM / 4>();
+                if (depth == DIM / 64)
+                    load_queries<DIM * 3 / 4, DIM>();
+            }
             UNROLL
             for (uint32_t eight = 0; eight < TILE_KEYS / 8; eight++) {
                 uint32_t keys[4];
@@ -445,18 +459,20 @@ struct Lines {
         uint32_t first_key = stint.first_segment * SEGMENT_KEYS;
         uint32_t key_count = min(stint.segment_count * SEGMENT_KEYS,
                                  stint.start_token + stint.row_count - first_key);
-        const Pipeline pipeline = {count_units(key_count, TILE_KEYS), job.stages};
+        const Pipeline pipeline = {count_units(key_count, TILE_KEYS),
+                                   TYPE == KV_INT8 ? 1 : job.stages};
         auto load = [&](uint32_t tile, uint32_t stage) {
             uint32_t key = first_key + tile * TILE_KEYS;
-            bool in_eights = job.op.head_dim % 8 == 0;
             if constexpr (TYPE == KV_INT8)
-                in_eights ? widen_tile<uint64_t>(key, stage) : widen_tile<uint16_t>(key, stage);
+                widen_tile(key, stage);
+            else if (job.op.head_dim % 8 == 0)
+                copy_tile<16>(key, stage);
             else
-                in_eights ? copy_tile<16>(key, stage) : copy_tile<4>(key, stage);
+                copy_tile<4>(key, stage);
         };
         pipeline.fill(load);
         bool has_lines = first_line_of_warp() < line_count();
-        load_queries();
+        load_queries<0, DIM>();
         start_segment();
         pipeline.drain(load, [&](uint32_t tile, uint32_t stage) {
             if (!has_lines)
@@ -525,7 +541,8 @@ template <uint32_t DIM>
 void launch_stints(const queue *queue, Job job)
 {
     constexpr uint32_t STAGE_BYTES = Lines<DIM, KV_F16>::STAGE_CHUNKS * sizeof(uint4);
-    job.stages = count_stages(queue, STAGE_BYTES, RESIDENT_BLOCKS);
+    /* Bytes are not copied asynchronously, so a second buffer would gain them nothing. */
+    job.stages = job.op.kv_type == KV_INT8 ? 1 : count_stages(queue, STAGE_BYTES, RESIDENT_BLOCKS);
     uint32_t lines = job.plan.stint_rows * (job.op.query_heads / job.op.kv_heads);
     launch(queue, "attention",
            job.op.kv_type == KV_INT8 ? attend_stints<DIM, KV_INT8> : attend_stints<DIM, KV_F16>,
