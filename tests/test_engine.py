@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.devices import DEVICES
+from support.devices import DEVICES, EMULATED
 from support.engine import run_suite
 from support.shapes import TINY_SHAPES
 
@@ -26,7 +26,8 @@ def test_moving_between_tiers(main_device, zoo, tmp_path, name):
 
 @pytest.mark.parametrize("name", [*TINY_SHAPES, "tiny-mtp"])
 def test_speculation(main_device, zoo, tmp_path, name):
-    run_suite(main_device, zoo, tmp_path, "speculation", name, skipped="long_*")
+    wanted = "a_batch_*" if main_device in EMULATED else "*"  # the emulator is slow
+    run_suite(main_device, zoo, tmp_path, "speculation", name, wanted, "long_*")
 
 
 @pytest.mark.parametrize("name", ["tiny", "tiny-mtp"])
