@@ -70,7 +70,8 @@ class ReferenceHead:
 def test_the_head_matches_its_reference(main_device, zoo, name, layout):
     shape, text = zoo.shapes[name], random_tokens(56)
     model, listed = getattr(zoo, layout)(name), ",".join(map(str, text))
-    output = main_device.run("drafts", model, listed, 16, options=["--chunk", 40, "--threads", 1])
+    options = ["--chunk", 40, "--threads", 1, "--device-cache", "4M"]
+    output = main_device.run("drafts", model, listed, 16, options=options)
     head = ReferenceHead(zoo.folder(name), shape, main_device.f16_products)
     drafts, depths = [], set()
     rows = np.frombuffer(output, np.float32).reshape(-1, 2 + shape.vocabulary)
