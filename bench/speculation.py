@@ -45,6 +45,7 @@ def time_reply(gateway: Gateway, task: Task, seed: int) -> tuple[float, str]:
     body: dict[str, Any] = {"messages": [{"role": "user", "content": task.question}], "seed": seed}
     body |= {"temperature": task.temperature, "top_k": 0, "top_p": 1}
     body |= {"max_tokens": REPLY_TOKENS, "ignore_eos": True}
+    body["cache_prompt"] = False  # or one server would read ahead while the other is timed
     start, text = 0.0, ""
     with gateway.stream("/v1/chat/completions", **body) as events:
         for event in events:
