@@ -3,7 +3,8 @@
  * Keys and values are unpacked to f32 one tile at a time, which all the stint's queries then use
  * while it is in the nearest cache. Keys are transposed on the way, so a lane is a key in the
  * scores and a place in the head in the sums. Each is one chain of multiply-adds, whichever queries
- * share the stint. A key that a query may not see weighs exactly 0. */
+ * share the stint, and whether or not they skip the tiles. A key that a query may not see weighs
+ * exactly 0. */
 #include "worker/backend/cpu/stint.h"
 
 #include <float.h>
@@ -335,8 +336,8 @@ static void start(struct work *work, struct stint *stint, const struct attention
         work->totals[i] = vfloat_of(0);
         stint->highest[i] = -FLT_MAX;
     }
-    work->key_end =
-        MIN((size_t)work->key_counts[work->query_count - 1], stint->first_key + SEGMENT_KEYS);
+    struct query last = stint_query(stint, op, stint->query_count - 1);
+    work->key_end = MIN(last.key_count, stint->first_key + SEGMENT_KEYS);
     memset(stint->sums, 0, work->query_count * stint_stride(op) * sizeof(float));
 }
 
