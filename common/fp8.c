@@ -8,21 +8,28 @@ static size_t extent(const struct tensor *tensor, uint32_t from_last)
     return from_last < tensor->rank ? tensor->shape[tensor->rank - 1 - from_last] : 1;
 }
 
-/* How many rows or columns share a scale, or 0 if that is none of one, a block's width and all. */
+/* How many rows or columns share a scale: one, a block's width, or all. */
 static size_t sharing(const struct tensor *tensor, const struct tensor *scales, uint32_t from_last)
 {
     size_t values = extent(tensor, from_last);
     size_t count = extent(scales, from_last);
-    if (count == 1 || count == values)
-        return count == 1 ? values : 1;
-    return count == divide_up(values, FP8_BLOCK_VALUES) ? FP8_BLOCK_VALUES : 0;
+    if (count == values)
+        return 1;
+    return count == 1 ? MAX(values, 1) : FP8_BLOCK_VALUES;
+}
+
+static bool covers(const struct tensor *tensor, const struct tensor *scales, uint32_t from_last)
+{
+    return extent(scales, from_last) ==
+           divide_up(extent(tensor, from_last), sharing(tensor, scales, from_last));
 }
 
 bool fp8_attach_scales(struct tensor *tensor, const struct tensor *scales)
 {
     if (scales->type == TENSOR_UNSUPPORTED || tensor_is_quantised(scales->type) ||
         tensor->rank < 2 || extent(tensor, 0) % FP8_BLOCK_VALUES != 0 ||
-        sharing(tensor, scales, 0) < FP8_BLOCK_VALUES || sharing(tensor, scales, 1) == 0)
+        sharing(tensor, scales, 0) < FP8_BLOCK_VALUES || !covers(tensor, scales, 0) ||
+        !covers(tensor, scales, 1))
         return false;
     size_t bytes = 1;
     for (uint32_t i = 0; i < TENSOR_MAX_RANK; i++) {
