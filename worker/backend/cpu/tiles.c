@@ -24,7 +24,7 @@ PRIMITIVE vfloat block_factors(const uint8_t *factors, size_t vector)
 
 /* Adds one run's products to `dots`, each times its group's scale if the format has those. Each
  * token's `inputs` and `starts` lie `input_stride` bytes after the last one's. Only a centred
- * format has `starts`. */
+ * format reads `starts`. */
 KERNEL void dot_run(int_tile dots, const struct tensor_format *format, size_t tokens,
                     const uint8_t *run, const uint8_t *scales, const int8_t *inputs,
                     const int32_t *starts, size_t input_stride)
@@ -69,7 +69,7 @@ KERNEL void add_narrow_block(float_tile sums, const struct tensor_format *format
         dots[t][v] = vint_of(inputs[t].sum) * -zero;
     tile_prefetch_for(tokens, block, layout.runs);
     dot_run(dots, format, tokens, block + layout.runs, block + layout.group_scales, inputs->values,
-            NULL, sizeof *inputs);
+            &inputs->sum, sizeof *inputs);
 
     FOR_TILE (t, v, tokens) {
         vfloat value = vfloat_from_ints(dots[t][v]) * block_factors(block, v);
