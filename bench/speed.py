@@ -11,6 +11,7 @@ import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -52,7 +53,7 @@ class Case:
 CASES = {
     "q4_k_m": Case("0.8B Q4_K_M", target=("ik_llama.cpp", 1.3)),
     "streams": Case(
-        "0.8B Q4_K_M, 8 streams", reply_tokens=64, streams=8, target=("llama.cpp", 3.5)
+        "0.8B Q4_K_M, 8 streams", reply_tokens=32, streams=8, target=("llama.cpp", 3.5)
     ),
     "q8_0": Case("0.8B Q8_0", "-q8_0", type_of=lambda _: Type.Q8_0, reply_tokens=64),
     "bf16": Case("0.8B BF16", "-bf16", type_of=lambda _: Type.BF16, reply_tokens=32),
@@ -109,8 +110,11 @@ def time_dogear(gateway: Gateway, case: Case) -> Rates:
     return {"prefill": prefill, "decode": time_decode(gateway, 1, case.reply_tokens, cached)}
 
 
-def output_of(*command: object) -> str:
-    return subprocess.run(list(map(str, command)), check=True, capture_output=True).stdout.decode()
+def output_of(*command: object, stderr: int = subprocess.DEVNULL) -> str:
+    """Runs it in a directory of its own, where a peer may leave its log."""
+    with tempfile.TemporaryDirectory() as directory:
+        words = [str(word.absolute() if isinstance(word, Path) else word) for word in command]
+        return subprocess.check_output(words, stderr=stderr, cwd=directory).decode(errors="replace")
 
 
 def time_peer(directory: Path, arguments: list[object], case: Case) -> Rates:
@@ -123,7 +127,9 @@ def time_peer(directory: Path, arguments: list[object], case: Case) -> Rates:
     prompt_tokens = case.prompt_tokens if case.streams == 1 else 1
     context = case.streams * (prompt_tokens + case.reply_tokens + 256)
     sizes = ["-npp", prompt_tokens, "-ntg", case.reply_tokens, "-npl", case.streams, "-c", context]
-    table = output_of(directory / "llama-batched-bench", *arguments, *sizes)
+    table = output_of(
+        directory / "llama-batched-bench", *arguments, *sizes, stderr=subprocess.STDOUT
+    )
     heading, _, cells = (re.split(r" *\| *", row) for row in re.findall(r"(?m)^\|.*", table))
     return {
         "prefill": float(cells[heading.index("S_PP t/s")]),
@@ -177,7 +183,8 @@ def report(case: Case, phase: str, rounds: dict[str, list[Rates]], limit: float)
 
 
 def run_case(case: Case, options: argparse.Namespace, chart: dict[str, Rates]) -> bool:
-    arguments = [*prepare(options), "--device-cache", "256M", "--max-context", "9000"]
+    context = case.prompt_tokens + 2 * case.reply_tokens
+    arguments = [*prepare(options), "--device-cache", "256M", "--max-context", str(context)]
     arguments += ["--speculate", "0"]  # a random model repeats itself, and would be drafted
     model = options.model.with_stem(options.model.stem + case.suffix)
     if not model.exists():
