@@ -15,6 +15,19 @@ from support.servers import program
 from support.shapes import QUANTISABLE
 
 ROOT = Path(__file__).parent.parent
+# What the CPU backend links with.
+COMMON = [
+    "buffer",
+    "codebooks",
+    "coded",
+    "error",
+    "file",
+    "fp8",
+    "heartbeat",
+    "log",
+    "machine",
+    "tensor",
+]
 
 
 def output_of(*command):
@@ -44,9 +57,7 @@ def test_a_wide_bf16_model_matches_its_values_as_f32_however_it_is_read(tmp_path
 @pytest.mark.skipif(platform.machine() == "aarch64", reason="the test above runs NEON itself")
 def test_neon_is_chosen_and_right_under_emulation(tmp_path):
     sources = [*ROOT.glob("worker/backend/cpu/*.c"), "tests/tools/products.c"]
-    sources += [
-        f"common/{name}.c" for name in ("buffer", "error", "file", "log", "machine", "tensor")
-    ]
+    sources += [f"common/{name}.c" for name in COMMON]
     flags = ["-std=gnu11", "-O1", "-Wall", "-Wextra", "-Werror", "-I.", "-D_GNU_SOURCE", "-static"]
     flags += ["-ffp-contract=off", "-DSIMD_NEON", "-march=armv8.2-a+dotprod"]
     # Some of common/ includes libraries' headers, for functions that this program never calls.

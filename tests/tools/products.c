@@ -118,7 +118,7 @@ int main(UNUSED int argc, char **argv)
     bool right =
         backend && backend->table->prepare(backend, &limits, &error) && check_halves(&error);
     make_inputs();
-    for (enum tensor_type type = 0; right && type <= TENSOR_Q6_K; type++)
+    for (enum tensor_type type = 0; right && type < TENSOR_TYPE_COUNT; type++)
         right = check_type(backend, type, &error);
     puts(right ? backend->arithmetic : error.message);
     if (backend)
