@@ -40,7 +40,7 @@ SLIM = replace(
 REAL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 FIRST_STAGE_TOKENS = 60_000
 OPENING_TOKENS = 32  # a reply's opening may be read again, from the end of the last message
-CODES = {"red": "48213", "green": "90577", "blue": "13684"}
+CODES = {"garage": "48213", "office": "90577", "cellar": "13684"}
 STREAMS = 64
 MEMORY_MARGIN = 1.1
 MOST_DIVERGENCE = 0.01
@@ -110,8 +110,8 @@ def check_tiers(options: argparse.Namespace, worker_options: list[str]) -> bool:
 
 def plant_codes(characters: int) -> list[Json]:
     halves = PROSE[: characters // 2], PROSE[characters // 2 : characters]
-    start, middle, end = (f"The {name} code is {code}." for name, code in CODES.items())
-    request = f"What are the {', '.join(CODES)} codes in the text above?"
+    start, middle, end = (f"The door code of the {name} is {code}." for name, code in CODES.items())
+    request = f"From the text above, give the door code of each of these: {', '.join(CODES)}."
     return [user("\n\n".join([start, halves[0], middle, halves[1], end, request]))]
 
 

@@ -113,7 +113,8 @@ static bool make_chat_prompt(struct prompt *prompt, const struct prompter *promp
     };
     /* The second is made from what the first left in the memo. */
     chat.salt = text_of("");
-    return prompt_from_chat(prompt, prompter, &chat, arena, error) &&
+    struct prompt first;
+    return prompt_from_chat(&first, prompter, &chat, arena, error) &&
            prompt_from_chat(prompt, prompter, &chat, arena, error);
 }
 
