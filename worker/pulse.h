@@ -1,6 +1,6 @@
 /* The thread that speaks for a worker while its main thread is busy. It tells the gateway and the
- * service manager that the process lives, answers hellos while the model loads, and ends the process
- * if the engine hangs. */
+ * service manager that the process lives, answers hellos while the model loads, and ends the
+ * process if the engine hangs. */
 #pragma once
 
 #include <pthread.h>

@@ -136,7 +136,8 @@ bool mover_result_is_finite(struct mover *mover, const struct site *site)
         if (segment->kind != SEGMENT_RESULT)
             continue;
         size_t bytes = MIN(segment->bytes, WINDOW_BYTES);
-        struct transfer transfer = {.mover = mover, .direction = LANE_TO_HOST, .host = mover->scratch};
+        struct transfer transfer = {
+            .mover = mover, .direction = LANE_TO_HOST, .host = mover->scratch};
         add_state_range(&transfer, site, segment->offset, bytes);
         complete(&transfer);
         for (size_t v = 0; v < bytes / sizeof *values; v++) {

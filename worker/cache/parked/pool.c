@@ -134,8 +134,8 @@ static size_t locate(const struct pool *pool, struct shelf_cursor *cursor, uint6
     size_t within = offset - cursor->cell_offset;
     size_t start = pool->cells_offset + cursor->cell * cell_bytes + within;
     size_t adjacent = cell_bytes - within;
-    for (uint64_t cell = cursor->cell;
-         adjacent < *bytes && cell + 1 < pool->cell_count && pool->descriptors[cell].next == cell + 1;
+    for (uint64_t cell = cursor->cell; adjacent < *bytes && cell + 1 < pool->cell_count &&
+                                       pool->descriptors[cell].next == cell + 1;
          cell++)
         adjacent += cell_bytes;
     *bytes = MIN(MIN(*bytes, adjacent), POOL_CHUNK_BYTES - start % POOL_CHUNK_BYTES);
@@ -151,7 +151,9 @@ static const uint8_t *pool_view(struct shelf *shelf, struct shelf_cursor *cursor
     return start > 0 ? pool->memory.bytes + start : NULL;
 }
 
-static void pool_close(UNUSED struct shelf *shelf, UNUSED struct shelf_cursor *cursor) {}
+static void pool_close(UNUSED struct shelf *shelf, UNUSED struct shelf_cursor *cursor)
+{
+}
 
 static void pool_tidy(struct shelf *shelf)
 {
