@@ -144,8 +144,7 @@ bool catalog_has_checkpoint(const struct catalog *catalog, const struct holding 
                             struct key steering)
 {
     struct listed_page *page;
-    FOR_PAGES_AT(page, catalog, place->anchor)
-    {
+    FOR_PAGES_AT (page, catalog, place->anchor) {
         const struct entry *entry = &page->owner->entry;
         if (entry->kind == ENTRY_CHECKPOINT && entry_position(entry) == place->position &&
             key_equals(entry->pages->steering, steering) &&
@@ -184,8 +183,7 @@ static void search_at(struct finding *finding, const struct catalog *catalog,
     const struct prefix *prefix = search->prefix;
     uint64_t best_score = 0;
     struct listed_page *page;
-    FOR_PAGES_AT(page, catalog, search->anchors[start / PAGE_TOKENS])
-    {
+    FOR_PAGES_AT (page, catalog, search->anchors[start / PAGE_TOKENS]) {
         if (!is_usable(page, search, start))
             continue;
         const struct entry *entry = &page->owner->entry;

@@ -108,8 +108,7 @@ static bool run_in(struct errand *errand, struct store *store, uint8_t *scratch,
 void errand_run(struct errand *errand, struct tiers *tiers, uint8_t *scratch)
 {
     struct order_report *report = &errand->report;
-    FOR_STORES(store, tiers)
-    {
+    FOR_STORES (store, tiers) {
         if (!errand->error.message[0] && errand->order.tiers & 1U << store->catalog.tier) {
             struct error error;
             if (!run_in(errand, store, scratch, &error))

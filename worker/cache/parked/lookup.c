@@ -55,8 +55,8 @@ static void search_stores(struct lead *lead, struct tiers *tiers, const struct p
         .arithmetic = cache->arithmetic,
         .own_arithmetic_only = numerics && strcmp(numerics, "exact") == 0,
     };
-    FOR_STORES(store, tiers)
-    search_store(lead, store, &search);
+    FOR_STORES (store, tiers)
+        search_store(lead, store, &search);
     free(anchors);
     if (lead->tier != TIER_NONE)
         lead->hold_fd = store_hold(tiers_store(tiers, lead->tier), parcel_end_id(&lead->parcel));
@@ -68,8 +68,8 @@ void tiers_update_lead(struct tiers *tiers, struct lead *lead, const struct pref
     if (tiers->pool)
         store_refresh(tiers->pool);
     uint64_t version = 0;
-    FOR_STORES(store, tiers)
-    version += store->catalog.version;
+    FOR_STORES (store, tiers)
+        version += store->catalog.version;
     if (version == 0 ||
         (version == lead->searched_version && prefix->count == lead->searched_tokens))
         return;
@@ -83,8 +83,7 @@ void tiers_update_lead(struct tiers *tiers, struct lead *lead, const struct pref
 bool tiers_hold(struct tiers *tiers, const struct checkpoint *checkpoint)
 {
     bool held = false;
-    FOR_STORES(store, tiers)
-    {
+    FOR_STORES (store, tiers) {
         pthread_mutex_lock(&store->mutex);
         held = held ||
                catalog_has_checkpoint(&store->catalog, &checkpoint->place, checkpoint->steering);
@@ -100,8 +99,7 @@ struct text tiers_find_note(struct tiers *tiers, uint64_t key, struct text endin
     uint64_t latest_ms = 0;
     if (tiers->pool)
         store_refresh(tiers->pool);
-    FOR_STORES(store, tiers)
-    {
+    FOR_STORES (store, tiers) {
         const struct listed *listed;
         pthread_mutex_lock(&store->mutex);
         LIST_FOREACH (listed, &store->catalog.entries, link) {

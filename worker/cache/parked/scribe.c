@@ -117,22 +117,20 @@ static void do_round(struct hand *hand, struct agenda *agenda)
     struct tiers *tiers = hand->tiers;
     double now_ms = clock_now_ms();
     uint64_t version = 0;
-    FOR_STORES(store, tiers)
-    {
+    FOR_STORES (store, tiers) {
         store_refresh(store);
         version += store->catalog.version;
     }
     if (now_ms - agenda->tidy_ms >= (version != agenda->tidied_version ? TIDY_MS : QUIET_TIDY_MS)) {
-        FOR_STORES(store, tiers)
-        deposit_tidy(store, hand->mover.scratch);
+        FOR_STORES (store, tiers)
+            deposit_tidy(store, hand->mover.scratch);
         agenda->tidy_ms = now_ms;
         agenda->tidied_version = version;
     }
     if (tiers->pool)
         write_on_time(hand, agenda, now_ms);
 
-    FOR_STORES(store, tiers)
-    {
+    FOR_STORES (store, tiers) {
         pthread_mutex_lock(&store->mutex);
         bool has_news =
             store->catalog.version != store->announced_version || store->catalog.news.count > 0;

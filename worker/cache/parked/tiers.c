@@ -78,10 +78,10 @@ static bool set_up(struct tiers *tiers, struct error *error)
     if (!tiers_keep_any(tiers))
         return true;
 
-    FOR_STORES(store, tiers)
-    log_info("%s: %.0f of %.0f MiB in use, in %s", store_name(store),
-             (double)store->catalog.used_bytes / MIB, (double)store->capacity_bytes / MIB,
-             store->shelf->path);
+    FOR_STORES (store, tiers)
+        log_info("%s: %.0f of %.0f MiB in use, in %s", store_name(store),
+                 (double)store->catalog.used_bytes / MIB, (double)store->capacity_bytes / MIB,
+                 store->shelf->path);
     bool started = start_hand(tiers, &tiers->parker, "park", parker_run, error) &&
                    start_hand(tiers, &tiers->scribe, "scribe", scribe_run, error);
     /* Even one core is better off with two, since a disk then has a read to do during a copy. */
@@ -173,8 +173,7 @@ void tiers_acknowledge(struct tiers *tiers)
 
 void tiers_take_news(struct tiers *tiers, struct holdings *news, bool afresh)
 {
-    FOR_STORES(store, tiers)
-    {
+    FOR_STORES (store, tiers) {
         /* The engine must not wait for a census. The scribe wakes it while there is news. */
         if ((afresh ? pthread_mutex_lock : pthread_mutex_trylock)(&store->mutex) != 0)
             continue;
@@ -198,8 +197,8 @@ void tiers_add_statistics(struct tiers *tiers, struct statistics *statistics)
         statistics->disk_budget_bytes = tiers->disk->capacity_bytes;
         statistics->disk_written_bytes = tiers->disk->written_bytes;
     }
-    FOR_STORES(store, tiers)
-    statistics->damaged_entries += store->damaged_entries;
+    FOR_STORES (store, tiers)
+        statistics->damaged_entries += store->damaged_entries;
 }
 
 void tiers_start_stopping(struct tiers *tiers)
