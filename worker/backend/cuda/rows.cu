@@ -17,20 +17,6 @@ __global__ void __launch_bounds__(MAX_BLOCK_THREADS) round_rows(const Round job)
     make_row<false>(in, job.width, job.rounded, [&](uint32_t column) { return in[column]; });
 }
 
-template <typename Op>
-struct Rounding {
-    Op op;
-    struct rounded rounded;
-};
-
-template <typename Value>
-DEVICE float sum_row(uint32_t width, Value value)
-{
-    float sum = 0;
-    for_columns(width, value, [&](uint32_t, float term) { sum += term; });
-    return reduce_block<Sum>(sum, 0.0F);
-}
-
 __global__ void __launch_bounds__(MAX_BLOCK_THREADS) norm_rows(const Rounding<norm_op> job)
 {
     begin_kernel();

@@ -31,6 +31,20 @@ DEVICE void for_columns(uint32_t width, Value value, Use use)
     }
 }
 
+template <typename Op>
+struct Rounding {
+    Op op;
+    struct rounded rounded;
+};
+
+template <typename Value>
+DEVICE float sum_row(uint32_t width, Value value)
+{
+    float sum = 0;
+    for_columns(width, value, [&](uint32_t, float term) { sum += term; });
+    return reduce_block<Sum>(sum, 0.0F);
+}
+
 /* 0 if f16 holds a row with this largest magnitude well, and otherwise the exponent of a divisor
  * that brings it to about 2^10. The lower limit keeps the divisor safe for sums in f32 too. */
 DEVICE int excess_exponent(float largest)

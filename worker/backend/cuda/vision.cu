@@ -5,21 +5,14 @@
 namespace
 {
 
-template <typename Op>
-struct Job {
-    Op op;
-    struct rounded rounded;
-};
-
 template <typename Value>
 DEVICE float average_row(uint32_t width, Value value)
 {
-    float sum = 0;
-    for_columns(width, value, [&](uint32_t, float term) { sum += term; });
-    return reduce_block<Sum>(sum, 0.0F) / static_cast<float>(width);
+    return sum_row(width, value) / static_cast<float>(width);
 }
 
-__global__ void __launch_bounds__(MAX_BLOCK_THREADS) layer_norm_rows(const Job<layer_norm_op> job)
+__global__ void __launch_bounds__(MAX_BLOCK_THREADS)
+    layer_norm_rows(const Rounding<layer_norm_op> job)
 {
     begin_kernel();
     const layer_norm_op &op = job.op;
@@ -40,7 +33,7 @@ DEVICE float activate(float x, bias_activation activation)
     return activation == BIAS_GELU ? x * (1 + erff(x * GELU_SCALE)) / 2 : x;
 }
 
-__global__ void __launch_bounds__(MAX_BLOCK_THREADS) bias_rows(const Job<bias_op> job)
+__global__ void __launch_bounds__(MAX_BLOCK_THREADS) bias_rows(const Rounding<bias_op> job)
 {
     begin_kernel();
     const bias_op &op = job.op;
@@ -186,13 +179,13 @@ void launch_attend(const queue *queue, const patch_attention_op *op)
 void launch_layer_norm(const queue *queue, const layer_norm_op *op, rounded rounded)
 {
     launch(queue, "layer norm", layer_norm_rows, dim3(op->row_count), row_threads(op->width),
-           REDUCE_SHARED_BYTES, Job<layer_norm_op>{*op, rounded});
+           REDUCE_SHARED_BYTES, Rounding<layer_norm_op>{*op, rounded});
 }
 
 void launch_bias(const queue *queue, const bias_op *op, rounded rounded)
 {
     launch(queue, "bias", bias_rows, dim3(op->row_count), row_threads(op->width),
-           REDUCE_SHARED_BYTES, Job<bias_op>{*op, rounded});
+           REDUCE_SHARED_BYTES, Rounding<bias_op>{*op, rounded});
 }
 
 void launch_patch_turn(const queue *queue, const patch_turn_op *op)
