@@ -70,9 +70,14 @@ void rigs_stop(void)
     settings_free(&given);
 }
 
+const struct layout *model_layout(void)
+{
+    return &cold->worker.model.layout;
+}
+
 bool model_is_recurrent(void)
 {
-    return cold->worker.model.layout.recurrent;
+    return model_layout()->recurrent;
 }
 
 struct rig *rig_open(struct rig_options options)

@@ -61,6 +61,7 @@ struct rig {
 /* Reads the command line: TEST_PATTERN SKIP_PATTERN -- WORKER OPTIONS. */
 void rigs_start(int count, char **arguments);
 void rigs_stop(void);
+const struct layout *model_layout(void);
 bool model_is_recurrent(void);
 
 struct rig *rig_open(struct rig_options options);

@@ -160,9 +160,9 @@ static void tenants_and_steering_share_nothing_parked(UNUSED void **state)
 }
 
 /* In bytes, with room for the headers and for whole cells. */
-static uint64_t size_of(struct rig *rig, uint32_t tokens, uint32_t checkpoints)
+static uint64_t size_of(uint32_t tokens, uint32_t checkpoints)
 {
-    const struct layout *layout = &rig->worker.model.layout;
+    const struct layout *layout = model_layout();
     uint64_t page_bytes = layout->page_bytes + sizeof(struct page_record);
     return pages_for(tokens) * page_bytes +
            checkpoints * (layout->state_bytes + page_bytes + 6 * KIB);
@@ -184,7 +184,7 @@ static void long_a_turn_writes_its_new_pages_and_three_checkpoints(UNUSED void *
         rig_submit(rig, ahead);
         rig_settle(rig);
         assert_in_range(rig_statistics(rig).pool_written_bytes - before, 1,
-                        size_of(rig, talk.count - parked_tokens, PARKED_A_TURN));
+                        size_of(talk.count - parked_tokens, PARKED_A_TURN));
         parked_tokens = talk.count;
         talk_add_message(&talk, 300);
     }
@@ -205,7 +205,7 @@ static void long_a_prefix_that_two_workers_read_is_stored_once(UNUSED void **sta
     rig_settle(rigs[0]);
     rig_settle(rigs[1]);
     assert_int_equal(rig_statistics(rigs[1]).reused_tokens, 0);
-    assert_in_range(rig_statistics(rigs[1]).pool_written_bytes, 1, size_of(rigs[1], 64, 3));
+    assert_in_range(rig_statistics(rigs[1]).pool_written_bytes, 1, size_of(64, 3));
     rig_close(rigs[0]);
     rig_close(rigs[1]);
 }
@@ -238,9 +238,7 @@ static void long_the_deeper_tier_wins_and_shares_the_device_s_pages(UNUSED void 
 /* The device and the pool each have room for one of the two. */
 static void long_the_incoming_conversation_is_held_while_the_outgoing_is_parked(UNUSED void **state)
 {
-    struct rig *probe = rig_open(roomy("probe", 0, 0));
-    struct rig_options options = roomy("swap", size_of(probe, 7000, 3), 0);
-    rig_close(probe);
+    struct rig_options options = roomy("swap", size_of(7000, 3), 0);
     options.tokens = 4200;
     options.checkpoints = 3;
     options.parallel = 1;
@@ -262,9 +260,7 @@ static void long_the_incoming_conversation_is_held_while_the_outgoing_is_parked(
 
 static void long_a_burst_of_short_requests_leaves_a_chat_in_the_pool(UNUSED void **state)
 {
-    struct rig *probe = rig_open(roomy("probe", 0, 0));
-    struct rig_options options = roomy("burst", size_of(probe, 3000, 14), 0);
-    rig_close(probe);
+    struct rig_options options = roomy("burst", size_of(3000, 14), 0);
     options.tokens = 4000;
     struct rig *rig = rig_open(options);
     start_talk(&talk, 2500);
