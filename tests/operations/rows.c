@@ -140,7 +140,7 @@ static void check_steer(size_t width, bool project)
     }
 
     struct steer_op op = {floats_to_device(in, ROWS * width),
-                          floats_to_device(directions, DIRECTIONS * width), width, project};
+                          floats_to_device(directions, DIRECTIONS * width), width, project, 1};
     struct batch batch = plain_batch(ROWS);
     batch.steering_count = DIRECTIONS;
     batch.steering = &scales[0][0];

@@ -42,6 +42,7 @@ static struct {
     uint32_t row_spans[MAX_READERS * MAX_TOKENS];
     float steering[MAX_READERS * MAX_TOKENS * MAX_CONTROL_VECTORS];
     struct span spans[MAX_READERS];
+    const uint32_t *span_tokens[MAX_READERS];
     struct snapshot snapshot;
     struct output outputs[MAX_TOKENS];
     uint32_t block_ids[MAX_BLOCK_IDS];
@@ -63,6 +64,7 @@ static void start_batch(void)
         .positions = work.positions,
         .row_spans = work.row_spans,
         .spans = work.spans,
+        .span_tokens = work.span_tokens,
         .snapshots = &work.snapshot,
         .outputs = work.outputs,
         .block_ids = work.block_ids,
@@ -84,6 +86,7 @@ static struct span *add_span(struct reader *reader, uint32_t row_count)
     struct batch *batch = &work.batch;
     struct lease *lease = &reader->lease;
     uint32_t index = batch->span_count++;
+    work.span_tokens[index] = reader->tokens;
     work.spans[index] = (struct span){
         .first_row = batch->row_count,
         .row_count = MIN(row_count, run.tokens.count - lease->position),

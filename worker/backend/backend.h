@@ -10,7 +10,9 @@
 #include "common/error.h"
 #include "worker/backend/batch.h"
 #include "worker/backend/experts.h"
+#include "worker/backend/index.h"
 #include "worker/backend/operations.h"
+#include "worker/backend/streams.h"
 #include "worker/backend/vision.h"
 
 enum numerics { NUMERICS_DEFAULT, NUMERICS_EXACT, NUMERICS_FAST };
@@ -36,6 +38,7 @@ struct backend_limits {
     uint32_t head_dim;
     uint32_t logits; /* in a row */
     struct expert_shape experts;
+    struct selection selection; /* without its array; one shape serves all attention */
 };
 
 struct backend {
@@ -106,6 +109,7 @@ struct backend_table {
                      const struct multiply_op *op);
     void (*route)(struct backend *backend, const struct route_op *op);
     void (*experts)(struct backend *backend, const struct experts_op *op);
+    void (*index)(struct backend *backend, const struct batch *batch, const struct index_op *op);
     void (*attention)(struct backend *backend, const struct batch *batch,
                       const struct attention_op *op);
     void (*convolution)(struct backend *backend, const struct batch *batch,
@@ -115,6 +119,10 @@ struct backend_table {
     void (*pair)(struct backend *backend, const struct batch *batch, const struct pair_op *op);
     void (*collect)(struct backend *backend, const struct batch *batch,
                     const struct collect_op *op);
+    void (*stream_norm)(struct backend *backend, const struct stream_norm_op *op);
+    void (*merge)(struct backend *backend, const struct merge_op *op);
+    void (*spread)(struct backend *backend, const struct spread_op *op);
+    void (*recall)(struct backend *backend, const struct recall_op *op);
     void (*layer_norm)(struct backend *backend, const struct layer_norm_op *op);
     void (*bias)(struct backend *backend, const struct bias_op *op);
     void (*patch_turn)(struct backend *backend, const struct patch_turn_op *op);

@@ -39,6 +39,12 @@ struct cell {
     uint16_t across;
 };
 
+/* All that RoPE knows of a token. */
+struct position {
+    uint32_t time;
+    struct cell cell;
+};
+
 /* Rows of an image, which start from these values and not from their tokens' embeddings. */
 struct inlay {
     uint32_t first_row;
@@ -54,7 +60,8 @@ struct batch {
     const uint32_t *positions; /* [row_count], for RoPE; need not be places in the pages */
     const uint32_t *row_spans; /* [row_count] */
     uint32_t span_count;
-    const struct span *spans; /* in the order of their rows */
+    const struct span *spans;           /* in the order of their rows */
+    const uint32_t *const *span_tokens; /* host, [span_count]: its sequence's, from the first */
     uint32_t snapshot_count;
     const struct snapshot *snapshots;
     uint32_t output_count;

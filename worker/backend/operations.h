@@ -7,6 +7,7 @@
 
 #include "common/sampling.h"
 #include "common/tensor.h"
+#include "worker/backend/selection.h"
 
 /* Weights in the backend's own arrangement. */
 struct matrix {
@@ -105,9 +106,10 @@ struct attention_op {
     size_t keys_offset;   /* paged: [kv_heads, head_dim] a token */
     size_t values_offset; /* likewise */
     size_t scales_offset; /* paged, for int8: f32 [kv_heads, the key's and the value's] a token */
+    struct selection selection; /* of the shape that the limits have */
 };
 
-enum { MAX_CONVOLUTION_TAPS = 8 };
+enum { MAX_CONVOLUTION_TAPS = 10 };
 
 /* A causal convolution of each channel over the sequence, then SiLU unless it is `linear`. */
 struct convolution_op {
@@ -153,13 +155,14 @@ struct delta_op {
     size_t state_offset; /* state: f32 [value_heads, key_dim, value_dim] */
 };
 
-/* For each direction d in turn whose scale s in the row is not 0:
- * row += s * d, or with `project`, row -= s * dot(row, d) * d. */
+/* For each direction d in turn whose scale s in the row is not 0, and each stream x of the row:
+ * x += s * d, or with `project`, x -= s * dot(x, d) * d. */
 struct steer_op {
-    float *residual;         /* [rows, width] */
+    float *residual;         /* [rows, stream_count, width] */
     const float *directions; /* [steering_count, width] */
     uint32_t width;
     bool project;
+    uint32_t stream_count;
 };
 
 /* Ends the layers: gathers the rows that the batch's outputs name, and keeps each span's last row

@@ -19,6 +19,7 @@ enum bias_activation {
     BIAS_ALONE,
     BIAS_GELU,      /* x * (1 + erf(x / sqrt(2))) / 2 */
     BIAS_GELU_TANH, /* x * sigmoid(GELU_SLOPE * (x + GELU_CUBE * x^3)) */
+    BIAS_SILU,      /* x * sigmoid(x) */
 };
 
 #define GELU_SLOPE 1.59576912F /* 2 * sqrt(2 / pi) */

@@ -31,6 +31,7 @@ bool batcher_create(struct batcher *batcher, struct cache *cache,
                      ALLOCATE(row_spans, limits->rows) &&
                      ALLOCATE(steering, (size_t)limits->rows * limits->steering_count) &&
                      ALLOCATE(spans, limits->spans) && ALLOCATE(span_sequences, limits->spans) &&
+                     ALLOCATE(span_tokens, limits->spans) &&
                      ALLOCATE(snapshots, limits->snapshots) &&
                      ALLOCATE(checkpoints, limits->snapshots) &&
                      ALLOCATE(outputs, limits->outputs) && ALLOCATE(block_ids, limits->block_ids);
@@ -50,6 +51,7 @@ void batcher_start(struct batcher *batcher)
         .cells = batcher->cells,
         .inlays = batcher->inlays,
         .spans = batcher->spans,
+        .span_tokens = batcher->span_tokens,
         .snapshots = batcher->snapshots,
         .outputs = batcher->outputs,
         .block_ids = batcher->block_ids,
@@ -124,6 +126,7 @@ static struct span *open_span(struct batcher *batcher, struct sequence *sequence
     uint32_t index = batch->span_count++;
     struct span *span = &batcher->spans[index];
     batcher->span_sequences[index] = sequence;
+    batcher->span_tokens[index] = sequence->tokens;
     *span = (struct span){
         .first_row = batch->row_count,
         .row_count = row_count,

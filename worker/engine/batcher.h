@@ -16,6 +16,7 @@ struct batcher {
     float *steering;
     struct span *spans;
     struct sequence **span_sequences;
+    const uint32_t **span_tokens;
     struct snapshot *snapshots;
     struct checkpoint **checkpoints; /* reserved for each snapshot */
     struct output *outputs;

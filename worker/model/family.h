@@ -16,6 +16,9 @@ extern const struct family family_llama, family_qwen3, family_qwen3_5, family_qw
 /* All but the layers: sizes, the embedding, the final norm and the head. */
 void describe_trunk(struct loader *loader);
 
+/* Before that, for a residual of several streams. */
+void describe_streams(struct loader *loader, struct name count);
+
 /* Makes `index` the layer whose tensors are being named, and loads the norm before its mixer. */
 struct layer *describe_layer(struct loader *loader, uint32_t index);
 
@@ -41,6 +44,9 @@ struct attention_op describe_attention_shape(struct loader *loader,
 struct rope describe_rope(struct loader *loader, const struct attention_features *features,
                           uint32_t head_dim);
 struct delta_op describe_delta_shape(struct loader *loader);
+struct index_op describe_index_shape(struct loader *loader, uint32_t group_tokens);
+/* Once the layer's index has its RoPE. */
+void describe_index_pages(struct loader *loader, struct index_op *op, bool gated);
 
 void describe_attention(struct loader *loader, struct layer *layer, struct attention_op shape,
                         const struct attention_features *features);

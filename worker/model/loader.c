@@ -264,6 +264,8 @@ const float *loader_vector(struct loader *loader, struct name name, size_t count
 
 const float *loader_norm(struct loader *loader, struct name name, size_t count)
 {
+    if (!spelling(loader, name))
+        return NULL;
     float *weight = loader_floats(loader, name, 1, count);
     for (size_t i = 0; weight && loader->norms_add_one && i < count; i++)
         weight[i] += 1;

@@ -69,6 +69,7 @@ float *loader_scratch(struct loader *loader, size_t count);
 /* The same floats on the device. */
 const float *loader_upload(struct loader *loader, const float *floats, size_t count);
 const float *loader_vector(struct loader *loader, struct name name, size_t count);
+/* NULL if the family's alias for it is. */
 const float *loader_norm(struct loader *loader, struct name name, size_t count);
 
 /* Declares a segment of the current layer, and returns its offset. */

@@ -56,7 +56,25 @@ struct feed_forward {
     struct matrix down; /* [width, inner] */
 };
 
+/* See layers/gated_connection.c. `wide` is stream_count * width. */
+struct gated_connection {
+    const float *norm;   /* [wide] */
+    struct matrix down;  /* [rank, wide] */
+    const float *zeros;  /* [rank] */
+    struct matrix up;    /* [wide, rank] */
+    struct matrix gains; /* [stream_count, wide]; no rows in one that only reads */
+};
+
+/* See streams.h. With no kind it reads the streams' mean. */
+struct connection {
+    const struct connection_kind *kind;
+    union {
+        struct gated_connection gated;
+    };
+};
+
 struct layer {
+    const struct half_layer *prelude; /* adds to every stream before the mixer; or NULL */
     const struct half_layer *mixing;
     const struct half_layer *feeding;
     const float *mixer_norm; /* [width] */
@@ -69,6 +87,8 @@ struct layer {
     struct matrix mixer_out; /* [width, what the mixer yields] */
     struct feed_forward feed_forward;
     struct mixture mixture;
+    struct connection mixer_connection;
+    struct connection feed_connection;
     const float *directions; /* [control vectors, width] that steer this layer's result, or NULL */
     bool recurrent;          /* its mixer keeps state; from model_prepare on */
 };
@@ -82,18 +102,22 @@ struct mtp {
     const float *hidden_norm; /* [width] */
     struct matrix merge;      /* [width, 2 * width] */
     struct layer layer;
+    struct connection last_connection;
     const float *final_norm; /* [width] */
 };
 
-enum { MAX_LAYERS = 1024, MAX_LAYER_SEGMENTS = 3 };
+enum { MAX_LAYERS = 1024, MAX_LAYER_SEGMENTS = 6 };
 
 /* Device memory. A row of `inner` has room for all that one half of a layer computes. */
 struct activations {
-    float *residual; /* [rows, width] */
-    float *normed;   /* [rows or outputs, width] */
-    float *inner;    /* [rows, inner_width] */
-    float *logits;   /* [outputs, embedding.rows] */
-    float *log;      /* of logged rows: each recurrent mixer's inputs in turn, then the residual */
+    float *residual; /* [rows, stream_count, width] */
+    float *branch;   /* [rows, width], which a half adds to: the residual, if that is one stream */
+    float *connecting;   /* for connections, if there are several */
+    uint32_t *selection; /* [rows, kept_groups] from the latest index, if the model has any */
+    float *normed;       /* [rows or outputs, width] */
+    float *inner;        /* [rows, inner_width] */
+    float *logits;       /* [outputs, embedding.rows] */
+    float *log; /* of logged rows: each recurrent mixer's inputs in turn, then the residual */
 };
 
 /* How the user wants a model run. Zeros run it as its files say. */
@@ -109,6 +133,7 @@ struct model {
     struct model_options options;
     const char *family;
     uint32_t width;
+    uint32_t stream_count;
     uint32_t context_tokens; /* that it was made for */
     float epsilon;
     float embedding_scale;
@@ -118,6 +143,7 @@ struct model {
     struct matrix embedding; /* [vocabulary, width] */
     uint32_t layer_count;
     struct layer *layers;
+    struct connection last_connection;
     const float *final_norm; /* [width] */
     struct matrix head;      /* [vocabulary, width]; may be the embedding */
     struct mtp mtp;
@@ -129,6 +155,12 @@ struct model {
     struct activations activations;
     struct arena arena;
 };
+
+/* Of the residual. */
+static inline uint32_t model_row_width(const struct model *model)
+{
+    return model->stream_count * model->width;
+}
 
 /* Checks every setting and tensor before it loads any. The files may be closed afterwards. Free the
  * model whether or not this succeeds. */

@@ -6,6 +6,7 @@
 #include "worker/model/mtp.h"
 
 #include "common/log.h"
+#include "worker/model/streams.h"
 
 static void bind_weights(struct loader *loader, mtp_layer_function *describe, const void *context)
 {
@@ -156,9 +157,8 @@ static void run_draft(void *context, const struct batch *batch)
     pass->batch = batch;
     merge_pairs(pass,
                 mtp_pair_rows(pass, draft->first ? pass->model->final_norm : mtp->final_norm));
-    mtp->layer.mixing->run(pass, &mtp->layer);
-    mtp->layer.feeding->run(pass, &mtp->layer);
-    pass_finish(pass, mtp->final_norm);
+    streams_run_layer(pass, &mtp->layer);
+    pass_finish(pass, &mtp->last_connection, mtp->final_norm);
 }
 
 void model_draft(const struct model *model, const struct batch *batch, bool first)

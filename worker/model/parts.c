@@ -63,6 +63,7 @@ void describe_trunk(struct loader *loader)
         loader_count(loader, NAME("max_position_embeddings", "context_length"), REQUIRED);
     model->epsilon =
         loader_real(loader, NAME("rms_norm_eps", "attention.layer_norm_rms_epsilon"), 1e-6F);
+    model->stream_count = MAX(model->stream_count, 1);
     model->embedding_scale = 1;
     model->branch_scale = 1;
 
@@ -79,7 +80,7 @@ void describe_trunk(struct loader *loader)
     model->final_norm =
         loader_norm(loader, NAME("norm.weight", "output_norm.weight"), model->width);
     model->last_row_offset =
-        loader_segment(loader, "last row", SEGMENT_RESULT, model->width * sizeof(float));
+        loader_segment(loader, "last row", SEGMENT_RESULT, model_row_width(model) * sizeof(float));
 }
 
 struct layer *describe_layer(struct loader *loader, uint32_t index)

@@ -1,5 +1,7 @@
 #include "worker/model/pass.h"
 
+#include "worker/model/streams.h"
+
 float *pass_take(struct pass *pass, size_t width)
 {
     float *part = pass->unused_inner;
@@ -12,7 +14,8 @@ void pass_normalise(struct pass *pass, const float *in, const float *weight, uin
     const struct model *model = pass->model;
     struct norm_op op = {
         model->activations.normed, in, weight, row_count, model->width, model->epsilon};
-    pass->backend->table->norm(pass->backend, &op);
+    if (weight)
+        pass->backend->table->norm(pass->backend, &op);
 }
 
 void pass_log(struct pass *pass, float *rows, size_t width)
@@ -38,7 +41,9 @@ void pass_read_residual(struct pass *pass, const float *norm, uint32_t count,
         op.products[i] = (struct product){out[i], matrices[i]};
     }
     if (pass->log_mode != LOG_READING) {
-        pass_normalise(pass, activations->residual, norm, op.row_count);
+        bool connected = pass->model->stream_count > 1;
+        pass_normalise(pass, connected ? activations->normed : activations->residual, norm,
+                       op.row_count);
         pass->backend->table->matmul(pass->backend, &op);
     }
     for (uint32_t i = 0; i < count; i++)
@@ -65,7 +70,7 @@ void pass_add_to_residual(struct pass *pass, const struct matrix *matrix, float 
         .in = in,
         .row_count = pass->batch->row_count,
         .product_count = 1,
-        .products = {{pass->model->activations.residual, matrix}},
+        .products = {{pass->model->activations.branch, matrix}},
         .accumulate = true,
     };
     if (pass->log_mode == LOG_READING)
@@ -75,16 +80,20 @@ void pass_add_to_residual(struct pass *pass, const struct matrix *matrix, float 
     pass->backend->table->matmul(pass->backend, &op);
 }
 
-void pass_finish(struct pass *pass, const float *final_norm)
+void pass_finish(struct pass *pass, const struct connection *connection, const float *final_norm)
 {
     const struct model *model = pass->model;
     const struct activations *activations = &model->activations;
     uint32_t output_count = pass->batch->output_count;
-    struct collect_op collect = {activations->normed, activations->residual, model->width,
+    bool connected = model->stream_count > 1;
+    struct collect_op collect = {connected ? activations->connecting : activations->normed,
+                                 activations->residual, model_row_width(model),
                                  model->last_row_offset};
     pass->backend->table->collect(pass->backend, pass->batch, &collect);
     if (output_count == 0)
         return;
+    if (connected)
+        streams_read(pass, connection, collect.out, output_count);
 
     struct matmul_op op = {
         .in = activations->normed,

@@ -1,5 +1,6 @@
 /* A forward pass under way, as the halves of a layer see it. Each half reads the residual through a
- * norm, works in `inner`, and adds its result to the residual.
+ * norm, works in `inner`, and adds its result to the residual. streams.h says what stands in for
+ * a residual of several streams.
  *
  * A mixer with recurrent segments can be replayed with no code of its own: pass_read_residual logs
  * what it gives, and in a replay gives it again, while pass_add_to_residual does nothing. */
@@ -31,7 +32,7 @@ struct half_layer {
 
 /* Room for `width` values a row, until the next half of a layer starts. */
 float *pass_take(struct pass *pass, size_t width);
-/* Into activations.normed. */
+/* Into activations.normed. With no weight, `in` is that already. */
 void pass_normalise(struct pass *pass, const float *in, const float *weight, uint32_t row_count);
 /* Copies the logged rows of `rows` to the log or from it, as log_mode says. */
 void pass_log(struct pass *pass, float *rows, size_t width);
@@ -44,8 +45,10 @@ float *pass_convolve(struct pass *pass, struct convolution_op op, const float *i
 void pass_multiply(struct pass *pass, struct multiply_op op);
 /* Clobbers `in`. */
 void pass_add_to_residual(struct pass *pass, const struct matrix *matrix, float *in);
+/* The result is valid until the next index, in this layer or a later one. */
+struct selection pass_select(struct pass *pass, struct index_op op);
 /* Of an attention mixer, only what it adds to the pages. */
 void pass_append_keys(struct pass *pass, const struct layer *layer);
 /* Stores each span's last row of the residual, and makes the batch's logits. Leaves `inner` alone.
  */
-void pass_finish(struct pass *pass, const float *final_norm);
+void pass_finish(struct pass *pass, const struct connection *connection, const float *final_norm);

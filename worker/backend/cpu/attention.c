@@ -4,36 +4,11 @@
  * So even one row's keys can be shared among threads. The work goes in rounds of as many stints as
  * the scratch memory holds, which therefore does not grow with the context. */
 #include "common/heartbeat.h"
+#include "worker/backend/cpu/heads.h"
 #include "worker/backend/cpu/stint.h"
 
 /* Enough that little of a round is spent waiting for its last stint. */
 enum { THREAD_STINTS = 16 };
-
-struct rotation {
-    float cosines[MAX_HEAD_DIM / 2];
-    float sines[MAX_HEAD_DIM / 2];
-};
-
-static void prepare_head(float *head, const struct attention_op *op, const float *norm,
-                         const struct rotation *rotation)
-{
-    if (norm)
-        floats_normalise(head, head, norm, op->head_dim, op->epsilon);
-    size_t stride = op->rope.adjacent ? 2 : 1;
-    size_t partner = op->rope.adjacent ? 1 : op->rope.pair_count;
-    for (size_t i = 0; i < op->rope.pair_count; i++, head += stride) {
-        float x = head[0];
-        float y = head[partner];
-        head[0] = x * rotation->cosines[i] - y * rotation->sines[i];
-        head[partner] = y * rotation->cosines[i] + x * rotation->sines[i];
-    }
-}
-
-static void store_halves(uint16_t *to, const float *from, ptrdiff_t count)
-{
-    for (ptrdiff_t i = 0; i < count; i += LANES)
-        vfloat_store_halves(to + i, vfloat_load(from + i, count - i), count - i);
-}
 
 /* Returns the scale, which is not finite unless every value is. */
 static float store_bytes(int8_t *to, const float *from, ptrdiff_t count)
@@ -75,29 +50,21 @@ static void prepare_row(const void *context, const struct batch *batch, size_t r
 {
     const struct attention_op *op = context;
     struct rotation rotation;
-    struct cell cell = batch->inlay_count > 0 ? batch->cells[row] : (struct cell){0};
-    for (size_t i = 0; i < op->rope.pair_count; i++) {
-        uint32_t position = batch->positions[row];
-        position += i % 3 == 1 && i < op->rope.down_end ? cell.down : 0;
-        position += i % 3 == 2 && i < op->rope.across_end ? cell.across : 0;
-        float angle = (float)position * op->rope.frequencies[i];
-        rotation.cosines[i] = cosf(angle) * op->rope.magnitude;
-        rotation.sines[i] = sinf(angle) * op->rope.magnitude;
-    }
+    rotation_set(&rotation, &op->rope, row_position(batch, row));
 
     const struct span *span = &batch->spans[batch->row_spans[row]];
     size_t token = span->start_token + row - span->first_row;
     uint8_t *page = cpu_block(batch, span->first_page + token / PAGE_TOKENS, 0);
     for (size_t head = 0; head < op->kv_heads; head++) {
         size_t first = (row * op->kv_heads + head) * op->head_dim;
-        prepare_head(op->keys + first, op, op->key_norm, &rotation);
+        prepare_head(op->keys + first, op->head_dim, op->key_norm, op->epsilon, &rotation);
         store_head(op, page, token % PAGE_TOKENS * op->kv_heads + head, op->keys + first,
                    op->values + first);
     }
     float scale = op->scale * (float)M_LOG2E;
     for (size_t head = 0; op->out && head < op->query_heads; head++) {
         float *query = query_values(op, row * op->query_heads + head);
-        prepare_head(query, op, op->query_norm, &rotation);
+        prepare_head(query, op->head_dim, op->query_norm, op->epsilon, &rotation);
         for (ptrdiff_t i = 0, dim = op->head_dim; i < dim; i += LANES)
             vfloat_store(query + i, vfloat_load(query + i, dim - i) * scale, dim - i);
     }
@@ -194,15 +161,18 @@ static size_t most_stints(size_t thread_count)
     return thread_count * THREAD_STINTS;
 }
 
+/* Rows share a stint only while they share their keys. */
 static void add_stints(struct cpu *cpu, struct round *round, const struct span *span,
                        uint32_t kv_head)
 {
+    const struct selection *selection = &round->op->selection;
     uint32_t group = round->op->query_heads / round->op->kv_heads;
-    uint32_t span_queries = span->row_count * group;
-    for (uint32_t first = 0; first < span_queries; first += STINT_QUERIES) {
-        uint32_t count = MIN(span_queries - first, STINT_QUERIES);
-        uint32_t last_key = span->start_token + (first + count - 1) / group;
-        for (uint32_t key = 0; key <= last_key; key += SEGMENT_KEYS) {
+    uint32_t dense_rows = selection_dense_rows(selection, span->start_token, span->row_count);
+    for (uint32_t first = 0, count; first < span->row_count * group; first += count) {
+        count = MIN(MAX(dense_rows, first / group + 1) * group - first, STINT_QUERIES);
+        uint32_t key_count =
+            selection_key_count(selection, span->start_token + (first + count - 1) / group);
+        for (uint32_t key = 0; key < key_count; key += SEGMENT_KEYS) {
             if (round->stint_count == most_stints(cpu->thread_count))
                 run_round(cpu, round);
             struct stint *stint = &round->stints[round->stint_count++];

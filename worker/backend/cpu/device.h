@@ -19,6 +19,8 @@ struct cpu {
     uint8_t *matmul_scratch;
     struct expert_space *expert_space;
     void *attention_scratch;
+    float *index_scores;
+    size_t index_pitch;      /* the most groups that a row can score */
     uint8_t *sample_scratch; /* [thread_count, sample_scratch_bytes] */
     size_t sample_scratch_bytes;
 };

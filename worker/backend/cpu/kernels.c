@@ -16,7 +16,7 @@ static bool prepare(struct backend *backend, const struct backend_limits *limits
     cpu->sample_scratch =
         cpu->table.allocate(backend, cpu->thread_count * cpu->sample_scratch_bytes, error);
     return cpu->matmul_scratch && cpu->attention_scratch && cpu->sample_scratch &&
-           cpu_prepare_experts(backend, limits, error);
+           cpu_prepare_experts(backend, limits, error) && cpu_prepare_index(backend, limits, error);
 }
 
 const struct backend_table SIMD_NAME(cpu_kernels) = {
@@ -35,6 +35,11 @@ const struct backend_table SIMD_NAME(cpu_kernels) = {
     .steer = cpu_steer,
     .pair = cpu_pair,
     .collect = cpu_collect,
+    .index = cpu_index,
+    .stream_norm = cpu_stream_norm,
+    .merge = cpu_merge,
+    .spread = cpu_spread,
+    .recall = cpu_recall,
     .layer_norm = cpu_layer_norm,
     .bias = cpu_bias,
     .patch_turn = cpu_patch_turn,

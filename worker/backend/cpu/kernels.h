@@ -25,6 +25,12 @@ enum { SECOND_LEVEL_CACHE = 2 };
 #define cpu_steer SIMD_NAME(cpu_steer)
 #define cpu_pair SIMD_NAME(cpu_pair)
 #define cpu_collect SIMD_NAME(cpu_collect)
+#define cpu_index SIMD_NAME(cpu_index)
+#define cpu_prepare_index SIMD_NAME(cpu_prepare_index)
+#define cpu_stream_norm SIMD_NAME(cpu_stream_norm)
+#define cpu_merge SIMD_NAME(cpu_merge)
+#define cpu_spread SIMD_NAME(cpu_spread)
+#define cpu_recall SIMD_NAME(cpu_recall)
 #define cpu_sample SIMD_NAME(cpu_sample)
 #define cpu_sample_scratch_bytes SIMD_NAME(cpu_sample_scratch_bytes)
 
@@ -48,6 +54,13 @@ void cpu_delta(struct backend *backend, const struct batch *batch, const struct 
 void cpu_steer(struct backend *backend, const struct batch *batch, const struct steer_op *op);
 void cpu_pair(struct backend *backend, const struct batch *batch, const struct pair_op *op);
 void cpu_collect(struct backend *backend, const struct batch *batch, const struct collect_op *op);
+void cpu_index(struct backend *backend, const struct batch *batch, const struct index_op *op);
+bool cpu_prepare_index(struct backend *backend, const struct backend_limits *limits,
+                       struct error *error);
+void cpu_stream_norm(struct backend *backend, const struct stream_norm_op *op);
+void cpu_merge(struct backend *backend, const struct merge_op *op);
+void cpu_spread(struct backend *backend, const struct spread_op *op);
+void cpu_recall(struct backend *backend, const struct recall_op *op);
 void cpu_sample(struct backend *backend, const struct sample_op *op);
 
 /* Independent products over as many columns, as one job. The scratch must hold all their rows. */

@@ -49,11 +49,12 @@ void cpu_multiply(struct backend *backend, const struct batch *batch, const stru
     cpu_for_rows(backend, multiply_row, op, batch, batch->row_count, op->width);
 }
 
-static void steer_row(const void *context, const struct batch *batch, size_t row)
+static void steer_stream(const void *context, const struct batch *batch, size_t stream)
 {
     const struct steer_op *op = context;
     ptrdiff_t width = op->width;
-    float *residual = op->residual + row * width;
+    size_t row = stream / op->stream_count;
+    float *residual = op->residual + stream * width;
     for (size_t d = 0; d < batch->steering_count; d++) {
         const float *direction = op->directions + d * width;
         float scale = batch->steering[row * batch->steering_count + d];
@@ -71,7 +72,8 @@ static void steer_row(const void *context, const struct batch *batch, size_t row
 
 void cpu_steer(struct backend *backend, const struct batch *batch, const struct steer_op *op)
 {
-    cpu_for_rows(backend, steer_row, op, batch, batch->row_count, op->width);
+    cpu_for_rows(backend, steer_stream, op, batch, (size_t)batch->row_count * op->stream_count,
+                 op->width);
 }
 
 static void pair_row(const void *context, const struct batch *batch, size_t row)

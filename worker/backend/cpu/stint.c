@@ -40,6 +40,12 @@ struct work {
     float tile[TILE][TILE];
 };
 
+/* A page's worth of the keys or values that a row has selected, side by side. */
+struct gathering {
+    _Alignas(CACHE_LINE_BYTES) uint8_t bytes[TILE * sizeof(uint16_t[MAX_HEAD_DIM])];
+    float scales[TILE];
+};
+
 static struct slice find_slice(const struct work *work, const struct batch *batch, size_t first_key,
                                bool of_values)
 {
@@ -341,22 +347,72 @@ static void start(struct work *work, struct stint *stint, const struct attention
     memset(stint->sums, 0, work->query_count * stint_stride(op) * sizeof(float));
 }
 
+static void attend_to_pages(struct work *work, const struct batch *batch)
+{
+    struct slice next = find_slice(work, batch, work->stint->first_key, false);
+    for (size_t key = work->stint->first_key; key < work->key_end; key += PAGE_TOKENS) {
+        struct slice keys = next;
+        struct slice values = find_slice(work, batch, key, true);
+        next = key + PAGE_TOKENS < work->key_end ? find_slice(work, batch, key + PAGE_TOKENS, false)
+                                                 : values;
+        keys.next_bytes = values.bytes - keys.bytes;
+        values.next_bytes = next.bytes - values.bytes;
+        score(work, &keys);
+        weigh(work, key);
+        add_values(work, &values);
+    }
+}
+
+static struct slice gather(struct gathering *gathering, const struct work *work,
+                           const struct batch *batch, const uint32_t *places, size_t count,
+                           bool of_values)
+{
+    size_t head_bytes = work->op->head_dim * kv_value_bytes(work->op->kv_type);
+    for (size_t i = 0; i < count; i++) {
+        struct slice page = find_slice(work, batch, places[i], of_values);
+        size_t token = places[i] % PAGE_TOKENS;
+        memcpy(gathering->bytes + i * head_bytes, page.bytes + token * page.token_bytes,
+               head_bytes);
+        if (page.scales)
+            gathering->scales[i] = page.scales[token * page.token_scales];
+    }
+    return (struct slice){
+        .bytes = gathering->bytes,
+        .scales = work->op->kv_type == KV_INT8 ? gathering->scales : NULL,
+        .token_bytes = head_bytes,
+        .token_scales = 1,
+        .token_count = count,
+    };
+}
+
+/* All the stint's queries are of the span's row `row`. */
+static void attend_to_selection(struct work *work, const struct batch *batch, uint32_t row)
+{
+    const struct span *span = work->stint->span;
+    struct gathering gathering;
+    for (size_t key = work->stint->first_key; key < work->key_end; key += TILE) {
+        uint32_t places[TILE];
+        size_t count = MIN(work->key_end - key, TILE);
+        for (size_t i = 0; i < count; i++)
+            places[i] = selection_place(&work->op->selection, span->first_row + row,
+                                        span->start_token + row, (uint32_t)(key + i));
+        struct slice keys = gather(&gathering, work, batch, places, count, false);
+        score(work, &keys);
+        weigh(work, key);
+        struct slice values = gather(&gathering, work, batch, places, count, true);
+        add_values(work, &values);
+    }
+}
+
 void stint_attend(struct stint *stint, const struct attention_op *op, const struct batch *batch)
 {
     struct work work;
     start(&work, stint, op);
-    struct slice next = find_slice(&work, batch, stint->first_key, false);
-    for (size_t key = stint->first_key; key < work.key_end; key += PAGE_TOKENS) {
-        struct slice keys = next;
-        struct slice values = find_slice(&work, batch, key, true);
-        next = key + PAGE_TOKENS < work.key_end ? find_slice(&work, batch, key + PAGE_TOKENS, false)
-                                                : values;
-        keys.next_bytes = values.bytes - keys.bytes;
-        values.next_bytes = next.bytes - values.bytes;
-        score(&work, &keys);
-        weigh(&work, key);
-        add_values(&work, &values);
-    }
+    uint32_t row = stint->first_query / (op->query_heads / op->kv_heads);
+    if (stint->span->start_token + row < selection_start(&op->selection))
+        attend_to_pages(&work, batch);
+    else
+        attend_to_selection(&work, batch, row);
     for (size_t i = 0; i < stint->query_count; i++)
         stint->totals[i] = vfloat_sum_across(work.totals[i], 1)[0];
 }

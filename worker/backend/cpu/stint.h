@@ -21,7 +21,7 @@ struct stint {
 
 struct query {
     size_t number;      /* among the batch's, as [row, head] */
-    uint32_t key_count; /* that it sees, from the start of its sequence */
+    uint32_t key_count; /* that it sees */
 };
 
 static inline struct query stint_query(const struct stint *stint, const struct attention_op *op,
@@ -31,7 +31,7 @@ static inline struct query stint_query(const struct stint *stint, const struct a
     uint32_t row = (stint->first_query + index) / group;
     uint32_t head = stint->kv_head * group + (stint->first_query + index) % group;
     return (struct query){(size_t)(stint->span->first_row + row) * op->query_heads + head,
-                          stint->span->start_token + row + 1};
+                          selection_key_count(&op->selection, stint->span->start_token + row)};
 }
 
 static inline size_t stint_stride(const struct attention_op *op)

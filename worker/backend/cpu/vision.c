@@ -37,6 +37,8 @@ static void bias_row(const void *context, UNUSED const struct batch *batch, size
         vfloat x = vfloat_load(values + i, width - i) + vfloat_load(op->bias + i, width - i);
         if (op->activation == BIAS_GELU_TANH)
             x *= vfloat_sigmoid(GELU_SLOPE * (x + GELU_CUBE * x * x * x));
+        else if (op->activation == BIAS_SILU)
+            x = vfloat_silu(x);
         vfloat_store(values + i, x, width - i);
     }
     for (ptrdiff_t i = 0; op->activation == BIAS_GELU && i < width; i++)

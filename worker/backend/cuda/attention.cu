@@ -6,8 +6,11 @@
  * its own block, by the last kernel. Tiles and segments sit at fixed places in the sequence, and
  * one that is wholly masked changes no bit, so a row's result does not depend on its batch.
  *
+ * A row that drops keys has a stint to itself, and its tiles are gathered from where its selection
+ * says. All else is the same.
+ *
  * Scores are in units of log 2. */
-#include "worker/backend/cuda/kernel.cuh"
+#include "worker/backend/cuda/heads.cuh"
 
 namespace
 {
@@ -44,50 +47,6 @@ struct Job {
                (place % PAGE_TOKENS * op.kv_heads + head) * head_values;
     }
 };
-
-/* What each of RoPE's pairs takes as a row's position. */
-struct Position {
-    uint32_t time;
-    struct cell cell;
-
-    DEVICE float of(const rope &rope, uint32_t pair) const
-    {
-        uint32_t down = pair % 3 == 1 && pair < rope.down_end ? cell.down : 0;
-        uint32_t across = pair % 3 == 2 && pair < rope.across_end ? cell.across : 0;
-        return static_cast<float>(time + down + across);
-    }
-};
-
-/* Norms and turns a head with one warp, and calls put(index, value) for each of its values. */
-template <typename Put>
-DEVICE void turn_head(const attention_op &op, const float *head, const float *norm,
-                      Position position, Put put)
-{
-    float factor = 1;
-    if (norm) {
-        float squares = 0;
-        for (uint32_t i = lane_index(); i < op.head_dim; i += WARP)
-            squares = fmaf(head[i], head[i], squares);
-        factor = rsqrtf(reduce_lanes<Sum>(squares) / static_cast<float>(op.head_dim) + op.epsilon);
-    }
-    for (uint32_t pair = lane_index(); pair < op.head_dim / 2; pair += WARP) {
-        bool turns = pair < op.rope.pair_count;
-        bool apart = turns && !op.rope.adjacent;
-        uint32_t first = apart ? pair : 2 * pair;
-        uint32_t second = apart ? pair + op.rope.pair_count : first + 1;
-        float x = norm ? head[first] * factor * norm[first] : head[first];
-        float y = norm ? head[second] * factor * norm[second] : head[second];
-        float sine = 0;
-        float cosine = 1;
-        if (turns) {
-            sincosf(position.of(op.rope, pair) * op.rope.frequencies[pair], &sine, &cosine);
-            sine *= op.rope.magnitude;
-            cosine *= op.rope.magnitude;
-        }
-        put(first, x * cosine - y * sine);
-        put(second, y * cosine + x * sine);
-    }
-}
 
 /* Rounds a head to bytes with one warp. visit(put) calls put(index, value) for the lane's values.
  * Returns the scale, which is not finite unless every value is: as integers, sizes keep their
@@ -144,8 +103,7 @@ __global__ void append_rows(const Job job)
     const attention_op &op = job.op;
     uint32_t row = blockIdx.x;
     uint32_t head = blockIdx.y * (THREADS / WARP) + warp_index();
-    Position position = {job.batch.positions[row],
-                         job.batch.inlay_count > 0 ? job.batch.cells[row] : cell{}};
+    const position position = row_position(job.batch, row);
     if (head < op.query_heads) {
         if (!op.out)
             return;
@@ -259,6 +217,11 @@ struct Lines {
                ((of_values ? TILE_KEYS : 0) + key) * CHUNKS + (chunk & ~7U) + ((chunk ^ key) & 7);
     }
 
+    DEVICE uint32_t place_of_key(uint32_t key) const
+    {
+        return selection_place(&job.op.selection, stint.first_row, stint.place, key);
+    }
+
     /* Whatever lies past the last key or the head's size becomes zeros, since it may be NaN. */
     template <uint32_t BYTES>
     DEVICE void copy_tile(uint32_t first_key, uint32_t stage) const
@@ -266,19 +229,23 @@ struct Lines {
         constexpr uint32_t PIECE_VALUES = BYTES / sizeof(uint16_t);
         constexpr uint32_t PIECES = DIM / PIECE_VALUES; /* of a key */
         const attention_op &op = job.op;
-        const auto *keys = job.cached<uint16_t>(op.keys_offset, stint.first_page, first_key,
-                                                blockIdx.y, op.head_dim);
-        const auto *values = job.cached<uint16_t>(op.values_offset, stint.first_page, first_key,
-                                                  blockIdx.y, op.head_dim);
+        auto find = [&](uint32_t place) {
+            return job.cached<uint16_t>(0, stint.first_page, place, blockIdx.y, op.head_dim);
+        };
+        const uint16_t *first = find(first_key);
+        bool gathers = stint.place != stint.start_token;
         uint32_t key_count = stint.start_token + stint.row_count - first_key;
         uint32_t dim = threadIdx.x % PIECES * PIECE_VALUES;
         UNROLL_BY(1)
         for (uint32_t key = threadIdx.x / PIECES; key < TILE_KEYS; key += THREADS / PIECES) {
             bool zeros = key >= key_count || dim >= op.head_dim;
-            uint32_t from = zeros ? 0 : key * op.kv_heads * op.head_dim + dim;
+            const uint16_t *from = zeros     ? first
+                                   : gathers ? find(place_of_key(first_key + key)) + dim
+                                             : first + (key * op.kv_heads * op.head_dim + dim);
             auto *to = reinterpret_cast<uint16_t *>(chunk_at(stage, false, key, dim / 8)) + dim % 8;
-            copy_to_shared<BYTES>(to, keys + from, zeros);
-            copy_to_shared<BYTES>(to + TILE_KEYS * DIM, values + from, zeros);
+            copy_to_shared<BYTES>(to, from + op.keys_offset / sizeof *from, zeros);
+            copy_to_shared<BYTES>(to + TILE_KEYS * DIM, from + op.values_offset / sizeof *from,
+                                  zeros);
         }
     }
 
@@ -290,10 +257,11 @@ struct Lines {
         uint32_t chunk = threadIdx.x % CHUNKS;
         UNROLL_BY(1)
         for (uint32_t i = threadIdx.x / CHUNKS; i < 2 * TILE_KEYS; i += THREADS / CHUNKS) {
-            uint32_t place = first_key + i % TILE_KEYS;
+            uint32_t key = first_key + i % TILE_KEYS;
             bool of_values = i >= TILE_KEYS;
             uint4 halves = {};
-            if (place < stint.start_token + stint.row_count && chunk * 8 < op.head_dim) {
+            if (key < stint.start_token + stint.row_count && chunk * 8 < op.head_dim) {
+                uint32_t place = place_of_key(key);
                 const int8_t *head =
                     job.cached<int8_t>(of_values ? op.values_offset : op.keys_offset,
                                        stint.first_page, place, blockIdx.y, op.head_dim);

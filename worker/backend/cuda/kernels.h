@@ -12,7 +12,9 @@ extern "C" {
 #include "worker/backend/batch.h"
 #include "worker/backend/cuda/tiles.h"
 #include "worker/backend/experts.h"
+#include "worker/backend/index.h"
 #include "worker/backend/operations.h"
+#include "worker/backend/streams.h"
 #include "worker/backend/vision.h"
 
 struct queue {
@@ -125,7 +127,8 @@ enum { SEGMENT_KEYS = 512, STINT_ROWS = 64, STRETCH_ROWS = 16 };
 struct stint {
     uint32_t first_row;
     uint32_t row_count;
-    uint32_t start_token; /* the first row's place in the pages */
+    uint32_t start_token; /* the keys that the first row sees before its own */
+    uint32_t place;       /* the first row's in the pages: more, if it drops keys */
     uint32_t first_page;  /* in block_ids */
     uint32_t first_segment;
     uint32_t segment_count; /* 1 unless first_segment is 0 */
@@ -156,12 +159,26 @@ struct attention_space {
     float *slot_sums;   /* [slots, query_heads, head_dim] */
 };
 
+/* Room for the scores of `row_count` rows at a time. */
+struct index_space {
+    float *scores; /* [row_count, pitch] */
+    uint32_t row_count;
+    uint32_t pitch; /* the most groups that a row can score */
+};
+
+void launch_index(const struct queue *queue, const struct batch *batch, const struct index_op *op,
+                  struct index_space space);
 void launch_attention(const struct queue *queue, const struct batch *batch, const struct plan *plan,
                       const struct attention_op *op, struct attention_space space);
 void launch_convolution(const struct queue *queue, const struct batch *batch,
                         const struct plan *plan, const struct convolution_op *op);
 void launch_delta(const struct queue *queue, const struct batch *batch, const struct delta_op *op,
                   struct rounded rounded);
+
+void launch_stream_norm(const struct queue *queue, const struct stream_norm_op *op);
+void launch_merge(const struct queue *queue, const struct merge_op *op, struct rounded rounded);
+void launch_spread(const struct queue *queue, const struct spread_op *op);
+void launch_recall(const struct queue *queue, const struct recall_op *op);
 
 void launch_layer_norm(const struct queue *queue, const struct layer_norm_op *op,
                        struct rounded rounded);

@@ -128,11 +128,22 @@ static void cuda_experts(struct backend *backend, const struct experts_op *op)
     launch_experts(&cuda->queue, op, cuda->expert_space);
 }
 
+static void cuda_index(struct backend *backend, const struct batch *batch,
+                       const struct index_op *op)
+{
+    struct cuda *cuda = begin(backend);
+    uint32_t pitch = divide_up(cuda->limits.context_tokens, op->selection.group_tokens);
+    struct index_space space = {(float *)cuda->workspace,
+                                cuda->workspace_bytes / (pitch * sizeof(float)), pitch};
+    launch_index(&cuda->queue, batch, op, space);
+}
+
 static void cuda_attention(struct backend *backend, const struct batch *batch,
                            const struct attention_op *op)
 {
     struct cuda *cuda = begin(backend);
     CHECK(op->query_heads <= cuda->limits.query_heads && op->head_dim <= cuda->limits.head_dim);
+    CHECK(selection_start(&op->selection) == selection_start(&cuda->limits.selection));
     launch_attention(&cuda->queue, batch, &cuda->plan, op, cuda->attention_space);
 }
 
@@ -167,6 +178,28 @@ static void cuda_collect(struct backend *backend, const struct batch *batch,
 {
     if (batch->span_count > 0)
         launch_collect(&begin(backend)->queue, batch, op);
+}
+
+static void cuda_stream_norm(struct backend *backend, const struct stream_norm_op *op)
+{
+    launch_stream_norm(&begin(backend)->queue, op);
+}
+
+static void cuda_merge(struct backend *backend, const struct merge_op *op)
+{
+    struct cuda *cuda = begin(backend);
+    launch_merge(&cuda->queue, op,
+                 round_along(cuda, op->out, op->shape.row_count, op->shape.width));
+}
+
+static void cuda_spread(struct backend *backend, const struct spread_op *op)
+{
+    launch_spread(&begin(backend)->queue, op);
+}
+
+static void cuda_recall(struct backend *backend, const struct recall_op *op)
+{
+    launch_recall(&begin(backend)->queue, op);
 }
 
 static void cuda_layer_norm(struct backend *backend, const struct layer_norm_op *op)
@@ -262,6 +295,11 @@ void cuda_add_operations(struct backend_table *table)
     table->steer = cuda_steer;
     table->pair = cuda_pair;
     table->collect = cuda_collect;
+    table->index = cuda_index;
+    table->stream_norm = cuda_stream_norm;
+    table->merge = cuda_merge;
+    table->spread = cuda_spread;
+    table->recall = cuda_recall;
     table->layer_norm = cuda_layer_norm;
     table->bias = cuda_bias;
     table->patch_turn = cuda_patch_turn;

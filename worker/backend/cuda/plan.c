@@ -11,6 +11,7 @@ bool planner_init(struct planner *planner, const struct backend_limits *limits, 
 {
     size_t segments = divide_up(limits->context_tokens, SEGMENT_KEYS);
     planner->slot_count = MIN(slot_count, limits->rows * segments);
+    planner->selection = limits->selection;
     planner->stint_capacity = limits->rows + planner->slot_count;
     planner->stints = calloc(planner->stint_capacity, sizeof *planner->stints);
     planner->partials = calloc(limits->rows, sizeof *planner->partials);
@@ -41,18 +42,22 @@ static void add_stint(struct planner *planner, struct stint stint, bool may_spli
     planner->stint_rows = MAX(planner->stint_rows, stint.row_count);
 }
 
-/* Later rows have more keys, so they start first. */
+/* Later rows have more keys, so they start first. One that drops keys shares its own with no other.
+ */
 static void add_stints(struct planner *planner, const struct span *span, bool may_split)
 {
-    for (uint32_t i = divide_up(span->row_count, STINT_ROWS); i > 0; i--) {
-        uint32_t first = (i - 1) * STINT_ROWS;
-        uint32_t end = MIN(first + STINT_ROWS, span->row_count);
+    const struct selection *selection = &planner->selection;
+    uint32_t dense_rows = selection_dense_rows(selection, span->start_token, span->row_count);
+    for (uint32_t end = span->row_count, first; end > 0; end = first) {
+        first = end > dense_rows ? end - 1 : (end - 1) / STINT_ROWS * STINT_ROWS;
+        uint32_t key_count = selection_key_count(selection, span->start_token + end - 1);
         struct stint stint = {
             .first_row = span->first_row + first,
             .row_count = end - first,
-            .start_token = span->start_token + first,
+            .start_token = key_count - (end - first),
+            .place = span->start_token + first,
             .first_page = span->first_page,
-            .segment_count = divide_up(span->start_token + end, SEGMENT_KEYS),
+            .segment_count = divide_up(key_count, SEGMENT_KEYS),
         };
         add_stint(planner, stint, may_split);
     }

@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(MAX_BLOCK_THREADS) steer_rows(const Batched<st
 {
     begin_kernel();
     const steer_op &op = job.op;
-    float *row = op.residual + size_t{blockIdx.x} * op.width;
+    float *row = op.residual + (size_t{blockIdx.x} * op.stream_count + blockIdx.y) * op.width;
     for (uint32_t index = 0; index < job.batch.steering_count; index++) {
         const float *direction = op.directions + size_t{index} * op.width;
         float scale = job.batch.steering[blockIdx.x * job.batch.steering_count + index];
@@ -186,8 +186,8 @@ void launch_multiply(const queue *queue, const multiply_op *op, uint32_t row_cou
 
 void launch_steer(const queue *queue, const batch *batch, const steer_op *op)
 {
-    launch(queue, "steering", steer_rows, batch->row_count, row_threads(op->width),
-           REDUCE_SHARED_BYTES, {*batch, *op});
+    launch(queue, "steering", steer_rows, dim3(batch->row_count, op->stream_count),
+           row_threads(op->width), REDUCE_SHARED_BYTES, {*batch, *op});
 }
 
 void launch_pair(const queue *queue, const batch *batch, const pair_op *op)

@@ -5,13 +5,11 @@
  * mark. The sums are of integers, so the order of the atomics does not show. */
 #include <float.h>
 
+#include "worker/backend/cuda/radix.cuh"
 #include "worker/backend/cuda/rows.cuh"
 
 namespace
 {
-
-constexpr uint32_t DIGIT_BITS = 8;
-constexpr uint32_t DIGITS = 1 << DIGIT_BITS;
 
 struct Job {
     sample_op op;
@@ -27,9 +25,7 @@ struct Shared {
 /* Higher is better, no two tokens' are equal, and none is 0. */
 DEVICE uint64_t rank_of(float logit, uint32_t token)
 {
-    uint32_t bits = __float_as_uint(logit + 0.0F); /* -0 must tie with 0 */
-    uint32_t order = bits >> 31 ? ~bits : bits | 0x80000000;
-    return uint64_t{order} << 32 | ~token;
+    return uint64_t{order_of(logit)} << 32 | ~token;
 }
 
 DEVICE uint32_t token_of(uint64_t rank)
@@ -69,30 +65,10 @@ DEVICE uint64_t bound_top(uint64_t best, uint32_t top_k)
     return reduce_block<Lowest>(reduce_lanes<Highest>(best, team), uint64_t{UINT64_MAX});
 }
 
-/* Finds the highest digit at which the sums, from the top, reach `mark`, and takes those above it
- * off the mark. Every warp does it for itself. */
-DEVICE uint32_t find_digit(uint64_t &mark)
+DEVICE uint64_t sum_at(uint32_t digit)
 {
-    constexpr uint32_t LANE_DIGITS = DIGITS / WARP;
-    auto sum_at = [](uint32_t digit) {
-        const uint32_t(&words)[2] = shared_memory<Shared>()->sums[digit];
-        return uint64_t{words[1]} << 32 | words[0];
-    };
-    uint32_t top_digit = DIGITS - 1 - lane_index() * LANE_DIGITS;
-    uint64_t own = 0;
-    for (uint32_t i = 0; i < LANE_DIGITS; i++)
-        own += sum_at(top_digit - i);
-    uint64_t through = own;
-    for (uint32_t distance = 1; distance < WARP; distance *= 2) {
-        uint64_t earlier = __shfl_sync(ALL_LANES, through, (lane_index() - distance) % WARP);
-        through += lane_index() >= distance ? earlier : 0;
-    }
-    uint32_t lane = reduce_lanes<Sum>(through < mark ? 1U : 0U);
-    mark -= __shfl_sync(ALL_LANES, through - own, lane);
-    uint32_t digit = DIGITS - 1 - lane * LANE_DIGITS;
-    for (; sum_at(digit) < mark; digit--)
-        mark -= sum_at(digit);
-    return digit;
+    const uint32_t(&words)[2] = shared_memory<Shared>()->sums[digit];
+    return uint64_t{words[1]} << 32 | words[0];
 }
 
 /* The tokens that may be drawn: those listed that reach both the lowest rank and weight. */
@@ -169,7 +145,8 @@ struct Shortlist {
                     atomicAdd(&words[1], 1U);
             });
             __syncthreads();
-            found = found << DIGIT_BITS | find_digit(mark);
+            found = found << DIGIT_BITS |
+                    find_digit(mark, [](uint32_t digit) { return sum_at(digit); });
         }
         return found;
     }

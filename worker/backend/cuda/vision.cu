@@ -30,6 +30,8 @@ DEVICE float activate(float x, bias_activation activation)
 {
     if (activation == BIAS_GELU_TANH)
         return x * sigmoid(GELU_SLOPE * (x + GELU_CUBE * x * x * x));
+    if (activation == BIAS_SILU)
+        return silu(x);
     return activation == BIAS_GELU ? x * (1 + erff(x * GELU_SCALE)) / 2 : x;
 }
 

@@ -17,7 +17,7 @@ static void run_routed(struct pass *pass, const struct mixture *mixture, const f
     pass->backend->table->route(pass->backend, &route);
 
     struct experts_op op = {
-        .out = model->activations.residual,
+        .out = model->activations.branch,
         .in = model->activations.normed,
         .choices = route.choices,
         .row_count = route.row_count,

@@ -1,0 +1,53 @@
+/* What attention and its index both do to a head: norm it, turn it, and store it. */
+#pragma once
+
+#include "worker/backend/cpu/kernels.h"
+
+struct rotation {
+    const struct rope *rope;
+    float cosines[MAX_HEAD_DIM / 2];
+    float sines[MAX_HEAD_DIM / 2];
+};
+
+static inline struct position row_position(const struct batch *batch, size_t row)
+{
+    return (struct position){batch->positions[row],
+                             batch->inlay_count > 0 ? batch->cells[row] : (struct cell){0}};
+}
+
+static inline void rotation_set(struct rotation *rotation, const struct rope *rope,
+                                struct position position)
+{
+    rotation->rope = rope;
+    for (size_t i = 0; i < rope->pair_count; i++) {
+        uint32_t steps = position.time;
+        steps += i % 3 == 1 && i < rope->down_end ? position.cell.down : 0;
+        steps += i % 3 == 2 && i < rope->across_end ? position.cell.across : 0;
+        float angle = (float)steps * rope->frequencies[i];
+        rotation->cosines[i] = cosf(angle) * rope->magnitude;
+        rotation->sines[i] = sinf(angle) * rope->magnitude;
+    }
+}
+
+/* `norm` may be NULL. */
+static inline void prepare_head(float *head, ptrdiff_t dim, const float *norm, float epsilon,
+                                const struct rotation *rotation)
+{
+    const struct rope *rope = rotation->rope;
+    if (norm)
+        floats_normalise(head, head, norm, dim, epsilon);
+    size_t stride = rope->adjacent ? 2 : 1;
+    size_t partner = rope->adjacent ? 1 : rope->pair_count;
+    for (size_t i = 0; i < rope->pair_count; i++, head += stride) {
+        float x = head[0];
+        float y = head[partner];
+        head[0] = x * rotation->cosines[i] - y * rotation->sines[i];
+        head[partner] = y * rotation->cosines[i] + x * rotation->sines[i];
+    }
+}
+
+static inline void store_halves(uint16_t *to, const float *from, ptrdiff_t count)
+{
+    for (ptrdiff_t i = 0; i < count; i += LANES)
+        vfloat_store_halves(to + i, vfloat_load(from + i, count - i), count - i);
+}

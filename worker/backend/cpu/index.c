@@ -1,0 +1,292 @@
+/* The index of sparse attention: its keys, their scores, and the choice of the best.
+ *
+ * Groups' keys are transposed into a tile, so that a lane is a group, and several rows of a span
+ * are scored against it. Each score is one chain of multiply-adds, whichever rows share the tile.
+ */
+#include "common/heartbeat.h"
+#include "common/log.h"
+#include "worker/backend/cpu/heads.h"
+#include "worker/backend/cpu/transpose.h"
+
+enum {
+    ROUND_ROWS = 32, /* whose scores are held at once */
+    TASK_GROUPS = 256,
+    TILE_VECTORS = 2,
+    TILE_GROUPS = TILE_VECTORS * LANES,
+    QUAD = 4, /* heads that share each load from the tile */
+    DIGIT_BITS = 8,
+    DIGITS = 1 << DIGIT_BITS,
+};
+
+/* What the token at `place` has in a paged segment of `bytes` a token. */
+static void *find_stored(const struct batch *batch, const struct span *span, size_t place,
+                         size_t offset, size_t bytes)
+{
+    return cpu_block(batch, span->first_page + place / PAGE_TOKENS,
+                     offset + place % PAGE_TOKENS * bytes);
+}
+
+struct token {
+    uint16_t *key;
+    uint16_t *gate;
+    struct position *position;
+};
+
+static struct token find_token(const struct index_op *op, const struct batch *batch,
+                               const struct span *span, size_t place)
+{
+    size_t bytes = op->head_dim * sizeof(uint16_t);
+    return (struct token){
+        find_stored(batch, span, place, op->keys_offset, bytes),
+        find_stored(batch, span, place, op->gates_offset, bytes),
+        find_stored(batch, span, place, op->positions_offset, sizeof(struct position)),
+    };
+}
+
+static void append_row(const void *context, const struct batch *batch, size_t row)
+{
+    const struct index_op *op = context;
+    const struct span *span = &batch->spans[batch->row_spans[row]];
+    size_t place = span->start_token + row - span->first_row;
+    struct token token = find_token(op, batch, span, place);
+    store_halves(token.key, op->keys + row * op->head_dim, op->head_dim);
+    if (op->gates)
+        store_halves(token.gate, op->gates + row * op->head_dim, op->head_dim);
+    if (op->rope.pair_count > 0)
+        *token.position = row_position(batch, row);
+    if (!op->queries || place < selection_start(&op->selection))
+        return;
+
+    struct rotation rotation;
+    rotation_set(&rotation, &op->rope, row_position(batch, row));
+    for (size_t head = row * op->heads; head < (row + 1) * op->heads; head++)
+        prepare_head(op->queries + head * op->head_dim, op->head_dim, op->query_norm, op->epsilon,
+                     &rotation);
+}
+
+static vfloat load_logits(const struct index_op *op, struct token first, size_t token, ptrdiff_t at)
+{
+    ptrdiff_t dim = op->head_dim;
+    if (!op->gates)
+        return vfloat_of(0);
+    return vfloat_load_halves(first.gate + token * dim + at, dim - at) +
+           vfloat_load(op->gate_bias + token * dim + at, dim - at);
+}
+
+/* A group lies within one page, so its tokens follow `first`. */
+static vfloat pool_channels(const struct index_op *op, struct token first, ptrdiff_t at)
+{
+    ptrdiff_t dim = op->head_dim;
+    vfloat highest = vfloat_of(-INFINITY);
+    for (size_t i = 0; i < op->selection.group_tokens; i++)
+        highest = vfloat_max(highest, load_logits(op, first, i, at));
+    vfloat sum = vfloat_of(0);
+    vfloat total = vfloat_of(0);
+    for (size_t i = 0; i < op->selection.group_tokens; i++) {
+        vfloat weight = vfloat_exp(load_logits(op, first, i, at) - highest);
+        sum = vfloat_fma(weight, vfloat_load_halves(first.key + i * dim + at, dim - at), sum);
+        total += weight;
+    }
+    return sum / total;
+}
+
+static void pool_row(const void *context, const struct batch *batch, size_t row)
+{
+    const struct index_op *op = context;
+    const struct span *span = &batch->spans[batch->row_spans[row]];
+    size_t place = span->start_token + row - span->first_row;
+    if ((place + 1) % op->selection.group_tokens != 0)
+        return;
+
+    ptrdiff_t dim = op->head_dim;
+    float *key = op->keys + row * dim;
+    struct token first = find_token(op, batch, span, place + 1 - op->selection.group_tokens);
+    for (ptrdiff_t at = 0; at < dim; at += LANES)
+        vfloat_store(key + at, pool_channels(op, first, at), dim - at);
+    struct rotation rotation;
+    rotation_set(&rotation, &op->rope,
+                 op->rope.pair_count > 0 ? *first.position : (struct position){0});
+    prepare_head(key, dim, op->key_norm, op->epsilon, &rotation);
+    store_halves(find_token(op, batch, span, place).key, key, dim);
+}
+
+/* Some neighbouring rows of a span, all of which drop keys. */
+struct round {
+    const struct index_op *op;
+    const struct batch *batch;
+    const struct span *span;
+    uint32_t first_row; /* of the span's */
+    uint32_t row_count;
+    float *scores; /* [row_count, pitch] */
+    size_t pitch;
+};
+
+static size_t count_groups(const struct round *round, size_t row)
+{
+    return (round->span->start_token + round->first_row + row + 1) /
+           round->op->selection.group_tokens;
+}
+
+struct tile {
+    vfloat channels[MAX_HEAD_DIM][TILE_VECTORS];
+};
+
+/* Groups past the last repeat it. */
+static void unpack_keys(struct tile *tile, const struct round *round, size_t first_group)
+{
+    const struct index_op *op = round->op;
+    ptrdiff_t dim = op->head_dim;
+    size_t group_count = count_groups(round, round->row_count - 1);
+    for (size_t v = 0; v < TILE_VECTORS; v++) {
+        const uint16_t *keys[LANES];
+        for (size_t i = 0; i < LANES; i++) {
+            size_t end = MIN(first_group + v * LANES + i + 1, group_count);
+            keys[i] = find_stored(round->batch, round->span, end * op->selection.group_tokens - 1,
+                                  op->keys_offset, dim * sizeof(uint16_t));
+        }
+        for (ptrdiff_t at = 0; at < dim; at += LANES) {
+            vfloat square[LANES];
+            UNROLL
+            for (size_t i = 0; i < LANES; i++)
+                square[i] = vfloat_load_halves(keys[i] + at, dim - at);
+            vfloat_transpose(square);
+            UNROLL
+            for (size_t i = 0; i < LANES; i++)
+                tile->channels[at + i][v] = square[i];
+        }
+    }
+}
+
+/* Adds the scores of the row's heads from `first_head` on. A short quad repeats its last. */
+KERNEL void score_quad(vfloat scores[TILE_VECTORS], const struct tile *tile,
+                       const struct index_op *op, size_t row, size_t first_head)
+{
+    const float *queries[QUAD];
+    UNROLL
+    for (size_t q = 0; q < QUAD; q++)
+        queries[q] =
+            op->queries + (row * op->heads + MIN(first_head + q, op->heads - 1)) * op->head_dim;
+    vfloat dots[QUAD * TILE_VECTORS] = {0};
+    for (size_t at = 0; at < op->head_dim; at++) {
+        UNROLL
+        for (size_t i = 0; i < COUNT_OF(dots); i++)
+            dots[i] = vfloat_fma(vfloat_of(queries[i / TILE_VECTORS][at]),
+                                 tile->channels[at][i % TILE_VECTORS], dots[i]);
+    }
+    UNROLL
+    for (size_t i = 0; i < COUNT_OF(dots); i++) {
+        size_t head = first_head + i / TILE_VECTORS;
+        if (head >= op->heads)
+            break;
+        float weight = op->weights ? op->weights[row * op->heads + head] : 1;
+        scores[i % TILE_VECTORS] = vfloat_fma(vfloat_max(vfloat_of(0), dots[i]), vfloat_of(weight),
+                                              scores[i % TILE_VECTORS]);
+    }
+}
+
+static void score_groups(const void *context, uint32_t task, UNUSED uint32_t thread)
+{
+    const struct round *round = context;
+    size_t first_row = round->span->first_row + round->first_row;
+    size_t end = MIN((size_t)(task + 1) * TASK_GROUPS, count_groups(round, round->row_count - 1));
+    for (size_t group = (size_t)task * TASK_GROUPS; group < end; group += TILE_GROUPS) {
+        struct tile tile;
+        unpack_keys(&tile, round, group);
+        for (size_t row = 0; row < round->row_count; row++) {
+            vfloat scores[TILE_VECTORS] = {0};
+            for (size_t head = 0; head < round->op->heads; head += QUAD)
+                score_quad(scores, &tile, round->op, first_row + row, head);
+            memcpy(round->scores + row * round->pitch + group, scores, sizeof scores);
+        }
+    }
+}
+
+/* Integers in the order of the floats. */
+static uint32_t order_of(float score)
+{
+    uint32_t bits;
+    score += 0.0F; /* -0 must tie with 0 */
+    memcpy(&bits, &score, sizeof bits);
+    return bits >> 31 ? ~bits : bits | 1U << 31;
+}
+
+/* The order of the last score that is kept, a digit at a time. `wanted` becomes how many of its
+ * equals are. */
+static uint32_t find_cutoff(const float *scores, size_t count, uint32_t *wanted)
+{
+    uint32_t cutoff = 0;
+    for (int shift = 32 - DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
+        uint32_t counts[DIGITS] = {0};
+        for (size_t i = 0; i < count; i++) {
+            uint32_t digits = order_of(scores[i]) >> shift;
+            if (digits >> DIGIT_BITS == cutoff)
+                counts[digits % DIGITS]++;
+        }
+        uint32_t digit = DIGITS - 1;
+        for (; counts[digit] < *wanted; digit--)
+            *wanted -= counts[digit];
+        cutoff = cutoff << DIGIT_BITS | digit;
+    }
+    return cutoff;
+}
+
+static void keep_best(const void *context, uint32_t row, UNUSED uint32_t thread)
+{
+    const struct round *round = context;
+    const struct selection *selection = &round->op->selection;
+    const float *scores = round->scores + row * round->pitch;
+    size_t count = count_groups(round, row);
+    uint32_t ties = selection->kept_groups;
+    uint32_t cutoff = find_cutoff(scores, count, &ties);
+
+    size_t batch_row = round->span->first_row + round->first_row + row;
+    uint32_t *kept = selection->groups + batch_row * selection->kept_groups;
+    for (uint32_t group = 0; group < count; group++) {
+        uint32_t order = order_of(scores[group]);
+        if (order < cutoff || (order == cutoff && ties == 0))
+            continue;
+        ties -= order == cutoff;
+        *kept++ = group;
+    }
+}
+
+static void select_for_span(struct cpu *cpu, struct round round)
+{
+    const struct span *span = round.span;
+    round.first_row =
+        selection_dense_rows(&round.op->selection, span->start_token, span->row_count);
+    for (; round.first_row < span->row_count; round.first_row += round.row_count) {
+        round.row_count = MIN(span->row_count - round.first_row, ROUND_ROWS);
+        size_t group_count = count_groups(&round, round.row_count - 1);
+        CHECK(group_count <= round.pitch);
+        threads_run(cpu->threads, divide_up(group_count, TASK_GROUPS), score_groups, &round);
+        threads_run(cpu->threads, round.row_count, keep_best, &round);
+        heartbeat();
+    }
+}
+
+bool cpu_prepare_index(struct backend *backend, const struct backend_limits *limits,
+                       struct error *error)
+{
+    struct cpu *cpu = cpu_of(backend);
+    if (limits->selection.group_tokens == 0)
+        return true;
+    cpu->index_pitch =
+        round_up(divide_up(limits->context_tokens, limits->selection.group_tokens), TILE_GROUPS);
+    cpu->index_scores =
+        backend->table->allocate(backend, ROUND_ROWS * cpu->index_pitch * sizeof(float), error);
+    return cpu->index_scores != NULL;
+}
+
+void cpu_index(struct backend *backend, const struct batch *batch, const struct index_op *op)
+{
+    struct cpu *cpu = cpu_of(backend);
+    size_t row_values = (size_t)op->heads * op->head_dim;
+    cpu_for_rows(backend, append_row, op, batch, batch->row_count, row_values);
+    cpu_for_rows(backend, pool_row, op, batch, batch->row_count, row_values);
+    struct round round = {op, batch, .scores = cpu->index_scores, .pitch = cpu->index_pitch};
+    for (size_t i = 0; op->queries && i < batch->span_count; i++) {
+        round.span = &batch->spans[i];
+        select_for_span(cpu, round);
+    }
+}

@@ -1,0 +1,118 @@
+/* The operations of a residual that is several streams. */
+#include "worker/backend/cpu/kernels.h"
+
+static size_t count_streams(struct stream_shape shape)
+{
+    return (size_t)shape.row_count * shape.count;
+}
+
+static float sigmoid(float value)
+{
+    return 1 / (1 + expf(-value));
+}
+
+static void norm_stream(const void *context, UNUSED const struct batch *batch, size_t stream)
+{
+    const struct stream_norm_op *op = context;
+    ptrdiff_t width = op->shape.width;
+    floats_normalise(op->out + stream * width, op->in + stream * width,
+                     op->weight + stream % op->shape.count * width, width, op->epsilon);
+}
+
+void cpu_stream_norm(struct backend *backend, const struct stream_norm_op *op)
+{
+    cpu_for_rows(backend, norm_stream, op, NULL, count_streams(op->shape), op->shape.width);
+}
+
+static void merge_row(const void *context, UNUSED const struct batch *batch, size_t row)
+{
+    const struct merge_op *op = context;
+    ptrdiff_t width = op->shape.width;
+    size_t count = op->shape.count;
+    for (ptrdiff_t i = 0; i < width; i += LANES) {
+        vfloat sum = vfloat_of(0);
+        for (size_t stream = row * count; stream < (row + 1) * count; stream++) {
+            size_t at = stream * width + i;
+            vfloat factor = op->gates
+                                ? vfloat_sigmoid(vfloat_load(op->gates + at, width - i))
+                                : vfloat_of(op->weights ? op->weights[stream] : 1 / (float)count);
+            sum = vfloat_fma(vfloat_load(op->streams + at, width - i), factor, sum);
+        }
+        vfloat_store(op->out + row * width + i, sum, width - i);
+    }
+}
+
+void cpu_merge(struct backend *backend, const struct merge_op *op)
+{
+    cpu_for_rows(backend, merge_row, op, NULL, op->shape.row_count,
+                 (size_t)op->shape.count * op->shape.width);
+}
+
+static vfloat mix_streams(const vfloat *streams, const float *column, size_t count)
+{
+    vfloat sum = vfloat_of(0);
+    for (size_t i = 0; i < count; i++)
+        sum = vfloat_fma(streams[i], vfloat_of(column[i * count]), sum);
+    return sum;
+}
+
+static void spread_row(const void *context, UNUSED const struct batch *batch, size_t row)
+{
+    const struct spread_op *op = context;
+    ptrdiff_t width = op->shape.width;
+    size_t count = op->shape.count;
+    float *streams = op->streams + row * count * width;
+    float gains[MAX_STREAMS];
+    for (size_t j = 0; j < count; j++)
+        gains[j] = op->gates ? 2 * sigmoid(op->gates[row * count + j]) : 1;
+
+    for (ptrdiff_t i = 0; i < width; i += LANES) {
+        vfloat branch = vfloat_load(op->branch + row * width + i, width - i);
+        vfloat before[MAX_STREAMS];
+        for (size_t j = 0; j < count; j++)
+            before[j] = op->fresh ? vfloat_of(0) : vfloat_load(streams + j * width + i, width - i);
+        for (size_t j = 0; j < count; j++) {
+            vfloat kept = op->mixing
+                              ? mix_streams(before, op->mixing + row * count * count + j, count)
+                              : before[j];
+            vfloat_store(streams + j * width + i, vfloat_fma(branch, vfloat_of(gains[j]), kept),
+                         width - i);
+        }
+    }
+}
+
+void cpu_spread(struct backend *backend, const struct spread_op *op)
+{
+    cpu_for_rows(backend, spread_row, op, NULL, op->shape.row_count,
+                 (size_t)op->shape.count * op->shape.width);
+}
+
+static void recall_stream(const void *context, UNUSED const struct batch *batch, size_t number)
+{
+    const struct recall_op *op = context;
+    ptrdiff_t width = op->shape.width;
+    size_t first_weight = number % op->shape.count * width;
+    float *stream = op->streams + number * width;
+    float *key = op->keys + number * width;
+    const float *value = op->value + number / op->shape.count * width;
+
+    /* The stream must stay as it is, so its norm's weight goes on the key. */
+    floats_normalise(key, key, op->key_norm + first_weight, width, op->epsilon);
+    for (ptrdiff_t i = 0; i < width; i++)
+        key[i] *= op->stream_norm[first_weight + i];
+    float squares = floats_dot(stream, stream, width) + op->epsilon * (float)width;
+    float agreement = floats_dot(key, stream, width) / sqrtf(squares);
+    float root = sqrtf(MAX(RECALL_LEAST, fabsf(agreement)));
+    float share = sigmoid(agreement == 0 ? 0 : copysignf(root, agreement));
+
+    for (ptrdiff_t i = 0; i < width; i++) {
+        key[i] = share * value[i];
+        stream[i] += key[i];
+    }
+    floats_normalise(key, key, op->taken_norm + first_weight, width, op->epsilon);
+}
+
+void cpu_recall(struct backend *backend, const struct recall_op *op)
+{
+    cpu_for_rows(backend, recall_stream, op, NULL, count_streams(op->shape), op->shape.width);
+}

@@ -1,0 +1,48 @@
+/* What attention and its index both do to a head: norm it and turn it. */
+#pragma once
+
+#include "worker/backend/cuda/kernel.cuh"
+
+DEVICE position row_position(const batch &batch, uint32_t row)
+{
+    return {batch.positions[row], batch.inlay_count > 0 ? batch.cells[row] : cell{}};
+}
+
+/* What one of RoPE's pairs takes as the position. */
+DEVICE float steps_of(position position, const rope &rope, uint32_t pair)
+{
+    uint32_t down = pair % 3 == 1 && pair < rope.down_end ? position.cell.down : 0;
+    uint32_t across = pair % 3 == 2 && pair < rope.across_end ? position.cell.across : 0;
+    return static_cast<float>(position.time + down + across);
+}
+
+/* Norms and turns a head with one warp, and calls put(index, value) for each of its values. */
+template <typename Op, typename Put>
+DEVICE void turn_head(const Op &op, const float *head, const float *norm, position position,
+                      Put put)
+{
+    float factor = 1;
+    if (norm) {
+        float squares = 0;
+        for (uint32_t i = lane_index(); i < op.head_dim; i += WARP)
+            squares = fmaf(head[i], head[i], squares);
+        factor = rsqrtf(reduce_lanes<Sum>(squares) / static_cast<float>(op.head_dim) + op.epsilon);
+    }
+    for (uint32_t pair = lane_index(); pair < op.head_dim / 2; pair += WARP) {
+        bool turns = pair < op.rope.pair_count;
+        bool apart = turns && !op.rope.adjacent;
+        uint32_t first = apart ? pair : 2 * pair;
+        uint32_t second = apart ? pair + op.rope.pair_count : first + 1;
+        float x = norm ? head[first] * factor * norm[first] : head[first];
+        float y = norm ? head[second] * factor * norm[second] : head[second];
+        float sine = 0;
+        float cosine = 1;
+        if (turns) {
+            sincosf(steps_of(position, op.rope, pair) * op.rope.frequencies[pair], &sine, &cosine);
+            sine *= op.rope.magnitude;
+            cosine *= op.rope.magnitude;
+        }
+        put(first, x * cosine - y * sine);
+        put(second, y * cosine + x * sine);
+    }
+}

@@ -1,0 +1,131 @@
+/* The operations of a residual that is several streams. A block takes a row, or one of its streams.
+ */
+#include "worker/backend/cuda/rows.cuh"
+
+namespace
+{
+
+DEVICE float norm_factor(const float *in, uint32_t width, float epsilon)
+{
+    float squares = sum_row(width, [&](uint32_t column) { return in[column] * in[column]; });
+    return rsqrtf(squares / static_cast<float>(width) + epsilon);
+}
+
+__global__ void __launch_bounds__(MAX_BLOCK_THREADS) norm_streams(const stream_norm_op op)
+{
+    begin_kernel();
+    uint32_t width = op.shape.width;
+    const float *in = op.in + size_t{blockIdx.x} * width;
+    const float *weight = op.weight + blockIdx.x % op.shape.count * width;
+    float factor = norm_factor(in, width, op.epsilon);
+    make_row<true>(op.out + size_t{blockIdx.x} * width, width, {},
+                   [&](uint32_t column) { return in[column] * factor * weight[column]; });
+}
+
+__global__ void __launch_bounds__(MAX_BLOCK_THREADS) merge_streams(const Rounding<merge_op> job)
+{
+    begin_kernel();
+    const merge_op &op = job.op;
+    uint32_t count = op.shape.count;
+    uint32_t width = op.shape.width;
+    make_row<true>(op.out + size_t{blockIdx.x} * width, width, job.rounded, [&](uint32_t column) {
+        float sum = 0;
+        UNROLL_BY(4)
+        for (uint32_t i = 0; i < count; i++) {
+            size_t stream = size_t{blockIdx.x} * count + i;
+            float factor = op.gates     ? sigmoid(op.gates[stream * width + column])
+                           : op.weights ? op.weights[stream]
+                                        : __fdividef(1, static_cast<float>(count));
+            sum = fmaf(op.streams[stream * width + column], factor, sum);
+        }
+        return sum;
+    });
+}
+
+constexpr uint32_t SPREAD_THREADS = 256;
+
+/* A thread takes one column of all a row's streams. */
+__global__ void spread_branch(const spread_op op)
+{
+    begin_kernel();
+    uint32_t count = op.shape.count;
+    size_t width = op.shape.width;
+    size_t row = blockIdx.x;
+    uint32_t column = blockIdx.y * SPREAD_THREADS + threadIdx.x;
+    if (column >= width)
+        return;
+    float *streams = op.streams + row * count * width + column;
+    float branch = op.branch[row * width + column];
+    float before[MAX_STREAMS];
+    UNROLL
+    for (uint32_t i = 0; i < MAX_STREAMS; i++)
+        before[i] = i < count && !op.fresh ? streams[i * width] : 0;
+
+    for (uint32_t j = 0; j < count; j++) {
+        float kept = 0;
+        UNROLL
+        for (uint32_t i = 0; i < MAX_STREAMS; i++) {
+            if (op.mixing && i < count)
+                kept = fmaf(before[i], op.mixing[(row * count + i) * count + j], kept);
+            else if (i == j)
+                kept = before[i];
+        }
+        float gain = op.gates ? 2 * sigmoid(op.gates[row * count + j]) : 1;
+        streams[j * width] = fmaf(branch, gain, kept);
+    }
+}
+
+__global__ void __launch_bounds__(MAX_BLOCK_THREADS) recall_streams(const recall_op op)
+{
+    begin_kernel();
+    uint32_t width = op.shape.width;
+    uint32_t first_weight = blockIdx.x % op.shape.count * width;
+    float *stream = op.streams + size_t{blockIdx.x} * width;
+    float *key = op.keys + size_t{blockIdx.x} * width;
+    const float *value = op.value + size_t{blockIdx.x / op.shape.count} * width;
+
+    float agreement = sum_row(width, [&](uint32_t i) {
+        return key[i] * op.key_norm[first_weight + i] * stream[i] *
+               op.stream_norm[first_weight + i];
+    });
+    agreement *= norm_factor(key, width, op.epsilon);
+    agreement *= norm_factor(stream, width, op.epsilon) * rsqrtf(static_cast<float>(width));
+    float size = fmaxf(fabsf(agreement), RECALL_LEAST);
+    float share = sigmoid(agreement == 0 ? 0 : copysignf(size * rsqrtf(size), agreement));
+
+    float squares = sum_row(width, [&](uint32_t i) { return value[i] * value[i]; });
+    float factor = rsqrtf(share * share * squares / static_cast<float>(width) + op.epsilon);
+    for_columns(
+        width, [&](uint32_t i) { return share * value[i]; },
+        [&](uint32_t i, float taken) {
+            stream[i] += taken;
+            key[i] = taken * factor * op.taken_norm[first_weight + i];
+        });
+}
+
+} // namespace
+
+void launch_stream_norm(const queue *queue, const stream_norm_op *op)
+{
+    launch(queue, "norming streams", norm_streams, op->shape.row_count * op->shape.count,
+           row_threads(op->shape.width), REDUCE_SHARED_BYTES, *op);
+}
+
+void launch_merge(const queue *queue, const merge_op *op, rounded rounded)
+{
+    launch(queue, "merging streams", merge_streams, op->shape.row_count,
+           row_threads(op->shape.width), REDUCE_SHARED_BYTES, {*op, rounded});
+}
+
+void launch_spread(const queue *queue, const spread_op *op)
+{
+    launch(queue, "spreading over streams", spread_branch,
+           dim3(op->shape.row_count, count_units(op->shape.width, SPREAD_THREADS)), SPREAD_THREADS,
+           0, *op);
+}
+
+void launch_recall(const queue *queue, const recall_op *op)
+{
+    launch(queue, "recalling", recall_streams, op->shape.row_count * op->shape.count,
+           row_threads(op->shape.width), REDUCE_SHARED_BYTES, *op);
+}

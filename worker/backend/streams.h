@@ -1,0 +1,61 @@
+/* The operations of a residual that is several streams, on the terms of operations.h. None needs
+ * the batch, since they also serve its outputs. */
+#pragma once
+
+#include "common/base.h"
+
+struct stream_shape {
+    uint32_t row_count;
+    uint32_t count;
+    uint32_t width;
+};
+
+enum { MAX_STREAMS = 8 };
+
+/* As norm_op for each stream, with a weight of its own. */
+struct stream_norm_op {
+    float *out;          /* [row_count, count, width] */
+    const float *in;     /* [row_count, count, width] */
+    const float *weight; /* [count, width] */
+    struct stream_shape shape;
+    float epsilon;
+};
+
+/* out = the sum over streams i, in order, of streams[i] * f[i]. f is sigmoid(gates) if they are
+ * given, or else `weights` if they are, or else 1 / count. */
+struct merge_op {
+    float *out;           /* [row_count, width] */
+    const float *streams; /* [row_count, count, width] */
+    const float *gates;   /* [row_count, count, width], or NULL */
+    const float *weights; /* [row_count, count], or NULL */
+    struct stream_shape shape;
+};
+
+/* streams[j] = 2 * sigmoid(gates[j]) * branch + the sum over i of mixing[i, j] * streams[i] */
+struct spread_op {
+    float *streams;      /* [row_count, count, width] */
+    const float *branch; /* [row_count, width] */
+    const float *gates;  /* [row_count, count]; NULL stands for zeros */
+    const float *mixing; /* [row_count, count, count]; NULL for the identity */
+    bool fresh;          /* the streams count as zeros */
+    struct stream_shape shape;
+};
+
+/* Each stream takes as much of a value as it agrees with a key. With N as in stream_norm_op:
+ *
+ *     s = dot(N(keys[i], key_norm), N(streams[i], stream_norm)) / sqrt(width)
+ *     taken = sigmoid(sign(s) * sqrt(max(abs(s), RECALL_LEAST))) * value
+ *     streams[i] += taken;   keys[i] = N(taken, taken_norm)
+ */
+struct recall_op {
+    float *streams;        /* [row_count, count, width] */
+    float *keys;           /* [row_count, count, width] */
+    const float *value;    /* [row_count, width] */
+    const float *key_norm; /* [count, width], as are the other two */
+    const float *stream_norm;
+    const float *taken_norm;
+    struct stream_shape shape;
+    float epsilon;
+};
+
+#define RECALL_LEAST 1e-6F
