@@ -96,10 +96,10 @@ KERNEL void add_block(vfloat (*sums)[STRIP_VECTORS], size_t tokens, const uint8_
     vint dots[PAIRED_TOKENS][STRIP_VECTORS];
     FOR_TILE (t, v, tokens)
         dots[t][v] = vint_of(0);
-    tile_prefetch_for(tokens, block, PLANE_BYTES);
+    tile_fetch(tokens, block, PLANE_BYTES);
     for (size_t i = 0; i < columns; i += 2) {
         block += PLANE_BYTES;
-        tile_prefetch_for(tokens, block, PLANE_BYTES);
+        tile_fetch(tokens, block, PLANE_BYTES);
         vint weights[] = {pair_in_units(block, units[0] * 0x1.8p23F),
                           pair_in_units(block + VECTOR_BYTES, units[1] * 0x1.8p23F)};
         FOR_TILE (t, v, tokens) {

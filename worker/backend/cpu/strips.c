@@ -7,22 +7,32 @@ static uint32_t *plane_word(uint8_t *run, size_t plane, size_t lane)
     return (uint32_t *)(run + plane * PLANE_BYTES) + lane;
 }
 
+KERNEL void pack_trio(uint8_t *trio, size_t lane, const uint32_t steps[TRIO_STEPS])
+{
+    uint32_t lacking = steps[3] ^ trio_fold(steps[0], steps[1], steps[2]);
+    UNROLL
+    for (size_t plane = 0; plane < TRIO_PLANES; plane++)
+        *plane_word(trio, plane, lane) = steps[plane] | (lacking << 2 * (plane + 1) & 0xc0c0c0c0);
+}
+
 /* `run` starts zeroed. */
 KERNEL void pack_run(uint8_t *run, uint32_t bits, size_t lane, const uint8_t *quants)
 {
+    uint32_t steps[RUN_STEPS];
+    memcpy(steps, quants, sizeof steps);
+    if (bits == 6) {
+        pack_trio(run, lane, steps);
+        pack_trio(run + (size_t)TRIO_PLANES * PLANE_BYTES, lane, steps + TRIO_STEPS);
+        return;
+    }
     UNROLL
     for (size_t step = 0; step < RUN_STEPS; step++) {
-        uint32_t word;
-        memcpy(&word, quants + step * STEP_COLUMNS, sizeof word);
-        if (bits == 8) {
-            *plane_word(run, step, lane) = word;
-            continue;
-        }
-        *plane_word(run, step / 2, lane) |= (word & 0x0f0f0f0f) << step % 2 * 4;
-        if (bits > 4) {
-            struct high_bits at = high_bits_of(bits, step);
-            *plane_word(run, at.plane, lane) |= (word >> 4 & 0x0f0f0f0f) << at.shift;
-        }
+        if (bits == 8)
+            *plane_word(run, step, lane) = steps[step];
+        else
+            *plane_word(run, step / 2, lane) |= (steps[step] & 0x0f0f0f0f) << step % 2 * 4;
+        if (bits == 5)
+            *plane_word(run, 4, lane) |= (steps[step] >> 4 & 0x01010101) << step;
     }
 }
 

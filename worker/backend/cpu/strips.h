@@ -10,9 +10,9 @@
  * one plane for each bit of the format, where a plane is four bytes for each row:
  *
  *     8 bits    plane s is step s
- *     fewer     plane s / 2 has the low four bits of step s, in its nibble s % 2
+ *     4 or 5    plane s / 2 has the low four bits of step s, in its nibble s % 2
  *     5 bits    plane 4 has the fifth bit of step s, at bit s
- *     6 bits    plane 4 + s / 4 has the top two bits of step s, at bit 2 * (s % 4) */
+ *     6 bits    three planes have three steps in their low six bits, and a fourth: see trio_fold */
 #pragma once
 
 #include "worker/backend/cpu/kernels.h"
@@ -53,30 +53,34 @@ PRIMITIVE struct block_layout block_layout_of(const struct tensor_format *format
     return layout;
 }
 
-/* Where the bits above the low four of a step lie, for a format of 5 or 6 bits. */
-struct high_bits {
-    size_t plane;
-    unsigned shift;
-};
+enum { TRIO_STEPS = 4, TRIO_PLANES = 3, SIX_BITS = 0x3f3f3f3f };
 
-PRIMITIVE struct high_bits high_bits_of(uint32_t bits, size_t step)
+/* The fourth step of three planes, whose words may be vectors. Each plane's top bits land on two
+ * bits of their own. Other bits land there too, but masks would take as long again, so the top bits
+ * are chosen to cancel them. */
+#define trio_fold(first, second, third) (((first) >> 2 ^ (second) >> 4 ^ (third) >> 6) & SIX_BITS)
+
+PRIMITIVE vuint plane_load(const uint8_t *run, size_t plane, size_t vector)
 {
-    size_t first_bit = step * (bits - 4);
-    return (struct high_bits){4 + first_bit / 8, first_bit % 8};
+    return (vuint)vint_load(run + plane * PLANE_BYTES + vector * VECTOR_BYTES);
 }
 
 /* One step of a run, for one of the strip's vectors. */
 PRIMITIVE vint run_load(const uint8_t *run, uint32_t bits, size_t step, size_t vector)
 {
-    const uint8_t *planes = run + vector * VECTOR_BYTES;
     if (bits == 8)
-        return vint_load(planes + step * PLANE_BYTES);
-    vuint low = (vuint)vint_load(planes + step / 2 * PLANE_BYTES) >> step % 2 * 4 & 0x0f0f0f0f;
+        return (vint)plane_load(run, step, vector);
+    if (bits == 6) {
+        const uint8_t *trio = run + step / TRIO_STEPS * TRIO_PLANES * PLANE_BYTES;
+        if (step % TRIO_STEPS < TRIO_PLANES)
+            return (vint)(plane_load(trio, step % TRIO_STEPS, vector) & SIX_BITS);
+        return (vint)trio_fold(plane_load(trio, 0, vector), plane_load(trio, 1, vector),
+                               plane_load(trio, 2, vector));
+    }
+    vuint low = plane_load(run, step / 2, vector) >> step % 2 * 4 & 0x0f0f0f0f;
     if (bits == 4)
         return (vint)low;
-
-    struct high_bits at = high_bits_of(bits, step);
-    vuint high = (vuint)vint_load(planes + at.plane * PLANE_BYTES);
-    high = at.shift < 4 ? high << (4 - at.shift) : high >> (at.shift - 4);
-    return (vint)(low | (high & (bits == 5 ? 0x10101010 : 0x30303030)));
+    vuint fifth = plane_load(run, 4, vector);
+    fifth = step < 4 ? fifth << (4 - step) : fifth >> (step - 4);
+    return (vint)(low | (fifth & 0x10101010));
 }

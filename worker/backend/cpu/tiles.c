@@ -31,7 +31,7 @@ KERNEL void dot_run(int_tile dots, const struct tensor_format *format, size_t to
 {
     size_t group_steps = format->group_values / STEP_COLUMNS;
     size_t part_steps = MIN(group_steps, dot_max_steps(format->bits - is_centred(format)));
-    tile_prefetch_for(tokens, run, block_layout_of(format).run_bytes);
+    tile_fetch(tokens, run, block_layout_of(format).run_bytes);
     UNROLL
     for (size_t first = 0; first < RUN_STEPS; first += part_steps) {
         size_t group = first / group_steps;
@@ -67,7 +67,7 @@ KERNEL void add_narrow_block(float_tile sums, const struct tensor_format *format
     int_tile dots;
     FOR_TILE (t, v, tokens)
         dots[t][v] = vint_of(inputs[t].sum) * -zero;
-    tile_prefetch_for(tokens, block, layout.runs);
+    tile_fetch(tokens, block, layout.runs);
     dot_run(dots, format, tokens, block + layout.runs, block + layout.group_scales, inputs->values,
             &inputs->sum, sizeof *inputs);
 
@@ -105,7 +105,7 @@ KERNEL void add_wide_block(float_tile sums, const struct tensor_format *format, 
     int_tile dots;
     FOR_TILE (t, v, tokens)
         dots[t][v] = vint_of(0);
-    tile_prefetch_for(tokens, block, layout.runs);
+    tile_fetch(tokens, block, layout.runs);
     for (size_t run = 0; run < QUANT_MAX_VALUES / RUN_COLUMNS; run++)
         dot_run(dots, format, tokens, block + layout.runs + run * layout.run_bytes,
                 block + layout.group_scales + run * run_groups * STRIP_ROWS,
@@ -128,7 +128,7 @@ KERNEL void add_wide_block(float_tile sums, const struct tensor_format *format, 
 KERNEL void add_column(float_tile sums, enum tensor_type type, size_t tokens, const uint8_t *column,
                        const float *in, size_t in_stride)
 {
-    tile_prefetch_for(tokens, column, block_layout_of(&tensor_formats[type]).bytes);
+    tile_fetch(tokens, column, block_layout_of(&tensor_formats[type]).bytes);
     FOR_TILE (t, v, tokens) {
         vfloat weights;
         if (type == TENSOR_F32)

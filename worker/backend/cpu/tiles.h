@@ -15,8 +15,8 @@
 typedef vint int_tile[TILE_TOKENS][STRIP_VECTORS];
 typedef vfloat float_tile[TILE_TOKENS][STRIP_VECTORS];
 
-/* One token's products outrun the processor's own prefetcher. Under 8 KiB ahead, they get little
- * over half of memory's speed. */
+/* For kernels that compute so much between loads that the processor's own prefetcher falls behind.
+ * Under 8 KiB ahead, they get little over half of memory's speed. */
 PRIMITIVE void tile_prefetch(const uint8_t *weights, size_t bytes)
 {
     enum { AHEAD_BYTES = 12 * KIB };
@@ -25,16 +25,18 @@ PRIMITIVE void tile_prefetch(const uint8_t *weights, size_t bytes)
         __builtin_prefetch(weights + AHEAD_BYTES + i, 0, SECOND_LEVEL_CACHE);
 }
 
-/* A short tile has loads to spare, with which it also brings weights on to the first level. */
-PRIMITIVE void tile_prefetch_for(size_t tokens, const uint8_t *weights, size_t bytes)
+/* Comes before a tile uses these bytes. One token's products keep up with memory, and then the
+ * processor's prefetcher is faster than ours, but only if it sees every line loaded in order. The
+ * kernels and the compiler keep no such order, so the lines are touched first. */
+PRIMITIVE void tile_fetch(size_t tokens, const uint8_t *weights, size_t bytes)
 {
-    enum { AHEAD_BYTES = 512 };
-    tile_prefetch(weights, bytes);
-    if (tokens >= TILE_TOKENS)
+    if (tokens > 1) {
+        tile_prefetch(weights, bytes);
         return;
+    }
     UNROLL
     for (size_t i = 0; i < bytes; i += CACHE_LINE_BYTES)
-        __builtin_prefetch(weights + AHEAD_BYTES + i);
+        (void)((const volatile uint8_t *)weights)[i];
 }
 
 /* The tile starts at `row`, and has as many `tokens` as tile_tokens gives it. */
