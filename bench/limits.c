@@ -15,23 +15,30 @@ enum {
     TRIES = 8,
     TASKS_A_THREAD = 8,
     TASK_BYTES = 64 * MIB,
-    STREAMS = 4, /* keep more reads in flight than one does */
-    AHEAD_BYTES = 2 * KIB,
+    STREAMS = 4,
     TASK_STEPS = 1 << 21,
     CHAINS = 12, /* hide the latency of a product */
 };
 
-static void read_memory(const void *context, uint32_t task, UNUSED uint32_t thread)
+PRIMITIVE void read_memory(const volatile uint8_t *memory, uint32_t task, size_t streams)
 {
-    const uint8_t *bytes = (const uint8_t *)context + (size_t)task * TASK_BYTES;
-    for (size_t i = 0; i < TASK_BYTES / STREAMS; i += CACHE_LINE_BYTES) {
+    memory += (size_t)task * TASK_BYTES;
+    for (size_t i = 0; i < TASK_BYTES / streams; i += CACHE_LINE_BYTES) {
         UNROLL
-        for (size_t stream = 0; stream < STREAMS; stream++) {
-            const uint8_t *line = bytes + stream * (TASK_BYTES / STREAMS) + i;
-            __builtin_prefetch(line + AHEAD_BYTES);
-            (void)*(const volatile uint8_t *)line;
-        }
+        for (size_t stream = 0; stream < streams; stream++)
+            (void)memory[stream * (TASK_BYTES / streams) + i];
     }
+}
+
+/* Processors differ in which of these two is faster. */
+static void read_in_order(const void *context, uint32_t task, UNUSED uint32_t thread)
+{
+    read_memory(context, task, 1);
+}
+
+static void read_in_streams(const void *context, uint32_t task, UNUSED uint32_t thread)
+{
+    read_memory(context, task, STREAMS);
 }
 
 static void multiply(const void *context, UNUSED uint32_t task, UNUSED uint32_t thread)
@@ -78,8 +85,9 @@ int main(int argc, char **argv)
     }
     madvise(memory, bytes, MADV_HUGEPAGE);
     memset(memory, 1, bytes);
-    printf("{\"bytes\": %.0f, \"products\": %.0f}\n",
-           tasks_a_second(threads, task_count, read_memory, memory) * TASK_BYTES,
+    double reads = fmax(tasks_a_second(threads, task_count, read_in_order, memory),
+                        tasks_a_second(threads, task_count, read_in_streams, memory));
+    printf("{\"bytes\": %.0f, \"products\": %.0f}\n", reads * TASK_BYTES,
            tasks_a_second(threads, task_count, multiply, memory) * TASK_STEPS * CHAINS *
                VECTOR_BYTES);
     threads_stop(threads);

@@ -191,13 +191,13 @@ def run_case(case: Case, options: argparse.Namespace, chart: dict[str, Rates]) -
         write_gguf(model, case.shape, case.type_of, words=["system", "user", "assistant"])
     peers = {"llama.cpp": options.llama_cpp, "ik_llama.cpp": options.ik_llama_cpp}
     rounds: dict[str, list[Rates]] = defaultdict(list)
+    machines = []
     with serve(model, *arguments) as gateway:
-        machine = measure_machine(gateway, options)
-        gigas = {name: f"{rate / 1e9:.0f} G {name}/s" for name, rate in machine.items()}
-        print(f"{case.title}, at {' and '.join(gigas.values())}", flush=True)
+        print(case.title, flush=True)
         time_prefill(gateway)  # the peers warm up too
         time_decode(gateway, case.streams, 2)
         for _ in range(min(options.rounds, case.most_rounds)):
+            machines.append(measure_machine(gateway, options))
             rounds["dogear"].append(time_dogear(gateway, case))
             for peer, directory in peers.items():
                 if directory:
@@ -205,6 +205,10 @@ def run_case(case: Case, options: argparse.Namespace, chart: dict[str, Rates]) -
                     rounds[peer].append(time_peer(directory, common, case))
         met = check_memory(gateway)
 
+    machine = {name: max(each[name] for each in machines) for name in machines[0]}
+    print(
+        "  at best", " and ".join(f"{rate / 1e9:.0f} G {name}/s" for name, rate in machine.items())
+    )
     limits = limits_of(model, machine, case)
     for phase in rounds["dogear"][0]:
         met &= report(case, phase, rounds, limits[phase])
