@@ -201,6 +201,16 @@ static const struct field conversation_fields[] = {
     {0},
 };
 
+static const struct field waypoint_fields[] = {
+    SCALAR(waypoint, parent),
+    SCALAR(waypoint, position),
+    SCALAR(waypoint, checkpoint),
+    SCALAR(waypoint, key),
+    SCALAR(waypoint, conversation),
+    SCALAR(waypoint, used_ms),
+    {0},
+};
+
 static const struct field report_fields[] = {
     SCALAR(order_report, id),
     SCALAR(order_report, failure),
@@ -208,6 +218,8 @@ static const struct field report_fields[] = {
     SCALAR(order_report, removed_checkpoints),
     SCALAR(order_report, checked_bytes),
     SCALAR(order_report, damaged_entries),
+    LIST(order_report, waypoints, waypoint_count, waypoint_fields),
+    SCALAR(order_report, partial),
     {0},
 };
 

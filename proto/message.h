@@ -238,9 +238,10 @@ struct events {
 
 enum order_action {
     ORDER_LIST = 1,
-    ORDER_DROP = 2,   /* one conversation, with its bookmarks */
-    ORDER_VERIFY = 3, /* reads every entry of the pool and the disk, and removes the damaged */
-    ORDER_PURGE = 4,  /* everything, bookmarks too */
+    ORDER_DROP = 2,    /* one conversation, with its bookmarks */
+    ORDER_VERIFY = 3,  /* reads every entry of the pool and the disk, and removes the damaged */
+    ORDER_PURGE = 4,   /* everything, bookmarks too */
+    ORDER_OUTLINE = 5, /* the prefix tree of the checkpoints that were used last */
 };
 
 /* The pool and the disk are taken whole, with what other models' workers put there. */
@@ -264,6 +265,17 @@ struct conversation {
     const struct text *bookmarks;
 };
 
+/* A place in the prefix tree: a checkpoint, a fork, or at position 0 the start of all that one
+ * model holds under one salt. */
+struct waypoint {
+    uint32_t parent;     /* the index of an earlier one, unless it is a start */
+    uint32_t position;   /* tokens before it */
+    uint32_t checkpoint; /* enum checkpoint_kind; the rest tells of that */
+    struct key key;      /* as in its holdings */
+    uint64_t conversation;
+    uint64_t used_ms; /* since 1970 */
+};
+
 struct order_report {
     uint64_t id;
     struct text failure; /* absent if all was done */
@@ -272,6 +284,9 @@ struct order_report {
     uint64_t removed_checkpoints;             /* DROP and PURGE */
     uint64_t checked_bytes;                   /* VERIFY */
     uint64_t damaged_entries;                 /* VERIFY */
+    uint32_t waypoint_count;
+    const struct waypoint *waypoints; /* OUTLINE */
+    bool partial;                     /* OUTLINE: older checkpoints are left out */
 };
 
 struct message {

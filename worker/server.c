@@ -93,7 +93,7 @@ static void take_order(struct server *server, const struct order *order)
 {
     struct engine *engine = server->worker.engine;
     struct errand *errand = calloc(1, sizeof *errand);
-    if (!errand || order->action < ORDER_LIST || order->action > ORDER_PURGE) {
+    if (!errand || order->action < ORDER_LIST || order->action > ORDER_OUTLINE) {
         struct order_report refusal = {
             .id = order->id,
             .failure = text_of(errand ? "this worker does not know that order" : "out of memory")};

@@ -108,6 +108,11 @@ bool holdings_apply(struct holdings *holdings, const struct holding *change)
     return true;
 }
 
+bool holdings_have(const struct holdings *holdings, struct key key, enum tier tier)
+{
+    return has(holdings, key_mark(key, tier));
+}
+
 void holdings_free(struct holdings *holdings)
 {
     free(holdings->tallies);

@@ -25,6 +25,7 @@ struct resume_depths {
 
 /* Skips a tier from a later release. False when memory ran out, and nothing has changed then. */
 bool holdings_apply(struct holdings *holdings, const struct holding *change);
+bool holdings_have(const struct holdings *holdings, struct key key, enum tier tier);
 /* Leaves them as they started. */
 void holdings_free(struct holdings *holdings);
 

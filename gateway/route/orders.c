@@ -52,6 +52,18 @@ void orders_init(struct orders *orders, struct fleet *fleet)
     TAILQ_INIT(&orders->tours);
 }
 
+static void plan_stops(struct tour *tour, const struct fleet *fleet)
+{
+    if (tour->only) {
+        add_stop(tour, tour->only, tour->order.tiers);
+        return;
+    }
+    FOR_WORKERS (worker, fleet)
+        add_stop(tour, worker, 1U << TIER_DEVICE);
+    FOR_WORKERS (worker, fleet)
+        add_stop(tour, worker, answers_for(worker, TIER_POOL) | answers_for(worker, TIER_DISK));
+}
+
 bool orders_send(struct orders *orders, struct tour *tour, struct error *error)
 {
     size_t ready_count = fleet_ready_count(orders->fleet);
@@ -63,10 +75,7 @@ bool orders_send(struct orders *orders, struct tour *tour, struct error *error)
     tour->next_stop = 0;
     TAILQ_INSERT_TAIL(&orders->tours, tour, siblings);
 
-    FOR_WORKERS (worker, orders->fleet)
-        add_stop(tour, worker, 1U << TIER_DEVICE);
-    FOR_WORKERS (worker, orders->fleet)
-        add_stop(tour, worker, answers_for(worker, TIER_POOL) | answers_for(worker, TIER_DISK));
+    plan_stops(tour, orders->fleet);
     if (tour->stop_count > 0 ? visit(orders, tour, error)
                              : error_input(error, "no worker has a pool or a disk tier"))
         return true;

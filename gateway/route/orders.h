@@ -5,7 +5,7 @@
 
 #include "gateway/route/fleet.h"
 
-/* Set the first four fields, and zero the rest. It may be sent again once it is done. */
+/* Set the first five fields, and zero the rest. It may be sent again once it is done. */
 struct tour {
     struct order order; /* its id is not the caller's to set */
     /* The report lasts as long as the call. */
@@ -14,6 +14,7 @@ struct tour {
     /* Comes last, unless the tour is cancelled. `failure` is NULL if every order was obeyed. */
     void (*on_done)(void *context, const struct error *failure);
     void *context;
+    struct worker *only; /* if set, it is ready, and the one stop for every tier */
 
     TAILQ_ENTRY(tour) siblings;
     struct stop *stops; /* NULL unless it is under way */

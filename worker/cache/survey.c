@@ -1,5 +1,9 @@
 #include "worker/cache/survey.h"
 
+#include <stdlib.h>
+
+enum { MAX_OUTLINED_TOKENS = 1 << 20 }; /* the engine waits while they are copied */
+
 void survey_restart_news(struct cache *cache)
 {
     struct tree *tree = &cache->tree;
@@ -31,10 +35,71 @@ static bool list(const struct cache *cache, struct text model_name, struct inven
     return true;
 }
 
+static int compare_recency(const void *left, const void *right)
+{
+    const struct node *const *a = left;
+    const struct node *const *b = right;
+    return COMPARE((*b)->checkpoint->used_ms, (*a)->checkpoint->used_ms);
+}
+
+/* Adds the nodes that lead to the checkpoint and are not in the outline yet, and returns their
+ * tokens. `path` has room for every node. */
+static size_t outline_checkpoint(struct outline *outline, struct node *end, struct node **path)
+{
+    const struct checkpoint *checkpoint = end->checkpoint;
+    struct node *known = end;
+    size_t depth = 0;
+    for (; known->parent && !known->outlined_at; known = known->parent)
+        path[depth++] = known;
+    uint32_t place =
+        known->parent ? known->outlined_at : outline_start(outline, checkpoint->origin);
+    while (depth > 0) {
+        struct node *node = path[--depth];
+        place = outline_extend(outline, place, node->tokens, node->end - node->start);
+        node->outlined_at = place;
+    }
+    struct waypoint waypoint = {
+        .key = checkpoint->place.key,
+        .checkpoint = checkpoint->kind,
+        .conversation = end->provenance.conversation,
+        .used_ms = checkpoint->used_ms,
+    };
+    outline_mark(outline, place, waypoint);
+    return end->end - known->end;
+}
+
+static bool outline_tree(struct outline *outline, struct tree *tree)
+{
+    size_t node_count = 0;
+    for (struct node *node = &tree->root; node; node = tree_next(node, true)) {
+        node->outlined_at = 0;
+        node_count++;
+    }
+    struct node **ends = calloc(2 * node_count, sizeof(struct node *));
+    if (!ends)
+        return false;
+    size_t count = 0;
+    for (struct node *node = &tree->root; node; node = tree_next(node, true)) {
+        if (node->checkpoint)
+            ends[count++] = node;
+    }
+    qsort(ends, count, sizeof(struct node *), compare_recency);
+
+    size_t added = 0;
+    for (size_t tokens = 0;
+         added < MIN(count, OUTLINE_CHECKPOINTS) && tokens < MAX_OUTLINED_TOKENS;)
+        tokens += outline_checkpoint(outline, ends[added++], ends + node_count);
+    outline->partial = added < count;
+    free(ends);
+    return true;
+}
+
 void survey_obey(struct cache *cache, struct text model_name, struct errand *errand)
 {
     const struct order *order = &errand->order;
     if (order->action == ORDER_LIST && !list(cache, model_name, &errand->inventory))
+        error_no_memory(&errand->error);
+    if (order->action == ORDER_OUTLINE && !outline_tree(&errand->outline, &cache->tree))
         error_no_memory(&errand->error);
     if (order->action == ORDER_DROP || order->action == ORDER_PURGE)
         errand->report.removed_checkpoints +=

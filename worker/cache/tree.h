@@ -75,6 +75,7 @@ struct node {
     /* Scratch for a walk from the root. */
     uint32_t anchor;
     uint32_t branch_start;
+    uint32_t outlined_at;
 };
 
 struct tree {

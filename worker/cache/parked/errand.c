@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "worker/cache/parked/crew.h"
+#include "worker/cache/parked/sketch.h"
 
 static bool list(struct errand *errand, struct store *store, struct error *error)
 {
@@ -99,6 +100,8 @@ static bool run_in(struct errand *errand, struct store *store, uint8_t *scratch,
         return list(errand, store, error);
     case ORDER_VERIFY:
         return verify(errand, store, scratch, error);
+    case ORDER_OUTLINE:
+        return sketch_store(&errand->outline, store) || error_no_memory(error);
     default:
         return remove_entries(errand, store, error);
     }
@@ -115,7 +118,7 @@ void errand_run(struct errand *errand, struct tiers *tiers, uint8_t *scratch)
                 error_system(&errand->error, "%s: %s", store->shelf->path, error.message);
         }
     }
-    if (!inventory_fold(&errand->inventory))
+    if (!inventory_fold(&errand->inventory) || !outline_finish(&errand->outline, report))
         error_no_memory(&errand->error);
     report->id = errand->order.id;
     report->conversations = errand->inventory.items;
@@ -151,5 +154,6 @@ struct errand *tiers_take_errand(struct tiers *tiers)
 void errand_free(struct errand *errand)
 {
     inventory_free(&errand->inventory);
+    outline_free(&errand->outline);
     free(errand);
 }

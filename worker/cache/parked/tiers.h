@@ -4,6 +4,7 @@
 
 #include "worker/cache/cache.h"
 #include "worker/cache/inventory.h"
+#include "worker/cache/outline.h"
 #include "worker/cache/parked/packing.h"
 
 struct tiers;
@@ -119,6 +120,7 @@ struct errand {
     uint64_t epoch;
     struct order_report report;
     struct inventory inventory; /* the report's */
+    struct outline outline;     /* likewise */
     struct error error;         /* likewise */
 };
 

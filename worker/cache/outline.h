@@ -1,0 +1,33 @@
+/* A sketch of the prefix tree for an operator: the checkpoints that were used last in each tier,
+ * merged by their tokens, so that it branches where they first differ. It copies what it is given,
+ * and so can pass from one thread to the next. */
+#pragma once
+
+#include "common/buffer.h"
+#include "proto/message.h"
+
+enum { OUTLINE_CHECKPOINTS = 128 }; /* at most, from each tier */
+
+/* Starts zeroed. A place in it is a number, which stays valid as it grows. Once memory has run out,
+ * every place is 0, and outline_finish fails. */
+struct outline {
+    struct twig *twigs;
+    uint32_t count;
+    size_t capacity;
+    bool partial; /* a tier has left checkpoints out */
+    bool failed;
+    struct arena arena;
+};
+
+/* The place before the first token of every prefix with that key_origin. */
+uint32_t outline_start(struct outline *outline, struct key origin);
+/* The place after these further tokens. */
+uint32_t outline_extend(struct outline *outline, uint32_t place, const uint32_t *tokens,
+                        uint32_t count);
+/* Puts a checkpoint there, unless one is there that was used later. It needs no parent or position.
+ */
+void outline_mark(struct outline *outline, uint32_t place, struct waypoint checkpoint);
+
+/* Gives the report the starts, the checkpoints and the forks, which last as long as the outline. */
+bool outline_finish(struct outline *outline, struct order_report *report);
+void outline_free(struct outline *outline);
