@@ -132,12 +132,15 @@ static uint64_t replay(struct arrivals *arrivals, uint32_t block_count, worth_fu
     static const struct backend_table table = {
         .allocate = allocate_nothing, .copy = copy_nothing, .clear = clear_nothing};
     struct backend backend = {.table = &table};
-    struct layout layout = {.page_bytes = (size_t)PAGE_TOKENS * TOKEN_BYTES,
-                            .state_bytes = STATE_BYTES,
-                            .recurrent = true};
+    struct layout layout = {
+        .shares = {{&backend, (size_t)PAGE_TOKENS * TOKEN_BYTES, STATE_BYTES}},
+        .device_count = 1,
+        .recurrent = true,
+    };
+    layout_complete(&layout);
     struct cache cache;
     struct error error;
-    CHECK(cache_create(&cache, &backend, &layout, block_count, 1, &error));
+    CHECK(cache_create(&cache, &layout, "", block_count, 1, &error));
     cache.worth = worth;
 
     uint64_t reread_tokens = 0;

@@ -30,9 +30,15 @@ static const struct option table[] = {
     OPTION("model-name", STRING, model_name, FOR_WORKER, "NAME",
            "the name that clients see (default: from --model)"),
     OPTION("devices", STRING, devices, PROGRAM_SERVE, "LIST",
-           "one worker each: auto, cpu, cpu,cpu or cuda:0,cuda:1", .preset = "auto"),
+           "auto, cpu, cuda:0,cuda:1 (two workers) or cuda:0+cuda:1 (one)", .preset = "auto"),
     OPTION("device", STRING, device, PROGRAM_WORKER, "DEVICE",
-           "cpu, cpu:portable, cpu:avx2, cpu:avx512, cuda:N or cuda:GPU-UUID", .preset = "cpu"),
+           "cpu[:portable|avx2|avx512], cuda:N, cuda:GPU-UUID, or several joined by +",
+           .preset = "cpu"),
+    OPTION("layer-split", STRING, layer_split, FOR_WORKER, "A,B",
+           "each joined device's share of the layers (default: by free memory)"),
+    OPTION("cpu-experts", STRING, cpu_experts, FOR_WORKER, "N|auto",
+           "keep the experts of the first N layers on the host, and compute them there"),
+    OPTION("dry-run", FLAG, dry_run, FOR_WORKER, NULL, "print the memory plan, and load nothing"),
     OPTION("name", STRING, name, PROGRAM_WORKER, "NAME",
            "names the worker's socket and log lines (default: from --device)"),
     OPTION("host-workers", COUNT, host_workers, PROGRAM_WORKER, "N",
@@ -69,7 +75,7 @@ static const struct option table[] = {
     OPTION("json", FLAG, json, PROGRAM_CACHE, NULL, "print the server's answer as it is"),
 
     OPTION("threads", COUNT, threads, FOR_WORKER, "N",
-           "compute threads of a CPU worker (default: one a core)", .least = 1, .most = 1024),
+           "threads that compute on the CPU (default: one a core)", .least = 1, .most = 1024),
     OPTION("max-context", COUNT, max_context, FOR_WORKER, "N",
            "tokens in a prompt and its reply (default: the model's, or what fits)", .least = 1,
            .most = 1 << 30),
@@ -295,25 +301,33 @@ static const char *default_model_name(const char *model, struct arena *arena)
     return name;
 }
 
+#define ONE_DEVICE "@(cpu?(:portable|:avx2|:avx512)|cuda:@(?([1-9])[0-9]|GPU-+([0-9a-fA-F-])))"
+#define SMALL_NUMBER "[1-9]?([0-9])?([0-9])?([0-9])?([0-9])"
+
 bool settings_check_device(const char *device, struct error *error)
 {
-    static const char devices[] =
-        "@(cpu?(:portable|:avx2|:avx512)|cuda:@(?([1-9])[0-9]|GPU-+([0-9a-fA-F-])))";
-    if (fnmatch(devices, device, FNM_EXTMATCH) != 0)
+    if (fnmatch(ONE_DEVICE "*([+]" ONE_DEVICE ")", device, FNM_EXTMATCH) != 0)
         return error_input(error,
                            "'%s' is not a device: use cpu, cpu:portable, cpu:avx2, cpu:avx512, "
-                           "cuda:N or cuda:GPU-UUID",
+                           "cuda:N or cuda:GPU-UUID, or several joined by +",
                            device);
     return true;
 }
 
 const char *settings_device_name(const char *device, struct arena *arena)
 {
+    char *name = arena_format(arena, "%s", device);
+    if (!name)
+        return NULL;
     /* A whole UUID would take half of a socket's path. */
-    char *name = arena_format(arena, "%.*s", (int)strlen("cuda:GPU-01234567"), device);
-    char *colon = name ? strchr(name, ':') : NULL;
-    if (colon)
-        *colon = '-';
+    size_t length = 0;
+    size_t part_length = 0;
+    for (const char *at = device; *at; at++) {
+        part_length = *at == '+' ? 0 : part_length + 1;
+        if (part_length <= strlen("cuda:GPU-01234567"))
+            name[length++] = (char)(*at == '+' ? '_' : *at == ':' ? '-' : *at);
+    }
+    name[length] = '\0';
     return name;
 }
 
@@ -333,6 +347,19 @@ static bool complete_worker(struct settings *settings, struct error *error)
     return true;
 }
 
+static bool check_split(const struct settings *settings, struct error *error)
+{
+    if (settings->layer_split &&
+        fnmatch(SMALL_NUMBER "*(," SMALL_NUMBER ")", settings->layer_split, FNM_EXTMATCH) != 0)
+        return error_input(error, "--layer-split: '%s' is not whole numbers above 0, such as 24,16",
+                           settings->layer_split);
+    if (settings->cpu_experts &&
+        fnmatch("@(auto|0|" SMALL_NUMBER ")", settings->cpu_experts, FNM_EXTMATCH) != 0)
+        return error_input(error, "--cpu-experts: '%s' is neither a number of layers nor auto",
+                           settings->cpu_experts);
+    return true;
+}
+
 static bool complete_model(struct settings *settings, struct error *error)
 {
     if (!settings->model)
@@ -344,7 +371,7 @@ static bool complete_model(struct settings *settings, struct error *error)
         settings->model_name = default_model_name(settings->model, &settings->arena);
     if (!settings->model_name)
         return error_no_memory(error);
-    return complete_tiers(settings, error) &&
+    return check_split(settings, error) && complete_tiers(settings, error) &&
            read_hub_variables(&settings->hub, &settings->arena, error);
 }
 
@@ -372,7 +399,8 @@ static bool complete(struct settings *settings, enum program program, struct err
         return error_no_memory(error);
     if (program == PROGRAM_WORKER && !complete_worker(settings, error))
         return false;
-    return program != PROGRAM_WORKER || settings->list_devices || complete_model(settings, error);
+    bool needs_no_model = settings->list_devices && !settings->model;
+    return program != PROGRAM_WORKER || needs_no_model || complete_model(settings, error);
 }
 
 /* The config file */

@@ -62,10 +62,13 @@ struct settings {
 
     const char *model;
     const char *model_name; /* what clients see; derived from `model` by default */
-    const char *device;     /* "cpu", "cpu:INSTRUCTIONS", "cuda:N" or "cuda:GPU-UUID" */
-    const char *name;       /* safe as a file name; derived from `device` by default */
-    bool list_devices;      /* `model` may then be NULL */
-    uint32_t host_workers;  /* the CPU workers that divide this host's memory; at least 1 */
+    const char *device; /* "cpu", "cpu:INSTRUCTIONS", "cuda:N" or "cuda:GPU-UUID", joined by "+" */
+    const char *name;   /* safe as a file name; derived from `device` by default */
+    bool list_devices;  /* `model` may then be NULL */
+    uint32_t host_workers;   /* the CPU workers that divide this host's memory; at least 1 */
+    const char *layer_split; /* numbers above 0, with commas between them */
+    const char *cpu_experts; /* a number, or "auto" */
+    bool dry_run;
     uint32_t threads;
     uint32_t max_context;
     const char *kv;           /* "f16" or "int8" */

@@ -29,6 +29,7 @@ COMPLAINTS = {
     "too_much_shared_memory": ["invalid argument"],
     "host_uses_device_pointer": ["used by the host"],
     "other_device_uses_pointer": ["used by another device"],
+    "copy_between_devices": ["invalid argument"],
     "pinned_memory_reused_early": ["wrong result"],
     "copy_across_pinned_edge": ["invalid argument"],
     "unawaited_stream": ["wrong result"],

@@ -1,23 +1,22 @@
-/* dogear-worker: one device's weights, cache and sampling, behind one socket. */
+/* dogear-worker: one model's weights, cache and sampling, behind one socket. */
 #include <malloc.h>
 #include <signal.h>
 #include <stdlib.h>
 
 #include "common/log.h"
-#include "worker/backend/backend.h"
 #include "worker/server.h"
+#include "worker/worker.h"
 
 static bool run(struct settings *settings, struct error *error)
 {
-    if (settings->list_devices) {
-        backend_list_devices(stdout);
-        return true;
-    }
+    if (settings->list_devices)
+        return worker_list_devices(stdout, settings, error);
     const char *source = arena_format(&settings->arena, "worker %s", settings->name);
     if (!source)
         return error_no_memory(error);
     log_start(source, settings->verbose ? LOG_LEVEL_DEBUG : LOG_LEVEL_INFO);
-    return server_run(settings, error);
+    return settings->dry_run ? worker_print_plan(stdout, settings, error)
+                             : server_run(settings, error);
 }
 
 int main(int count, char **arguments)

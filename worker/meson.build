@@ -2,6 +2,8 @@ subdir('backend/cpu')
 subdir('backend/cuda')
 
 worker_sources = files(
+  'backend/layout.c',
+  'backend/tally.c',
   'cache/audit.c',
   'cache/blocks.c',
   'cache/cache.c',
@@ -71,10 +73,14 @@ worker_sources = files(
   'model/pass.c',
   'model/quantise.c',
   'model/rope.c',
+  'model/stage.c',
   'model/streams.c',
   'model/vision/load.c',
   'model/vision/resample.c',
   'model/vision/tower.c',
+  'plan/devices.c',
+  'plan/fit.c',
+  'plan/rehearsal.c',
   'pulse.c',
   'server.c',
   'worker.c',

@@ -1,11 +1,12 @@
-/* A model on its device, with an engine to run it. */
+/* A model on its devices, with an engine to run it. */
 #pragma once
 
 #include "worker/engine/engine.h"
+#include "worker/plan/devices.h"
 
 struct worker {
     const struct settings *settings;
-    struct backend *backend;
+    struct split split;
     struct model model;
     struct key identity;
     struct model_card card;
@@ -14,11 +15,14 @@ struct worker {
     struct arena arena;
 };
 
-struct backend *worker_open_backend(const struct settings *settings, struct error *error);
-struct model_options worker_model_options(const struct settings *settings);
+struct wish worker_wish(const struct settings *settings, const struct model_files *files);
 
 /* Borrows the settings. `path` is the model's. Close the worker whether or
  * not this succeeds. */
 bool worker_open(struct worker *worker, const struct settings *settings, const char *path,
                  poll_function *poll, void *context, struct error *error);
 void worker_close(struct worker *worker);
+
+/* These load no weights. They write what --dry-run and --list-devices print. */
+bool worker_print_plan(FILE *stream, struct settings *settings, struct error *error);
+bool worker_list_devices(FILE *stream, struct settings *settings, struct error *error);

@@ -9,13 +9,19 @@ static bool is_automatic(const struct settings *settings)
     return strcmp(settings->devices, "auto") == 0;
 }
 
-static bool ask_for_devices(struct string_list *devices, const char *worker_program,
-                            struct arena *arena, struct error *error)
+/* Only a worker can tell how much memory the cards have, and how much of it the model needs. */
+static bool ask_for_devices(struct string_list *devices, struct settings *settings,
+                            const char *worker_program, struct error *error)
 {
-    struct string_list command = {(const char *[]){worker_program, "--list-devices", NULL}, 2};
+    struct arena *arena = &settings->arena;
+    struct string_list command = {0};
     struct buffer output = {0};
-    bool listed = process_capture(&command, &output, error) &&
-                  string_list_split(devices, buffer_text(&output).bytes, "\n", arena, error);
+    bool listed =
+        string_list_append(&command, worker_program, arena, error) &&
+        string_list_append(&command, "--list-devices", arena, error) &&
+        settings_write_arguments(&settings->workers[0], PROGRAM_WORKER, &command, arena, error) &&
+        process_capture(&command, &output, error) &&
+        string_list_split(devices, buffer_text(&output).bytes, "\n", arena, error);
     buffer_free(&output);
     return listed;
 }
@@ -23,10 +29,9 @@ static bool ask_for_devices(struct string_list *devices, const char *worker_prog
 static bool find_devices(struct string_list *devices, struct settings *settings,
                          const char *worker_program, struct error *error)
 {
-    struct arena *arena = &settings->arena;
     bool found = is_automatic(settings)
-                     ? ask_for_devices(devices, worker_program, arena, error)
-                     : string_list_split(devices, settings->devices, ", ", arena, error);
+                     ? ask_for_devices(devices, settings, worker_program, error)
+                     : string_list_split(devices, settings->devices, ", ", &settings->arena, error);
     if (found && devices->count == 0)
         found = error_input(error, "no device is named");
     for (size_t i = 0; found && i < devices->count; i++)
@@ -80,7 +85,8 @@ static bool fetch_models(struct settings *workers, size_t count, struct error *e
 
 static bool is_on_cpu(const struct settings *worker)
 {
-    return strncmp(worker->device, "cpu", strlen("cpu")) == 0;
+    return strstr(worker->device, "cpu") ||
+           (worker->cpu_experts && strcmp(worker->cpu_experts, "0") != 0);
 }
 
 /* Left to itself, each CPU worker would size itself for the whole machine. */
@@ -109,15 +115,22 @@ bool crew_plan(struct crew *crew, struct settings *settings, const char *worker_
     if (has_sections && !is_automatic(settings))
         return error_input(error, "both --devices and the config file's [worker NAME] sections say "
                                   "which workers to run; keep one of them");
+    bool chooses = !has_sections && is_automatic(settings);
+    if (chooses && settings->workers[0].layer_split)
+        return error_input(error, "--layer-split needs --devices, such as cuda:0+cuda:1");
+
+    /* A mistyped device is named before a long download, but choosing needs the model. */
     struct string_list devices = {0};
-    if (!has_sections && !find_devices(&devices, settings, worker_program, error))
-        return false;
-    if (!fetch_models(settings->workers, settings->worker_count, error))
+    if ((!has_sections && !chooses && !find_devices(&devices, settings, worker_program, error)) ||
+        !fetch_models(settings->workers, settings->worker_count, error) ||
+        (chooses && !find_devices(&devices, settings, worker_program, error)))
         return false;
     if (has_sections)
         *crew = (struct crew){settings->workers, settings->worker_count};
     else if (!repeat_pattern(crew, settings, &devices, error))
         return false;
     share_host(crew);
+    for (size_t i = 0; chooses && i < crew->count; i++)
+        crew->workers[i].cpu_experts = crew->workers[i].cpu_experts ?: "auto";
     return true;
 }

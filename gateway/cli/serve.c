@@ -17,6 +17,7 @@
 #include "common/paths.h"
 #include "common/pool_files.h"
 #include "gateway/cli/crew.h"
+#include "gateway/cli/process.h"
 #include "gateway/cli/supervisor.h"
 
 struct service {
@@ -137,6 +138,31 @@ static bool run_children(struct service *service, struct error *error)
     return ran;
 }
 
+/* A dry run takes no port and no directory, so it can run beside a server. */
+static bool print_plans(struct service *service, struct error *error)
+{
+    bool printed = true;
+    for (size_t i = 0; printed && i < service->crew.count; i++) {
+        struct child child = {0};
+        struct buffer plan = {0};
+        service->crew.workers[i].dry_run = true;
+        printed = plan_worker(service, &service->crew.workers[i], &child, error) &&
+                  process_capture(&child.command, &plan, error);
+        if (printed)
+            printf("%s%s\n%s", i > 0 ? "\n" : "", child.name, buffer_text(&plan).bytes);
+        buffer_free(&plan);
+    }
+    return printed;
+}
+
+static bool is_dry_run(const struct settings *settings)
+{
+    bool dry = false;
+    for (size_t i = 0; i < settings->worker_count; i++)
+        dry |= settings->workers[i].dry_run;
+    return dry;
+}
+
 bool serve_run(struct settings *settings, struct error *error)
 {
     /* If whoever started this process ignores the signal, no child's end would be reported. */
@@ -146,6 +172,11 @@ bool serve_run(struct settings *settings, struct error *error)
         .arena = &settings->arena,
         .port = {settings->host, settings->port, -1},
     };
+    if (is_dry_run(settings))
+        return find_programs(&service, error) &&
+               crew_plan(&service.crew, settings, service.worker_program, error) &&
+               print_plans(&service, error);
+
     /* The port comes first, so that a busy one is named before a long download. */
     bool served = find_programs(&service, error) && port_open(&service.port, error) &&
                   crew_plan(&service.crew, settings, service.worker_program, error) &&

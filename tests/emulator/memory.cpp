@@ -14,9 +14,9 @@ namespace
 
 constexpr size_t GUARD_BYTES = 256; /* also the alignment of allocations */
 /* Guards and gaps take address space, but do not count as used. */
-constexpr size_t SPACE_BYTES = 2 * Memory::TOTAL_BYTES;
+constexpr size_t SPACE_BYTES = 2 * Memory::MOST_BYTES;
 
-const Memory *memories[2];
+const Memory *memories[Memory::MOST_COUNT];
 size_t memory_count;
 struct sigaction earlier_action;
 
@@ -62,11 +62,11 @@ bool ranges_overlap(const Ranges &ranges, const void *address, size_t bytes)
     return ranges_hold(ranges, first, 1) || (next != ranges.end() && next->first < first + bytes);
 }
 
-Memory::Memory()
+Memory::Memory(size_t total) : total_bytes(total)
 {
     void *space =
         mmap(nullptr, SPACE_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (space == MAP_FAILED || memory_count == COUNT_OF(memories))
+    if (space == MAP_FAILED || memory_count == COUNT_OF(memories) || total > MOST_BYTES)
         fail("no room for a device's memory");
     madvise(space, SPACE_BYTES, MADV_HUGEPAGE); /* only makes `protect` faster */
     base = static_cast<uint8_t *>(space);
@@ -125,7 +125,7 @@ bool Memory::surrounds(const void *address) const
 
 size_t Memory::free_bytes() const
 {
-    size_t bytes = TOTAL_BYTES;
+    size_t bytes = total_bytes;
     for (const auto &allocation : allocations)
         bytes -= allocation.second;
     return bytes;

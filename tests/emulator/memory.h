@@ -1,5 +1,5 @@
 /* One device's memory. It is mapped only while that device works, so a use of its addresses by the
- * host or by the other device faults. Fresh memory is poisoned, and so is a guard around each
+ * host or by another device faults. Fresh memory is poisoned, and so is a guard around each
  * allocation, which must stay that way. */
 #pragma once
 
@@ -20,14 +20,16 @@ bool ranges_overlap(const Ranges &ranges, const void *address, size_t bytes);
 class Memory
 {
   public:
-    static constexpr size_t TOTAL_BYTES = size_t{256} << 20;
+    static constexpr size_t MOST_BYTES = size_t{256} << 20;
+    static constexpr size_t MOST_COUNT = 4;
 
-    Memory();
+    explicit Memory(size_t total_bytes);
     void *allocate(size_t bytes); /* null if it is full */
     bool release(void *address);
     bool holds(const void *address, size_t bytes) const;
     bool surrounds(const void *address) const;
     size_t free_bytes() const;
+    const size_t total_bytes;
 
     /* These nest, since several streams may work at once. */
     void map();

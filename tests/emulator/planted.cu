@@ -228,6 +228,15 @@ void other_device_uses_pointer()
     synchronise();
 }
 
+void copy_between_devices()
+{
+    call(cudaSetDevice(static_cast<int>(the_queue.device_index ^ job.bug)));
+    float *other = allocate();
+    call(cudaSetDevice(static_cast<int>(the_queue.device_index)));
+    copy(other, job.values, cudaMemcpyDeviceToDevice);
+    synchronise();
+}
+
 void pinned_memory_reused_early()
 {
     static float pinned[VALUES];
@@ -335,6 +344,7 @@ const struct {
     {"too_much_shared_memory", too_much_shared_memory},
     {"host_uses_device_pointer", host_uses_device_pointer},
     {"other_device_uses_pointer", other_device_uses_pointer},
+    {"copy_between_devices", copy_between_devices},
     {"pinned_memory_reused_early", pinned_memory_reused_early},
     {"copy_across_pinned_edge", copy_across_pinned_edge},
     {"unawaited_stream", unawaited_stream},

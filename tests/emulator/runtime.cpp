@@ -4,9 +4,12 @@
  * A stream's work runs on the thread that waits for it, beside other streams' work. */
 #include "tests/emulator/runtime.h"
 
+#include <algorithm>
+#include <cstdlib>
 #include <deque>
 #include <mutex>
 #include <set>
+#include <sstream>
 #include <utility>
 #include <vector>
 
@@ -18,22 +21,50 @@ using namespace emulator;
 namespace
 {
 
-enum { DEVICE_COUNT = 2, DEFAULT_SHARED_BYTES = 48 * 1024, MAX_GRID_HEIGHT = 65535 };
+enum { DEFAULT_SHARED_BYTES = 48 * 1024, MAX_GRID_HEIGHT = 65535 };
 
 struct Device {
+    Device(int sm, size_t bytes)
+        : architecture(sm), multiprocessors(sm == 90 ? 132 : 68),
+          shared_bytes(sm == 90 ? MAX_SHARED_BYTES : 64 * 1024), memory(bytes)
+    {
+    }
+
     int architecture;
     int multiprocessors;
     int shared_bytes;
-    Memory memory = {};
+    Memory memory;
     std::map<const void *, size_t> raised_shared_bytes = {}; /* by kernel */
     std::set<cudaStream_t> streams = {};
     bool broken = false;
 };
 
+/* DOGEAR_EMULATED_CARDS lists each card as ARCHITECTURE:MIB, with commas between them. */
+std::deque<Device> make_devices()
+{
+    std::deque<Device> devices;
+    std::istringstream list(getenv("DOGEAR_EMULATED_CARDS") ?: "90:256,75:256");
+    int architecture;
+    size_t mebibytes;
+    for (char separator; list >> architecture >> separator >> mebibytes; list >> separator)
+        devices.emplace_back(architecture, mebibytes * MIB);
+    return devices;
+}
+
+std::deque<Device> &devices()
+{
+    static std::deque<Device> all = make_devices();
+    return all;
+}
+
+int device_count()
+{
+    return static_cast<int>(devices().size());
+}
+
 Device &device_at(int index)
 {
-    static Device devices[DEVICE_COUNT] = {{90, 132, MAX_SHARED_BYTES}, {75, 68, 64 * 1024}};
-    return devices[index];
+    return devices()[index];
 }
 
 thread_local int current_index;
@@ -124,7 +155,8 @@ Pinning pinning_of(const void *address, size_t bytes)
 
 bool is_host_memory(const void *address)
 {
-    return !device_at(0).memory.surrounds(address) && !device_at(1).memory.surrounds(address);
+    return std::none_of(devices().begin(), devices().end(),
+                        [=](const Device &device) { return device.memory.surrounds(address); });
 }
 
 bool within_limits(const cudaLaunchConfig_t &config)
@@ -229,14 +261,14 @@ cudaError_t cudaGetLastError(void)
 
 cudaError_t cudaGetDeviceCount(int *count)
 {
-    *count = DEVICE_COUNT;
+    *count = device_count();
     return cudaSuccess;
 }
 
 /* The bytes of device 0's UUID count from 0x80, and those of device 1's from 0x90. */
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int index)
 {
-    if (index < 0 || index >= DEVICE_COUNT)
+    if (index < 0 || index >= device_count())
         return cudaErrorInvalidDevice;
     for (int i = 0; i < 16; i++)
         properties->uuid.bytes[i] = static_cast<char>(0x80 + 16 * index + i);
@@ -245,7 +277,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int index)
 
 cudaError_t cudaSetDevice(int index)
 {
-    if (index < 0 || index >= DEVICE_COUNT)
+    if (index < 0 || index >= device_count())
         return cudaErrorInvalidDevice;
     current_index = index;
     return cudaSuccess;
@@ -253,7 +285,7 @@ cudaError_t cudaSetDevice(int index)
 
 cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int index)
 {
-    if (index < 0 || index >= DEVICE_COUNT)
+    if (index < 0 || index >= device_count())
         return cudaErrorInvalidDevice;
     const Device &device = device_at(index);
     switch (attribute) {
@@ -292,7 +324,7 @@ cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes)
 {
     std::lock_guard lock(books);
     *free_bytes = current().memory.free_bytes();
-    *total_bytes = Memory::TOTAL_BYTES;
+    *total_bytes = current().memory.total_bytes;
     return cudaSuccess;
 }
 

@@ -85,7 +85,7 @@ struct rig *rig_open(struct rig_options options)
     const struct cache *model = engine_cache(cold->worker.engine);
     size_t blocks = pages_for(options.tokens) + (size_t)options.checkpoints * model->state_blocks;
     random_seed(0);
-    return open_with(options, blocks * model->storage.block_bytes);
+    return open_with(options, blocks * model->layout->block_bytes);
 }
 
 void rig_close(struct rig *rig)

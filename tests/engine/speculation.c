@@ -120,16 +120,18 @@ struct marks {
 };
 
 static uint64_t digest_blocks(struct cache *cache, uint64_t digest, const uint32_t *blocks,
-                              size_t offset, size_t bytes)
+                              const struct segment *segment, size_t bytes)
 {
-    size_t block_bytes = cache->storage.block_bytes;
+    struct backend *backend = cache->layout->shares[segment->device].backend;
+    const struct storage *storage = &cache->storages[segment->device];
+    size_t block_bytes = storage->block_bytes;
+    size_t offset = segment->offset;
     uint8_t *copy = malloc(block_bytes);
     assert_non_null(copy);
     for (size_t at = offset, part; at < offset + bytes; at += part) {
         part = MIN(offset + bytes - at, block_bytes - at % block_bytes);
-        cache->backend->table->download(
-            cache->backend, copy,
-            cache->storage.blocks + blocks[at / block_bytes] * block_bytes + at % block_bytes,
+        backend->table->download(
+            backend, copy, storage_block(storage, blocks[at / block_bytes]) + at % block_bytes,
             part);
         digest = XXH3_64bits_withSeed(copy, part, digest);
     }
@@ -145,10 +147,10 @@ static uint64_t digest_node(struct cache *cache, const struct node *node, uint32
     for (uint32_t i = 0; i < segment_count; i++) {
         const struct segment *segment = &cache->layout->segments[i];
         if (segment->kind != SEGMENT_PAGED)
-            digest = digest_blocks(cache, digest, node->checkpoint->blocks, segment->offset,
-                                   segment->bytes);
+            digest =
+                digest_blocks(cache, digest, node->checkpoint->blocks, segment, segment->bytes);
         for (uint32_t t = 0; segment->kind == SEGMENT_PAGED && t < node->end; t += PAGE_TOKENS)
-            digest = digest_blocks(cache, digest, &pages[t / PAGE_TOKENS], segment->offset,
+            digest = digest_blocks(cache, digest, &pages[t / PAGE_TOKENS], segment,
                                    MIN(node->end - t, PAGE_TOKENS) * segment->bytes);
     }
     return digest;
@@ -299,9 +301,11 @@ static void a_worker_without_its_head_leaves_zeros(UNUSED void **state)
         struct rig *rig = rig_open(options);
         struct cache *cache = engine_cache(rig->worker.engine);
         /* One starts from NaN, and the other from zeros. */
-        if (i > 0)
-            cache->backend->table->clear(cache->backend, cache->storage.blocks,
-                                         cache->blocks.count * cache->storage.block_bytes);
+        for (uint32_t d = 0; i > 0 && d < cache->layout->device_count; d++) {
+            const struct share *share = &cache->layout->shares[d];
+            share->backend->table->clear(share->backend, cache->storages[d].blocks,
+                                         cache->blocks.count * share->block_bytes);
+        }
         rig->poison = false;
         rig_ask(rig, start_talk(rig, 125), 6);
         struct marks marks = list_marks(rig, cache->layout->segment_count);

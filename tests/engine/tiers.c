@@ -230,7 +230,7 @@ static void long_the_deeper_tier_wins_and_shares_the_device_s_pages(UNUSED void 
     const struct cache *cache = engine_cache(behind->worker.engine);
     size_t most_blocks = pages_for(more_tokens + 10) + 4 * (cache->state_blocks + 1);
     assert_in_range(rig_statistics(behind).cache_used_bytes - before, 1,
-                    most_blocks * cache->storage.block_bytes);
+                    most_blocks * cache->layout->block_bytes);
     rig_close(behind);
     rig_close(ahead);
 }

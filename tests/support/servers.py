@@ -225,5 +225,6 @@ def refusal(model, *options, worker="worker/dogear-worker"):
         command = [program(worker), "--model", model, *cluster.worker_places(), *NO_TIERS, *options]
         command += ["--runtime-dir", cluster.runtime_dir]
         done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
-    assert done.returncode == os.EX_CONFIG and done.stderr.count("\n") == 1, done.stderr
-    return done.stderr
+    said = re.sub(r".*: plan: .*\n", "", done.stderr)
+    assert done.returncode == os.EX_CONFIG and said.count("\n") == 1, done.stderr
+    return said

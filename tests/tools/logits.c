@@ -59,7 +59,7 @@ static void parse_list(struct list *list, char *text)
 static void start_batch(void)
 {
     work.batch = (struct batch){
-        .storage = run.cache.storage,
+        .storages = run.cache.storages,
         .tokens = work.tokens,
         .positions = work.positions,
         .row_spans = work.row_spans,
@@ -183,11 +183,13 @@ static void read_all(void)
         cache_end_lease(&run.cache, &run.readers[i].lease);
 }
 
-static bool load(struct backend *backend, const struct settings *settings, struct error *error)
+static bool load(struct split *split, const struct settings *settings, struct error *error)
 {
     struct model_files files;
+    struct wish wish = worker_wish(settings, &files);
     bool loaded = model_files_open(&files, settings->model, error) &&
-                  model_load(&run.model, &files, worker_model_options(settings), backend, error) &&
+                  devices_divide(split, &wish, error) &&
+                  model_load(&run.model, &files, wish.options, split, error) &&
                   control_vectors_load(&run.vectors, &run.model, settings, error);
     model_files_close(&files);
     if (!loaded)
@@ -203,10 +205,10 @@ static bool load(struct backend *backend, const struct settings *settings, struc
         .steering_count = run.vectors.count,
         .context_tokens = run.tokens.count,
     };
-    size_t blocks = (run.reader_count + 1) * pages_for(run.tokens.count) +
-                    divide_up(layout->state_bytes, cache_block_bytes(layout));
+    size_t blocks = (run.reader_count + 1) * pages_for(run.tokens.count) + layout->state_blocks;
     return model_prepare(&run.model, limits, error) &&
-           cache_create(&run.cache, backend, layout, (uint32_t)blocks, run.reader_count, error);
+           cache_create(&run.cache, layout, run.model.arithmetic, (uint32_t)blocks,
+                        run.reader_count, error);
 }
 
 int main(int count, char **arguments)
@@ -220,8 +222,8 @@ int main(int count, char **arguments)
     run.resume_at = (uint32_t)strtoul(arguments[4], NULL, 10);
     CHECK(run.reader_count <= MAX_READERS);
 
-    struct backend *backend = worker_open_backend(&settings, &error);
-    if (!backend || !load(backend, &settings, &error))
+    struct split split;
+    if (!devices_open(&split, &settings, &error) || !load(&split, &settings, &error))
         exit(error_report(&error));
     size_t values = (size_t)run.tokens.count * run.model.head.rows;
     run.logits = calloc(values, sizeof *run.logits);
@@ -232,7 +234,7 @@ int main(int count, char **arguments)
     free(run.logits);
     cache_destroy(&run.cache);
     model_free(&run.model);
-    backend->table->close(backend);
+    devices_close(&split);
     settings_free(&settings);
     return EXIT_SUCCESS;
 }

@@ -21,21 +21,26 @@ static inline void parse_worker_options(struct settings *settings, int count, ch
         settings->disk_size = 0;
 }
 
-/* Fills every free block and slot with bits that are NaN as f16 and as f32. */
-static inline void poison_free_memory(struct cache *cache)
+static inline void poison_share(const struct cache *cache, uint32_t device)
 {
-    struct backend *backend = cache->backend;
-    const struct storage *storage = &cache->storage;
+    struct backend *backend = cache->layout->shares[device].backend;
+    const struct storage *storage = &cache->storages[device];
     size_t bytes = MAX(storage->block_bytes, storage->slot_bytes);
     void *poison = malloc(bytes);
     CHECK(poison);
     memset(poison, 0xff, bytes);
     for (uint32_t i = 0; i < cache->blocks.free_count; i++)
-        backend->table->upload(backend,
-                               storage->blocks + cache->blocks.free_ids[i] * storage->block_bytes,
-                               poison, storage->block_bytes);
+        backend->table->upload(backend, storage_block(storage, cache->blocks.free_ids[i]), poison,
+                               storage->block_bytes);
     for (uint32_t i = 0; i < cache->free_slot_count; i++)
-        backend->table->upload(backend, storage->slots + cache->free_slots[i] * storage->slot_bytes,
-                               poison, storage->slot_bytes);
+        backend->table->upload(backend, storage_slot(storage, cache->free_slots[i]), poison,
+                               storage->slot_bytes);
     free(poison);
+}
+
+/* Fills every free block and slot with bits that are NaN as f16 and as f32. */
+static inline void poison_free_memory(struct cache *cache)
+{
+    for (uint32_t d = 0; d < cache->layout->device_count; d++)
+        poison_share(cache, d);
 }

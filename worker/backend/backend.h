@@ -43,9 +43,11 @@ struct backend_limits {
 
 struct backend {
     const struct backend_table *table;
+    char name[16];         /* "cpu" or "cuda:N" */
     char arithmetic[96];   /* names all that decides the bits, such as "cpu avx2, kernels 1" */
     bool exact;            /* false if a row's bits can depend on its batch */
     bool host_memory;      /* the device's memory is the machine's, shared with everything else */
+    bool only_counts;      /* see tally.h */
     uint32_t threads;      /* of the host that compute; 0 on a GPU */
     uint32_t chunk_tokens; /* a prefill chunk that keeps the device busy */
     uint32_t parallel;     /* sequences worth running at once */
@@ -74,6 +76,10 @@ struct backend_table {
     /* Once, after the last matrix and before the first pass: allocates all scratch memory. */
     bool (*prepare)(struct backend *backend, const struct backend_limits *limits,
                     struct error *error);
+    /* What those two would take from free_bytes. */
+    size_t (*matrix_bytes)(struct backend *backend, enum tensor_type type, size_t rows,
+                           size_t columns);
+    size_t (*scratch_bytes)(struct backend *backend, const struct backend_limits *limits);
 
     void (*upload)(struct backend *backend, void *to, const void *host, size_t bytes);
     void (*download)(struct backend *backend, void *host, const void *from, size_t bytes);
@@ -90,7 +96,8 @@ struct backend_table {
                   enum lane_direction direction);
     /* Returns when all that the lane has started is done, and visible to later calls. */
     void (*arrive)(struct lane *lane);
-    /* Makes copies faster, and is slow. The range is whole pages. A failure leaves it usable. */
+    /* Makes copies faster on every device of this kind, and is slow. The range is whole pages. A
+     * failure leaves it usable. */
     bool (*pin)(struct backend *backend, void *host, size_t bytes, struct error *error);
     void (*unpin)(struct backend *backend, void *host);
 
@@ -133,5 +140,5 @@ struct backend_table {
 };
 
 struct backend *backend_open(const struct backend_options *options, struct error *error);
-/* Writes a line for each device that is worth a worker, and logs why if none is a GPU. */
-void backend_list_devices(FILE *stream);
+/* 0, with the reason in `error`, if there is no GPU. */
+uint32_t backend_count_cards(struct error *error);

@@ -54,7 +54,8 @@ struct inlay {
 };
 
 struct batch {
-    struct storage storage;
+    struct storage storage;         /* of the device that runs it */
+    const struct storage *storages; /* host, by device; a model takes `storage` from these */
     uint32_t row_count;
     const uint32_t *tokens;    /* [row_count] */
     const uint32_t *positions; /* [row_count], for RoPE; need not be places in the pages */

@@ -3,7 +3,10 @@
  *
  * All cache memory is equal blocks, so that pages and checkpoints share one budget with no
  * fragmentation. A page is one block. A running sequence's state is one contiguous slot, and a
- * checkpoint is the bytes of a slot cut into blocks. */
+ * checkpoint is the bytes of a slot cut into blocks.
+ *
+ * On several devices, each has a share of every block and every slot, with its own layers'
+ * segments. To its kernels that share is all there is. */
 #pragma once
 
 #include "common/base.h"
@@ -11,6 +14,7 @@
 enum {
     PAGE_TOKENS = 64,
     SEGMENT_ALIGNMENT = 256, /* of each offset, and of the sizes of blocks and slots */
+    MAX_DEVICES = 8,
 };
 
 /* Segments' names, layers, sizes and kinds are part of a model's identity on disk. */
@@ -24,24 +28,56 @@ enum segment_kind {
 struct segment {
     const char *name;
     uint32_t layer;
-    struct backend *device;
+    uint32_t device; /* indexes the shares */
     enum segment_kind kind;
     size_t bytes;
-    size_t offset; /* in a page, or in a slot */
+    size_t offset; /* in its device's share of a page, or of a slot */
+};
+
+static inline size_t segment_room_bytes(const struct segment *segment)
+{
+    size_t count = segment->kind == SEGMENT_PAGED ? PAGE_TOKENS : 1;
+    return round_up(count * segment->bytes, SEGMENT_ALIGNMENT);
+}
+
+struct share {
+    struct backend *backend;
+    size_t page_bytes;
+    size_t state_bytes;
+    size_t block_bytes;
 };
 
 struct layout {
     struct segment *segments;
     uint32_t segment_count;
-    size_t page_bytes;
+    struct share shares[MAX_DEVICES];
+    uint32_t device_count;
+    size_t page_bytes; /* of all shares, as are the next two */
     size_t state_bytes;
-    bool recurrent; /* some segment is, so a sequence can resume only at a checkpoint */
+    size_t block_bytes;
+    uint32_t state_blocks; /* in a checkpoint */
+    bool recurrent;        /* some segment is, so a sequence can resume only at a checkpoint */
 };
 
-/* Device memory. */
+/* The block_bytes of a share of `whole`. It reads the bytes of pages and of state of both. */
+size_t layout_block_bytes(const struct share *share, const struct share *whole);
+/* Sets all the other sizes from the shares' bytes of pages and of state. */
+void layout_complete(struct layout *layout);
+
+/* One device's memory. */
 struct storage {
     uint8_t *blocks; /* block b is at blocks + b * block_bytes */
     size_t block_bytes;
     uint8_t *slots; /* slot s is at slots + s * slot_bytes */
     size_t slot_bytes;
 };
+
+static inline uint8_t *storage_block(const struct storage *storage, size_t id)
+{
+    return storage->blocks + id * storage->block_bytes;
+}
+
+static inline uint8_t *storage_slot(const struct storage *storage, size_t slot)
+{
+    return storage->slots + slot * storage->slot_bytes;
+}

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/log.h"
 #include "worker/backend/cpu/cpu.h"
 
 #ifdef DOGEAR_CUDA
@@ -55,14 +54,7 @@ struct backend *backend_open(const struct backend_options *options, struct error
     return NULL;
 }
 
-void backend_list_devices(FILE *stream)
+uint32_t backend_count_cards(struct error *error)
 {
-    struct error reason;
-    uint32_t count = cuda_device_count(&reason);
-    for (uint32_t index = 0; index < count; index++)
-        fprintf(stream, "cuda:%u\n", index);
-    if (count == 0) {
-        log_info("using the CPU: %s", reason.message);
-        fprintf(stream, "cpu\n");
-    }
+    return cuda_device_count(error);
 }

@@ -9,24 +9,34 @@
 #include "common/log.h"
 #include "worker/cache/evict.h"
 
-size_t cache_block_bytes(const struct layout *layout)
+static bool allocate_share(struct cache *cache, uint32_t device, uint32_t slot_count,
+                           struct error *error)
 {
-    /* A model with no attention has nothing to put in its pages, but its checkpoints need blocks.
-     */
-    return layout->page_bytes > 0 ? layout->page_bytes : 16 * KIB;
+    const struct share *share = &cache->layout->shares[device];
+    struct backend *backend = share->backend;
+    struct storage *storage = &cache->storages[device];
+    cache->exact &= backend->exact;
+    if (!backend->host_memory)
+        cache->backend = backend;
+    *storage =
+        (struct storage){.block_bytes = share->block_bytes, .slot_bytes = share->state_bytes};
+    storage->slots = backend->table->allocate(backend, slot_count * storage->slot_bytes, error);
+    if (storage->slots)
+        storage->blocks =
+            backend->table->allocate(backend, cache->blocks.count * storage->block_bytes, error);
+    return storage->blocks != NULL;
 }
 
-bool cache_create(struct cache *cache, struct backend *backend, const struct layout *layout,
+bool cache_create(struct cache *cache, const struct layout *layout, const char *arithmetic,
                   uint32_t block_count, uint32_t slot_count, struct error *error)
 {
-    size_t block_bytes = cache_block_bytes(layout);
     *cache = (struct cache){
-        .backend = backend,
+        .backend = layout->shares[0].backend,
         .layout = layout,
-        .storage = {.block_bytes = block_bytes, .slot_bytes = layout->state_bytes},
-        .state_blocks = (uint32_t)divide_up(layout->state_bytes, block_bytes),
+        .state_blocks = layout->state_blocks,
         .worth = policy_worth,
-        .arithmetic = XXH3_64bits(backend->arithmetic, strlen(backend->arithmetic)) | 1,
+        .arithmetic = XXH3_64bits(arithmetic, strlen(arithmetic)) | 1,
+        .exact = true,
         .tree = {.blocks = &cache->blocks},
         .free_slots = calloc(slot_count, sizeof *cache->free_slots),
     };
@@ -34,12 +44,19 @@ bool cache_create(struct cache *cache, struct backend *backend, const struct lay
         return error_no_memory(error);
     for (uint32_t slot = slot_count; slot-- > 0;)
         cache_return_slot(cache, slot);
+    for (uint32_t d = 0; d < layout->device_count; d++) {
+        if (!allocate_share(cache, d, slot_count, error))
+            return false;
+    }
+    return true;
+}
 
-    struct storage *storage = &cache->storage;
-    storage->slots = backend->table->allocate(backend, slot_count * storage->slot_bytes, error);
-    if (storage->slots)
-        storage->blocks = backend->table->allocate(backend, block_count * block_bytes, error);
-    return storage->blocks != NULL;
+void cache_finish(struct cache *cache)
+{
+    for (uint32_t d = 0; d < cache->layout->device_count; d++) {
+        struct backend *backend = cache->layout->shares[d].backend;
+        backend->table->finish(backend);
+    }
 }
 
 /* Dropping a checkpoint can free the nodes around it, so each search starts again. */
@@ -75,28 +92,21 @@ void cache_return_slot(struct cache *cache, uint32_t slot)
     cache->free_slots[cache->free_slot_count++] = slot;
 }
 
-static uint8_t *block_at(const struct cache *cache, uint32_t id)
-{
-    return cache->storage.blocks + id * cache->storage.block_bytes;
-}
-
-static uint8_t *slot_at(const struct cache *cache, uint32_t slot)
-{
-    return cache->storage.slots + slot * cache->storage.slot_bytes;
-}
-
 bool cache_warm(struct cache *cache)
 {
     enum { CHECKPOINTS_AHEAD = 8, PAGES_AHEAD = 64, CALL_BYTES = 2 * MIB };
     const struct blocks *blocks = &cache->blocks;
-    size_t block_bytes = cache->storage.block_bytes;
     size_t first = MAX(cache->warm_blocks, blocks->reached_count);
     size_t end = MIN(blocks->count, (size_t)blocks->reached_count + PAGES_AHEAD +
                                         (size_t)CHECKPOINTS_AHEAD * cache->state_blocks);
     if (!cache->backend->host_memory || first >= end)
         return false;
-    size_t count = MIN(end - first, divide_up(CALL_BYTES, block_bytes));
-    cache->backend->table->clear(cache->backend, block_at(cache, first), count * block_bytes);
+    size_t count = MIN(end - first, divide_up(CALL_BYTES, cache->layout->block_bytes));
+    for (uint32_t d = 0; d < cache->layout->device_count; d++) {
+        const struct share *share = &cache->layout->shares[d];
+        share->backend->table->clear(share->backend, storage_block(&cache->storages[d], first),
+                                     count * share->block_bytes);
+    }
     cache->warm_blocks = (uint32_t)(first + count);
     return true;
 }
@@ -106,13 +116,25 @@ enum direction { TO_SLOT, FROM_SLOT };
 static void copy_state(struct cache *cache, const struct checkpoint *checkpoint,
                        enum direction direction, uint32_t slot)
 {
-    const struct storage *storage = &cache->storage;
-    for (size_t i = 0; i < checkpoint->block_count; i++) {
-        uint8_t *block = block_at(cache, checkpoint->blocks[i]);
-        uint8_t *live = slot_at(cache, slot) + i * storage->block_bytes;
-        size_t bytes = MIN(storage->block_bytes, storage->slot_bytes - i * storage->block_bytes);
-        cache->backend->table->copy(cache->backend, direction == TO_SLOT ? live : block,
-                                    direction == TO_SLOT ? block : live, bytes);
+    for (uint32_t d = 0; d < cache->layout->device_count; d++) {
+        struct backend *backend = cache->layout->shares[d].backend;
+        const struct storage *storage = &cache->storages[d];
+        for (size_t at = 0; at < storage->slot_bytes; at += storage->block_bytes) {
+            uint8_t *block = storage_block(storage, checkpoint->blocks[at / storage->block_bytes]);
+            uint8_t *live = storage_slot(storage, slot) + at;
+            backend->table->copy(backend, direction == TO_SLOT ? live : block,
+                                 direction == TO_SLOT ? block : live,
+                                 MIN(storage->block_bytes, storage->slot_bytes - at));
+        }
+    }
+}
+
+static void clear_state(struct cache *cache, uint32_t slot)
+{
+    for (uint32_t d = 0; d < cache->layout->device_count; d++) {
+        const struct share *share = &cache->layout->shares[d];
+        share->backend->table->clear(share->backend, storage_slot(&cache->storages[d], slot),
+                                     share->state_bytes);
     }
 }
 
@@ -120,10 +142,12 @@ static void copy_page(struct cache *cache, uint32_t to, uint32_t from, uint32_t 
 {
     for (uint32_t i = 0; i < cache->layout->segment_count; i++) {
         const struct segment *segment = &cache->layout->segments[i];
+        struct backend *backend = cache->layout->shares[segment->device].backend;
+        const struct storage *storage = &cache->storages[segment->device];
         if (segment->kind == SEGMENT_PAGED)
-            segment->device->table->copy(segment->device, block_at(cache, to) + segment->offset,
-                                         block_at(cache, from) + segment->offset,
-                                         token_count * segment->bytes);
+            backend->table->copy(backend, storage_block(storage, to) + segment->offset,
+                                 storage_block(storage, from) + segment->offset,
+                                 token_count * segment->bytes);
     }
 }
 
@@ -165,7 +189,7 @@ static void inherit(const struct cache *cache, struct lease *lease, struct prove
     report->reused_tokens = lease->position;
     report->read_tokens = claim->prefix->count - lease->position;
     report->checkpoint = lease->position > 0 ? kind : CHECKPOINT_NONE;
-    report->exact = own && cache->backend->exact && claim->prefix->run_count == 1;
+    report->exact = own && cache->exact && claim->prefix->run_count == 1;
 }
 
 static bool hold_base(struct cache *cache, struct lease *lease, struct node *node,
@@ -282,8 +306,7 @@ static bool resume(struct cache *cache, struct lease *lease, uint32_t partial_pa
     if (checkpoint)
         copy_state(cache, checkpoint, TO_SLOT, lease->slot);
     else
-        cache->backend->table->clear(cache->backend, slot_at(cache, lease->slot),
-                                     cache->storage.slot_bytes);
+        clear_state(cache, lease->slot);
     cache->requests += !claim->background;
     touch_path(cache, lease);
     if (!claim->background && !claim->parcel)

@@ -11,12 +11,13 @@
 #include "worker/cache/tree.h"
 
 struct cache {
-    struct backend *backend;
+    struct backend *backend; /* pins the host's memory for all devices: a card, if any is one */
     const struct layout *layout;
-    struct storage storage;
+    struct storage storages[MAX_DEVICES];
     uint32_t state_blocks; /* in a checkpoint */
     worth_function *worth;
     uint64_t arithmetic;
+    bool exact; /* every backend is */
     /* If set, blocks until some that are pinned for parking come back. False if there are none. */
     bool (*await_parking)(void *context);
     void *context;
@@ -66,12 +67,12 @@ struct lease {
     size_t page_capacity;
 };
 
-size_t cache_block_bytes(const struct layout *layout);
-
 /* Allocates all the device memory that it will use. Destroy it whether or not this succeeds. */
-bool cache_create(struct cache *cache, struct backend *backend, const struct layout *layout,
+bool cache_create(struct cache *cache, const struct layout *layout, const char *arithmetic,
                   uint32_t block_count, uint32_t slot_count, struct error *error);
 void cache_destroy(struct cache *cache);
+/* Waits for every device. Only then may a lane touch the blocks and slots that calls so far use. */
+void cache_finish(struct cache *cache);
 /* Drops the checkpoints of one conversation, or of all for NULL. Returns how many. */
 uint64_t cache_drop(struct cache *cache, const uint64_t *conversation);
 

@@ -26,7 +26,7 @@ static bool list(const struct cache *cache, struct text model_name, struct inven
             .model_name = model_name,
             .tokens = checkpoint ? node->end : 0,
             .checkpoints = checkpoint != NULL,
-            .bytes = blocks * cache->storage.block_bytes,
+            .bytes = blocks * cache->layout->block_bytes,
             .used_ms = checkpoint ? checkpoint->used_ms : 0,
         };
         if (!inventory_add(inventory, part))

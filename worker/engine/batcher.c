@@ -6,7 +6,7 @@ enum { MAX_SPAN_SNAPSHOTS = 8 };
 struct backend_limits batcher_limits(const struct budget *budget, const struct layout *layout,
                                      uint32_t steering_count)
 {
-    size_t state_blocks = divide_up(layout->state_bytes, cache_block_bytes(layout));
+    size_t state_blocks = layout->state_blocks;
     size_t span_ids = pages_for(budget->context_tokens) + MAX_SPAN_SNAPSHOTS * state_blocks;
     return (struct backend_limits){
         .rows = budget->chunk_tokens + budget->parallel + budget->draft_rows,
@@ -44,7 +44,7 @@ void batcher_start(struct batcher *batcher)
 {
     batcher->tentative_count = 0;
     batcher->batch = (struct batch){
-        .storage = batcher->cache->storage,
+        .storages = batcher->cache->storages,
         .tokens = batcher->tokens,
         .positions = batcher->positions,
         .row_spans = batcher->row_spans,

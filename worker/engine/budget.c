@@ -6,20 +6,40 @@
 enum { HOST_SHARE = 4, SLOTS_SHARE = 4, DEVICE_MARGIN_SHARE = 16, DEVICE_MARGIN_BYTES = 512 * MIB };
 enum { SLOTS_FOR_A_TRIAL = 4 };
 
-static size_t free_bytes(const struct model *model)
+static size_t free_bytes(const struct share *share)
 {
-    return model->backend->table->free_bytes(model->backend);
+    return share->backend->table->free_bytes(share->backend);
 }
 
+size_t budget_most_slot_bytes(size_t room_bytes, size_t state_bytes)
+{
+    size_t running_bytes = MAX(room_bytes / SLOTS_SHARE, state_bytes);
+    return running_bytes + MAX(running_bytes / SLOTS_FOR_A_TRIAL, state_bytes);
+}
+
+size_t budget_card_cache_bytes(size_t room_bytes)
+{
+    return room_bytes -
+           MIN(MAX(room_bytes / DEVICE_MARGIN_SHARE, DEVICE_MARGIN_BYTES), room_bytes / 2);
+}
+
+/* What suits the least of the devices suits them all. */
 void budget_plan_batches(struct budget *budget, const struct model *model,
                          const struct settings *settings)
 {
-    const struct backend *backend = model->backend;
-    size_t affordable = free_bytes(model) / SLOTS_SHARE / model->layout.state_bytes;
-    uint32_t parallel = (uint32_t)MAX(1, MIN(backend->parallel, affordable));
+    size_t affordable = SIZE_MAX;
+    uint32_t parallel = UINT32_MAX;
+    uint32_t chunk_tokens = UINT32_MAX;
+    for (uint32_t d = 0; d < model->layout.device_count; d++) {
+        const struct share *share = &model->layout.shares[d];
+        affordable = MIN(affordable, free_bytes(share) / SLOTS_SHARE / MAX(share->state_bytes, 1));
+        parallel = MIN(parallel, share->backend->parallel);
+        chunk_tokens = MIN(chunk_tokens, share->backend->chunk_tokens);
+    }
+    parallel = (uint32_t)MAX(1, MIN(parallel, affordable));
     *budget = (struct budget){
         .parallel = settings->parallel > 0 ? settings->parallel : parallel,
-        .chunk_tokens = settings->chunk > 0 ? settings->chunk : backend->chunk_tokens,
+        .chunk_tokens = settings->chunk > 0 ? settings->chunk : chunk_tokens,
         .context_tokens = settings->max_context > 0 ? settings->max_context : model->context_tokens,
     };
     if (settings->speculate > 0) {
@@ -32,30 +52,54 @@ void budget_plan_batches(struct budget *budget, const struct model *model,
     budget->slot_count = MAX(budget->parallel + budget->trial_count, 2);
 }
 
+/* In blocks, of which every device has a share. */
+struct room {
+    size_t most;
+    size_t usual;
+};
+
+static bool find_room(struct room *room, const struct budget *budget, const struct layout *layout,
+                      const struct settings *settings, struct error *error)
+{
+    *room = (struct room){SIZE_MAX, SIZE_MAX};
+    for (const struct share *share = layout->shares; share < layout->shares + layout->device_count;
+         share++) {
+        size_t slot_bytes = budget->slot_count * share->state_bytes;
+        size_t bytes = free_bytes(share);
+        if (slot_bytes + share->block_bytes > bytes)
+            return error_input(
+                error, "the state of %u running requests needs %zu MiB more than is free on %s",
+                budget->parallel, divide_up(slot_bytes + share->block_bytes - bytes, MIB),
+                share->backend->name);
+        bytes -= slot_bytes;
+        size_t usual_bytes = share->backend->host_memory
+                                 ? bytes / HOST_SHARE / settings->host_workers
+                                 : budget_card_cache_bytes(bytes);
+        room->most = MIN(room->most, bytes / share->block_bytes);
+        room->usual = MIN(room->usual, usual_bytes / share->block_bytes);
+    }
+    return true;
+}
+
 bool budget_plan_cache(struct budget *budget, const struct model *model,
                        const struct settings *settings, struct error *error)
 {
-    size_t block_bytes = cache_block_bytes(&model->layout);
-    size_t slot_bytes = budget->slot_count * model->layout.state_bytes;
+    size_t block_bytes = model->layout.block_bytes;
     size_t context_bytes = pages_for(budget->context_tokens) * block_bytes;
-    size_t room = free_bytes(model);
-    if (slot_bytes + block_bytes > room)
-        return error_input(error,
-                           "the state of %u running requests needs %zu MiB more than is free",
-                           budget->parallel, divide_up(slot_bytes + block_bytes - room, MIB));
-    room -= slot_bytes;
+    struct room room;
+    if (!find_room(&room, budget, &model->layout, settings, error))
+        return false;
+    size_t most_bytes = room.most * block_bytes;
 
     /* Running requests need their pages even where nothing is kept after them. */
     size_t bytes = settings->device_cache;
     budget->keeps_nothing = bytes == 0;
     if (bytes == SIZE_AUTOMATIC || budget->keeps_nothing) {
-        bytes = model->backend->host_memory
-                    ? room / HOST_SHARE / settings->host_workers
-                    : room - MIN(MAX(room / DEVICE_MARGIN_SHARE, DEVICE_MARGIN_BYTES), room / 2);
-        bytes = MAX(bytes, MIN(settings->max_context > 0 ? context_bytes : block_bytes, room));
-    } else if (bytes > room) {
+        size_t needed_bytes = settings->max_context > 0 ? context_bytes : block_bytes;
+        bytes = MAX(room.usual * block_bytes, MIN(needed_bytes, most_bytes));
+    } else if (bytes > most_bytes) {
         return error_input(error, "--device-cache is %zu MiB more than is free",
-                           divide_up(bytes - room, MIB));
+                           divide_up(bytes - most_bytes, MIB));
     }
 
     if (bytes < block_bytes)

@@ -1,4 +1,4 @@
-/* Turns the settings and the device's free memory into a worker's sizes. */
+/* Turns the settings and the devices' free memory into a worker's sizes. */
 #pragma once
 
 #include "common/settings.h"
@@ -17,6 +17,11 @@ struct budget {
     uint32_t block_count;
     bool keeps_nothing; /* the blocks serve running requests only */
 };
+
+/* The most that slots take by default, of what the weights leave on a device. */
+size_t budget_most_slot_bytes(size_t room_bytes, size_t state_bytes);
+/* What a card's cache takes by default, of what all else leaves. */
+size_t budget_card_cache_bytes(size_t room_bytes);
 
 /* All but the blocks. Comes before the activations are allocated. */
 void budget_plan_batches(struct budget *budget, const struct model *model,

@@ -71,7 +71,7 @@ static struct forecast forecast_without_drafts(const struct engine *engine)
     return (struct forecast){
         .tokens = rows,
         .time = 1 + (rows - 1) * row_time,
-        .draft_time = row_time + (float)mtp_bytes / (float)model->weight_bytes / rows,
+        .draft_time = row_time + (float)mtp_bytes / (float)model_weight_bytes(model) / rows,
         .spare_rows = engine->budget.draft_rows,
     };
 }

@@ -48,7 +48,7 @@ static bool set_up(struct engine *engine, struct error *error)
     return lexicon_create(&engine->lexicon, engine->parts.card, arena, error) &&
            model_prepare(model, limits, error) &&
            budget_plan_cache(budget, model, settings, error) &&
-           cache_create(&engine->cache, model->backend, &model->layout, budget->block_count,
+           cache_create(&engine->cache, &model->layout, model->arithmetic, budget->block_count,
                         budget->slot_count, error) &&
            open_tiers(engine, error);
 }
@@ -317,9 +317,9 @@ struct statistics engine_statistics(const struct engine *engine)
     statistics.waiting_requests = engine->waiting.count;
     statistics.background_requests = engine->background.count + in_background;
     statistics.checkpoints = cache->tree.checkpoint_count;
-    statistics.cache_budget_bytes = cache->blocks.count * cache->storage.block_bytes;
+    statistics.cache_budget_bytes = cache->blocks.count * cache->layout->block_bytes;
     statistics.cache_used_bytes =
-        statistics.cache_budget_bytes - cache->blocks.free_count * cache->storage.block_bytes;
+        statistics.cache_budget_bytes - cache->blocks.free_count * cache->layout->block_bytes;
     statistics.read_ahead_used_tokens = cache->used_ahead_tokens;
     statistics.read_ahead_wasted_tokens = cache->tree.wasted_ahead_tokens;
     statistics.evictions = cache->evictions;

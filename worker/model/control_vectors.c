@@ -134,7 +134,7 @@ static bool upload(struct model *model, const struct directions *directions, str
 {
     struct backend *backend = model->backend;
     size_t count = (size_t)directions->vector_count * model->width;
-    for (uint32_t i = 0; i < model->layer_count; i++) {
+    for (uint32_t i = model->first_layer; i < model->end_layer; i++) {
         if (!directions->used[i])
             continue;
         float *uploaded = backend->table->allocate(backend, count * sizeof(float), error);
@@ -167,7 +167,10 @@ bool control_vectors_load(struct control_vectors *vectors, struct model *model,
                   parse_layers(&directions, model, settings->control_vector_layers, error);
     for (size_t i = 0; loaded && i < options->count; i++)
         loaded = add_vector(vectors, &directions, model, options->items[i], error);
-    loaded = loaded && upload(model, &directions, error);
+    for (uint32_t d = 0; loaded && d < model->split.device_count; d++) {
+        model->stages[d]->steer_by_projection = model->steer_by_projection;
+        loaded = upload(model->stages[d], &directions, error);
+    }
     free(directions.values);
     return loaded;
 }

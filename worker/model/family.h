@@ -15,6 +15,8 @@ extern const struct family family_llama, family_qwen3, family_qwen3_5, family_qw
 
 /* All but the layers: sizes, the embedding, the final norm and the head. */
 void describe_trunk(struct loader *loader);
+/* Only the embedding, which the stage loads if it is `held`. */
+void describe_embedding(struct loader *loader, bool held);
 
 /* Before that, for a residual of several streams. */
 void describe_streams(struct loader *loader, struct name count);

@@ -1,7 +1,9 @@
-/* The forward pass, for every family and every backend. */
+/* The forward pass, for every family and every backend. Each stage runs its part as a pass of its
+ * own. */
 #include "common/heartbeat.h"
 #include "common/log.h"
 #include "worker/model/mtp.h"
+#include "worker/model/stage.h"
 #include "worker/model/streams.h"
 #include "worker/model/vision/tower.h"
 
@@ -27,47 +29,75 @@ static void inlay_images(struct pass *pass)
     }
 }
 
+/* Before the first layer. */
+static void start_rows(struct pass *pass)
+{
+    const struct model *model = pass->model;
+    pass->backend->table->embed(pass->backend, pass->batch, model->activations.branch,
+                                &model->embedding);
+    pass_multiply(pass, (struct multiply_op){model->activations.branch, NULL, NULL,
+                                             model->embedding_scale, model->width});
+    inlay_images(pass);
+    streams_start(pass);
+}
+
+/* After the last. */
+static void finish_rows(struct pass *pass)
+{
+    const struct model *model = pass->model;
+    pass->log_mode = LOG_WRITING;
+    pass_log(pass, model->activations.residual, model_row_width(model));
+    pass->log_mode = LOG_OFF;
+    const float *pairs = model->mtp.loaded && pass->batch->row_count > 0
+                             ? mtp_pair_rows(pass, model->final_norm)
+                             : NULL;
+    pass_finish(pass, &model->last_connection, model->final_norm);
+    if (pairs)
+        mtp_append(pass, pairs);
+}
+
 static void run_pass(void *context, const struct batch *batch)
 {
     struct pass *pass = context;
     const struct model *model = pass->model;
     pass->batch = batch;
     pass->log_cursor = model->activations.log;
-    if (batch->row_count > 0) {
-        pass->backend->table->embed(pass->backend, batch, model->activations.branch,
-                                    &model->embedding);
-        pass_multiply(pass, (struct multiply_op){model->activations.branch, NULL, NULL,
-                                                 model->embedding_scale, model->width});
-        inlay_images(pass);
-        streams_start(pass);
-        for (uint32_t i = 0; i < model->layer_count; i++) {
-            pass->abandoned = batch->may_abandon && pass->abandon(pass->context);
-            if (pass->abandoned)
-                return;
-            run_layer(pass, &model->layers[i]);
-            heartbeat();
-        }
-        pass->log_mode = LOG_WRITING;
-        pass_log(pass, model->activations.residual, model_row_width(model));
-        pass->log_mode = LOG_OFF;
+    if (batch->row_count > 0 && model->first_layer == 0)
+        start_rows(pass);
+    for (uint32_t i = model->first_layer; batch->row_count > 0 && i < model->end_layer; i++) {
+        pass->abandoned = batch->may_abandon && pass->abandon(pass->context);
+        if (pass->abandoned)
+            return;
+        run_layer(pass, &model->layers[i]);
+        heartbeat();
     }
-    const float *pairs =
-        model->mtp.loaded && batch->row_count > 0 ? mtp_pair_rows(pass, model->final_norm) : NULL;
-    pass_finish(pass, &model->last_connection, model->final_norm);
-    if (pairs)
-        mtp_append(pass, pairs);
+    if (model_is_last(model))
+        finish_rows(pass);
+}
+
+/* False if it was abandoned. */
+static bool run_stage(const struct model *stage, const struct batch *batch,
+                      abandon_function *abandon, void *context)
+{
+    struct pass pass = {
+        .model = stage, .backend = stage->backend, .abandon = abandon, .context = context};
+    struct batch own = stage_batch(stage, batch);
+    stage->backend->table->run(stage->backend, &own, run_pass, &pass);
+    if (!stage->mtp.loaded)
+        mtp_append_zeros(stage, &own);
+    return !pass.abandoned;
 }
 
 bool model_forward(const struct model *model, const struct batch *batch, abandon_function *abandon,
                    void *context)
 {
     CHECK(model->activations.logits);
-    struct pass pass = {
-        .model = model, .backend = model->backend, .abandon = abandon, .context = context};
-    model->backend->table->run(model->backend, batch, run_pass, &pass);
-    if (!model->mtp.loaded)
-        mtp_append_zeros(model, batch);
-    return !pass.abandoned;
+    for (uint32_t d = 0; batch->row_count > 0 && d < model->device; d++) {
+        if (!run_stage(model->stages[d], batch, abandon, context))
+            return false;
+        stage_cross(model, d + 1, batch->row_count);
+    }
+    return run_stage(model, batch, abandon, context);
 }
 
 static void replay_pass(void *context, const struct batch *batch)
@@ -75,26 +105,33 @@ static void replay_pass(void *context, const struct batch *batch)
     struct pass *pass = context;
     const struct model *model = pass->model;
     pass->batch = batch;
-    for (uint32_t i = 0; i < model->layer_count; i++) {
+    for (uint32_t i = model->first_layer; i < model->end_layer; i++) {
         const struct layer *layer = &model->layers[i];
         if (layer->prelude)
             layer->prelude->run(pass, layer);
         if (layer->recurrent)
             layer->mixing->run(pass, layer);
     }
+    if (!model_is_last(model))
+        return;
     pass_log(pass, model->activations.residual, model_row_width(model));
     pass_finish(pass, &model->last_connection, model->final_norm);
 }
 
+/* Each stage has its own log, so nothing crosses. */
 void model_replay(const struct model *model, const struct batch *batch)
 {
-    struct pass pass = {
-        .model = model,
-        .backend = model->backend,
-        .log_cursor = model->activations.log,
-        .log_mode = LOG_READING,
-    };
-    model->backend->table->run(model->backend, batch, replay_pass, &pass);
+    for (uint32_t d = 0; d < model->split.device_count; d++) {
+        const struct model *stage = model->stages[d];
+        struct pass pass = {
+            .model = stage,
+            .backend = stage->backend,
+            .log_cursor = stage->activations.log,
+            .log_mode = LOG_READING,
+        };
+        struct batch own = stage_batch(stage, batch);
+        stage->backend->table->run(stage->backend, &own, replay_pass, &pass);
+    }
 }
 
 static void mark_recurrent_layers(struct model *model)
@@ -118,7 +155,9 @@ static bool allocate_streams(struct model *model, struct backend_limits *limits,
     struct activations *activations = &model->activations;
     size_t rows = limits->rows;
     size_t connecting = streams_measure(model, limits) * MAX(rows, limits->outputs);
-    if (!allocate_floats(&activations->residual, model, rows * model_row_width(model), error))
+    activations->residual =
+        stage_allocate_carried(model, rows, model_row_width(model) * sizeof(float), error);
+    if (!activations->residual)
         return false;
     activations->branch = activations->residual;
     return model->stream_count == 1 ||
@@ -130,14 +169,14 @@ static bool allocate_streams(struct model *model, struct backend_limits *limits,
 static bool allocate_selection(struct model *model, const struct backend_limits *limits,
                                struct error *error)
 {
-    size_t bytes = (size_t)limits->rows * limits->selection.kept_groups * sizeof(uint32_t);
+    size_t bytes = limits->selection.kept_groups * sizeof(uint32_t);
     if (bytes > 0)
-        model->activations.selection =
-            model->backend->table->allocate(model->backend, bytes, error);
+        model->activations.selection = stage_allocate_carried(model, limits->rows, bytes, error);
     return bytes == 0 || model->activations.selection;
 }
 
-bool model_prepare(struct model *model, struct backend_limits limits, struct error *error)
+/* Every stage makes room for any layer, so that all agree on what is carried. */
+static bool prepare_stage(struct model *model, struct backend_limits limits, struct error *error)
 {
     size_t inner = 0;
     size_t logged = model_row_width(model);
@@ -149,7 +188,7 @@ bool model_prepare(struct model *model, struct backend_limits limits, struct err
         size_t prelude = layer->prelude ? layer->prelude->measure(layer, &limits) : 0;
         size_t mixing = layer->mixing->measure(layer, &limits);
         size_t feeding = layer->feeding->measure(layer, &limits);
-        logged += layer->recurrent ? prelude + mixing : 0;
+        logged += layer->recurrent && model_holds(model, i) ? prelude + mixing : 0;
         inner = MAX(MAX(inner, prelude), MAX(mixing, feeding));
         limits.columns = MAX(limits.columns, layer->mixer_out.columns);
     }
@@ -170,4 +209,13 @@ bool model_prepare(struct model *model, struct backend_limits limits, struct err
            (limits.logged_rows == 0 ||
             allocate_floats(&activations->log, model, limits.logged_rows * logged, error)) &&
            model->backend->table->prepare(model->backend, &limits, error);
+}
+
+bool model_prepare(struct model *model, struct backend_limits limits, struct error *error)
+{
+    for (uint32_t d = 0; d < model->split.device_count; d++) {
+        if (!prepare_stage(model->stages[d], limits, error))
+            return false;
+    }
+    return stage_prepare_host(model, limits.rows, error);
 }

@@ -1,4 +1,6 @@
-/* Finds a model's family, and has it describe the model. */
+/* Finds a model's family, and has it describe each stage of the model. */
+#include <stdlib.h>
+
 #include "worker/model/family.h"
 
 static const struct family *const families[] = {
@@ -48,52 +50,125 @@ static const char *find_trunk(const struct model_files *files)
                : "model.";
 }
 
-static bool describe(struct model *model, const struct family *family,
-                     const struct model_files *files, struct backend *backend, bool checking,
-                     struct error *error)
+/* Only the last stage drafts, and for that it needs the embedding too. */
+static void settle_mtp(struct loader *loader)
 {
-    struct model_options options = model->options;
-    model_free(model);
-    model->backend = backend;
-    model->options = options;
-    model->family = family->model_type;
+    struct model *stage = loader->model;
+    if (!model_is_last(stage))
+        stage->mtp = (struct mtp){0};
+    else if (stage->mtp.loaded && !stage->holds_embedding)
+        describe_embedding(loader, true);
+}
+
+/* Starts the stage afresh, but for its place in the model. */
+static bool describe(struct model *stage, const struct family *family,
+                     const struct model_files *files, bool loading, struct error *error)
+{
+    const struct split *split = &stage->split;
+    struct model fresh = {
+        .backend = split->devices[stage->device],
+        .split = *split,
+        .device = stage->device,
+        .options = stage->options,
+        .family = family->model_type,
+        .layout.device_count = split->device_count,
+    };
+    memcpy(fresh.stages, stage->stages, sizeof fresh.stages);
+    for (uint32_t d = 0; d < split->device_count; d++)
+        fresh.layout.shares[d].backend = split->devices[d];
+    arena_free(&stage->arena);
+    *stage = fresh;
+
     struct loader loader = {
-        .model = model,
+        .model = stage,
         .files = files,
         .gguf = files->layout == LAYOUT_GGUF,
         .architecture = family->architecture,
         .trunk = find_trunk(files),
         .layer = NO_LAYER,
-        .checking = checking,
+        .loading = loading,
+        .checking = !loading,
+        .device = split->device_count - 1,
         .error = error,
     };
     family->describe(&loader);
+    settle_mtp(&loader);
+    layout_complete(&stage->layout);
     arena_free(&loader.scratch);
     return !loader.failed;
 }
 
-static bool check_fit(const struct model *model, struct error *error)
+static bool describe_stages(struct model *model, const struct family *family,
+                            const struct model_files *files, bool loading, struct error *error)
 {
-    size_t free_bytes = model->backend->table->free_bytes(model->backend);
-    if (model->weight_bytes <= free_bytes)
-        return true;
-    return error_input(error, "the weights take %zu MiB, which is %zu MiB more than is free",
-                       divide_up(model->weight_bytes, MIB),
-                       divide_up(model->weight_bytes - free_bytes, MIB));
+    for (uint32_t d = 0; d < model->split.device_count; d++) {
+        if (!describe(model->stages[d], family, files, loading, error))
+            return false;
+    }
+    return true;
+}
+
+static bool create_stages(struct model *model, struct error *error)
+{
+    for (uint32_t d = 0; d < model->device; d++) {
+        model->stages[d] = malloc(sizeof *model);
+        if (!model->stages[d])
+            return error_no_memory(error);
+        *model->stages[d] =
+            (struct model){.split = model->split, .device = d, .options = model->options};
+    }
+    model->stages[model->device] = model;
+    return true;
+}
+
+/* Where one device's layers end matters only if the next computes otherwise. */
+static bool name_arithmetic(struct model *model, struct error *error)
+{
+    struct buffer name = {0};
+    uint32_t host_layers = 0;
+    buffer_append_string(&name, model->split.devices[0]->arithmetic);
+    for (uint32_t d = 0; d < model->split.device_count; d++) {
+        const struct model *stage = model->stages[d];
+        const char *own = stage->backend->arithmetic;
+        if (d > 0 && strcmp(own, model->split.devices[d - 1]->arithmetic) != 0)
+            buffer_format(&name, "; from layer %u %s", stage->first_layer, own);
+        if (stage->host_bytes > 0)
+            host_layers = MIN(stage->end_layer, model->split.host_layers);
+    }
+    if (host_layers > 0)
+        buffer_format(&name, "; experts below layer %u %s", host_layers,
+                      model->split.host->arithmetic);
+    model->arithmetic = name.failed ? NULL : arena_copy(&model->arena, name.bytes, name.length);
+    buffer_free(&name);
+    return model->arithmetic || error_no_memory(error);
 }
 
 bool model_load(struct model *model, const struct model_files *files, struct model_options options,
-                struct backend *backend, struct error *error)
+                const struct split *split, struct error *error)
 {
-    *model = (struct model){.options = options};
+    *model = (struct model){.split = *split, .device = split->device_count - 1, .options = options};
     const struct family *family = find_family(files, error);
-    return (family && describe(model, family, files, backend, true, error) &&
-            check_fit(model, error) && describe(model, family, files, backend, false, error)) ||
+    return (family && create_stages(model, error) &&
+            describe_stages(model, family, files, false, error) &&
+            (model->backend->only_counts || describe_stages(model, family, files, true, error)) &&
+            name_arithmetic(model, error)) ||
            error_context(error, "%s", files->path);
 }
 
 void model_free(struct model *model)
 {
+    for (uint32_t d = 0; d < model->device && model->stages[d]; d++) {
+        arena_free(&model->stages[d]->arena);
+        free(model->stages[d]);
+    }
     arena_free(&model->arena);
     *model = (struct model){0};
+}
+
+size_t model_weight_bytes(const struct model *model)
+{
+    size_t bytes = 0;
+    for (uint32_t d = 0; d < model->split.device_count; d++)
+        bytes += model->stages[d]->weight_bytes + model->stages[d]->host_bytes;
+    return bytes;
 }

@@ -22,6 +22,19 @@ void loader_fail(struct loader *loader, const char *format, ...)
     loader->failed = true;
 }
 
+void loader_hold(struct loader *loader, bool held)
+{
+    loader->elsewhere = !held;
+    loader->checking = !held || !loader->loading;
+}
+
+static void count_bytes(struct loader *loader, size_t bytes)
+{
+    struct model *model = loader->model;
+    if (!loader->elsewhere)
+        *(loader->to_host ? &model->host_bytes : &model->weight_bytes) += bytes;
+}
+
 static const char *spelling(const struct loader *loader, struct name name)
 {
     const char *usual = loader->gguf ? name.gguf : name.hugging_face;
@@ -186,15 +199,19 @@ static uint8_t *join_scales(struct loader *loader, struct tensor *tensor, size_t
 struct matrix loader_place(struct loader *loader, const struct tensor *tensor, size_t rows,
                            size_t columns)
 {
-    struct matrix matrix = {0};
+    struct backend *backend = loader->to_host ? loader->model->split.host : loader->model->backend;
     bool quantise = loader->model->options.quantise && !loader->keeps_floats &&
                     quantise_applies(tensor->type, columns);
-    loader->model->weight_bytes +=
-        quantise ? tensor_bytes(TENSOR_Q8_0, rows * columns) : tensor->bytes;
+    struct matrix matrix = {
+        .type = quantise ? TENSOR_Q8_0 : tensor->type,
+        .rows = (uint32_t)rows,
+        .columns = (uint32_t)columns,
+    };
+    matrix.bytes = backend->table->matrix_bytes(backend, matrix.type, rows, columns);
+    count_bytes(loader, matrix.bytes);
     if (loader->checking)
         return matrix;
 
-    struct backend *backend = loader->model->backend;
     struct tensor flat = *tensor;
     uint8_t *joined = join_scales(loader, &flat, rows * columns);
     if (loader->failed)
@@ -247,7 +264,7 @@ float *loader_floats(struct loader *loader, struct name name, size_t rows, size_
 const float *loader_upload(struct loader *loader, const float *floats, size_t count)
 {
     struct backend *backend = loader->model->backend;
-    loader->model->weight_bytes += count * sizeof *floats;
+    count_bytes(loader, count * sizeof *floats);
     if (loader->failed || loader->checking)
         return NULL;
     float *uploaded = backend->table->allocate(backend, count * sizeof *floats, loader->error);
@@ -280,17 +297,18 @@ size_t loader_segment(struct loader *loader, const char *name, enum segment_kind
         return 0;
     CHECK(layout->segment_count <= (model->layer_count + 1) * MAX_LAYER_SEGMENTS);
 
-    size_t *used_bytes = kind == SEGMENT_PAGED ? &layout->page_bytes : &layout->state_bytes;
-    size_t offset = *used_bytes;
-    *used_bytes += round_up(kind == SEGMENT_PAGED ? PAGE_TOKENS * bytes : bytes, SEGMENT_ALIGNMENT);
+    struct share *share = &layout->shares[loader->device];
+    size_t *used_bytes = kind == SEGMENT_PAGED ? &share->page_bytes : &share->state_bytes;
     layout->recurrent |= kind == SEGMENT_RECURRENT;
-    layout->segments[layout->segment_count++] = (struct segment){
+    struct segment *segment = &layout->segments[layout->segment_count++];
+    *segment = (struct segment){
         .name = name,
         .layer = loader->layer == NO_LAYER ? model->layer_count : (uint32_t)loader->layer,
-        .device = model->backend,
+        .device = loader->device,
         .kind = kind,
         .bytes = bytes,
-        .offset = offset,
+        .offset = *used_bytes,
     };
-    return offset;
+    *used_bytes += segment_room_bytes(segment);
+    return segment->offset;
 }

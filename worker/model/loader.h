@@ -1,7 +1,11 @@
 /* What a family uses to describe itself: settings and tensors, each by its names in both layouts.
  *
  * The first failure sticks. Later calls do nothing and return harmless values, so a description
- * reads straight through with no error handling. It runs twice: to check, and then to load. */
+ * reads straight through with no error handling. It runs twice for each device: to check, and then
+ * to load.
+ *
+ * What is described between the trunk and the first layer goes to every device. From then on all
+ * goes to the device of the latest layer, so no layer may use another's weights. */
 #pragma once
 
 #include "worker/model/model.h"
@@ -30,7 +34,11 @@ struct loader {
     const char *architecture;    /* opens GGUF's keys */
     const char *trunk;           /* opens a folder's tensor names */
     int layer;                   /* whose tensors are being named, or NO_LAYER */
-    bool checking;               /* nothing goes to the device yet */
+    bool loading;                /* this is the second run */
+    bool checking;               /* nothing goes to a device: matrices get only their shapes */
+    bool elsewhere;              /* the tensors now being named are another stage's */
+    bool to_host;                /* the matrices now being named are for the split's host */
+    uint32_t device;             /* that gets the segments now being declared */
     bool norms_add_one;          /* the file's norm weights lack the 1 that the model adds */
     bool takes_biases;           /* the caller loads a weight's bias too */
     bool ties_by_default;        /* with no head, the embedding serves whatever the settings say */
@@ -42,6 +50,8 @@ struct loader {
 };
 
 void loader_fail(struct loader *loader, const char *format, ...) PRINTF_LIKE(2);
+/* Says whether the stage holds the tensors that are named from now on. */
+void loader_hold(struct loader *loader, bool held);
 
 /* NULL if absent or null. A dot in a folder's name leads into an object. */
 const json_t *loader_setting(const struct loader *loader, struct name name);

@@ -1,5 +1,9 @@
 /* A loaded model and its one forward pass. Families differ by what their layers hold, never by
- * name. */
+ * name.
+ *
+ * Each device has a stage: a struct model that describes every layer, but holds the weights of only
+ * its own. So a layer's code knows of one backend. The last stage has the head, and stands for the
+ * whole model in the functions below. */
 #pragma once
 
 #include "common/model_files.h"
@@ -91,6 +95,8 @@ struct layer {
     struct connection feed_connection;
     const float *directions; /* [control vectors, width] that steer this layer's result, or NULL */
     bool recurrent;          /* its mixer keeps state; from model_prepare on */
+    bool experts_on_host;    /* if it has any */
+    size_t bytes_before;     /* the stage's weight_bytes when this layer was reached */
 };
 
 /* See mtp.c. */
@@ -108,6 +114,14 @@ struct mtp {
 
 enum { MAX_LAYERS = 1024, MAX_LAYER_SEGMENTS = 6 };
 
+/* Rows that one layer leaves for later ones, and that therefore go from device to device. */
+struct carried {
+    void *rows;
+    size_t row_bytes;
+};
+
+enum { MAX_CARRIED = 8 };
+
 /* Device memory. A row of `inner` has room for all that one half of a layer computes. */
 struct activations {
     float *residual; /* [rows, stream_count, width] */
@@ -118,6 +132,24 @@ struct activations {
     float *inner;        /* [rows, inner_width] */
     float *logits;       /* [outputs, embedding.rows] */
     float *log; /* of logged rows: each recurrent mixer's inputs in turn, then the residual */
+    struct carried carried[MAX_CARRIED];
+    uint32_t carried_count;
+};
+
+/* The host's memory, for experts that are computed there. */
+struct offload {
+    float *in;              /* [rows, width] */
+    float *out;             /* [rows, width] */
+    struct choice *choices; /* [rows, chosen] */
+};
+
+/* Which device computes what. The backends are borrowed. */
+struct split {
+    uint32_t device_count;
+    struct backend *devices[MAX_DEVICES];
+    uint32_t first_layers[MAX_DEVICES]; /* from 0 up, so that each device has at least one */
+    uint32_t host_layers; /* the experts of layers below this are on `host`, and not on a card */
+    struct backend *host;
 };
 
 /* How the user wants a model run. Zeros run it as its files say. */
@@ -126,10 +158,15 @@ struct model_options {
     uint32_t yarn_factor;
     bool quantise; /* float matrices, to Q8_0 */
     bool without_mtp;
+    bool quiet; /* its warnings have been given already */
 };
 
 struct model {
     struct backend *backend;
+    struct split split;
+    uint32_t device;      /* this stage's place in it */
+    uint32_t first_layer; /* of those that this stage holds */
+    uint32_t end_layer;
     struct model_options options;
     const char *family;
     uint32_t width;
@@ -137,15 +174,18 @@ struct model {
     uint32_t context_tokens; /* that it was made for */
     float epsilon;
     float embedding_scale;
-    float branch_scale; /* of what each half of a layer adds to the residual */
-    size_t weight_bytes;
+    float branch_scale;  /* of what each half of a layer adds to the residual */
+    size_t weight_bytes; /* on this stage's device */
+    size_t host_bytes;   /* of this stage's experts on the host */
 
     struct matrix embedding; /* [vocabulary, width] */
+    bool holds_embedding;
+    bool tied; /* the head is the embedding */
     uint32_t layer_count;
     struct layer *layers;
     struct connection last_connection;
     const float *final_norm; /* [width] */
-    struct matrix head;      /* [vocabulary, width]; may be the embedding */
+    struct matrix head;      /* [vocabulary, width] */
     struct mtp mtp;
     bool steer_by_projection;
     struct tower *tower; /* NULL unless it takes images */
@@ -153,7 +193,13 @@ struct model {
     struct layout layout;
     size_t last_row_offset;
     struct activations activations;
+    struct offload offload;
     struct arena arena;
+
+    /* Of the last stage only. */
+    struct model *stages[MAX_DEVICES]; /* by device */
+    const char *arithmetic;            /* names all that decides the bits, as a backend's does */
+    void *crossing;                    /* host: carried rows between two devices */
 };
 
 /* Of the residual. */
@@ -162,14 +208,26 @@ static inline uint32_t model_row_width(const struct model *model)
     return model->stream_count * model->width;
 }
 
+static inline bool model_is_last(const struct model *stage)
+{
+    return stage->device + 1 == stage->split.device_count;
+}
+
+static inline bool model_holds(const struct model *stage, uint32_t layer)
+{
+    return layer >= stage->first_layer && layer < stage->end_layer;
+}
+
 /* Checks every setting and tensor before it loads any. The files may be closed afterwards. Free the
  * model whether or not this succeeds. */
 bool model_load(struct model *model, const struct model_files *files, struct model_options options,
-                struct backend *backend, struct error *error);
+                const struct split *split, struct error *error);
 /* The device memory goes when the backend closes. */
 void model_free(struct model *model);
+/* On all devices and the host. */
+size_t model_weight_bytes(const struct model *model);
 
-/* Allocates activations and prepares the backend. The caller sets the limits that concern batches,
+/* Allocates activations and prepares the backends. The caller sets the limits that concern batches,
  * and the model adds its own. */
 bool model_prepare(struct model *model, struct backend_limits limits, struct error *error);
 

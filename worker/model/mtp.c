@@ -6,6 +6,7 @@
 #include "worker/model/mtp.h"
 
 #include "common/log.h"
+#include "worker/model/stage.h"
 #include "worker/model/streams.h"
 
 static void bind_weights(struct loader *loader, mtp_layer_function *describe, const void *context)
@@ -44,7 +45,7 @@ static bool check(struct loader *loader, mtp_layer_function *describe, const voi
     model->weight_bytes = weight_bytes;
 
     bool sound = !loader->failed;
-    if (!sound && checking)
+    if (!sound && !loader->loading && model_is_last(model) && !model->options.quiet)
         log_warning("the MTP head is not used: %s", loader->error->message);
     loader->failed = false;
     return sound;
@@ -120,17 +121,17 @@ void mtp_append(struct pass *pass, const float *pairs)
     pass_append_keys(pass, &pass->model->mtp.layer);
 }
 
-static void clear_rows(const struct segment *segment, const struct batch *batch,
-                       const struct span *span)
+static void clear_rows(struct backend *backend, const struct segment *segment,
+                       const struct batch *batch, const struct span *span)
 {
     uint32_t end = span->start_token + span->row_count;
     for (uint32_t token = span->start_token, count; token < end; token += count) {
         size_t block = batch->block_ids[span->first_page + token / PAGE_TOKENS];
         uint8_t *page = batch->storage.blocks + block * batch->storage.block_bytes;
         count = MIN(end - token, PAGE_TOKENS - token % PAGE_TOKENS);
-        segment->device->table->clear(segment->device,
-                                      page + segment->offset + token % PAGE_TOKENS * segment->bytes,
-                                      count * segment->bytes);
+        backend->table->clear(backend,
+                              page + segment->offset + token % PAGE_TOKENS * segment->bytes,
+                              count * segment->bytes);
     }
 }
 
@@ -140,7 +141,7 @@ void mtp_append_zeros(const struct model *model, const struct batch *batch)
     for (uint32_t i = layout->segment_count - model->mtp.segment_count; i < layout->segment_count;
          i++) {
         for (uint32_t s = 0; s < batch->span_count; s++)
-            clear_rows(&layout->segments[i], batch, &batch->spans[s]);
+            clear_rows(model->backend, &layout->segments[i], batch, &batch->spans[s]);
     }
 }
 
@@ -164,7 +165,7 @@ static void run_draft(void *context, const struct batch *batch)
 void model_draft(const struct model *model, const struct batch *batch, bool first)
 {
     struct draft_pass draft = {{.model = model, .backend = model->backend}, first};
-    struct batch transient = *batch;
+    struct batch transient = stage_batch(model, batch);
     transient.transient = true;
     model->backend->table->run(model->backend, &transient, run_draft, &draft);
 }

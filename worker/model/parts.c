@@ -10,27 +10,49 @@ static bool same_tensor(const struct tensor *a, const struct tensor *b)
     return same;
 }
 
+#define EMBEDDING NAME("embed_tokens.weight", "token_embd.weight")
+#define HEAD NAME("lm_head.weight", "output.weight")
+
+void describe_embedding(struct loader *loader, bool held)
+{
+    struct model *model = loader->model;
+    loader->layer = NO_LAYER;
+    loader_hold(loader, held);
+    model->embedding =
+        loader_matrix(loader, EMBEDDING, loader_row_count(loader, EMBEDDING), model->width);
+    model->holds_embedding = held;
+}
+
+/* Some tied models store the head all the same. */
+static bool is_tied(const struct loader *loader, const struct tensor *embedding)
+{
+    const struct tensor *head = loader_find(loader, HEAD);
+    const char *tie = "tie_word_embeddings";
+    if (head)
+        return embedding && same_tensor(head, embedding);
+    return loader->gguf || loader->ties_by_default ||
+           json_is_true(loader_setting(loader, NAME(tie, NULL))) ||
+           json_is_true(json_object_get(loader->files->config, tie));
+}
+
+/* The head is not under the trunk. */
 static void describe_vocabulary(struct loader *loader)
 {
     struct model *model = loader->model;
-    struct name embedding_name = NAME("embed_tokens.weight", "token_embd.weight");
-    struct name head_name = NAME("lm_head.weight", "output.weight");
-    const struct tensor *embedding = loader_find(loader, embedding_name);
-    size_t rows = loader_row_count(loader, embedding_name);
-    model->embedding = loader_matrix(loader, embedding_name, rows, model->width);
-    if (loader->failed || !embedding)
+    const struct tensor *embedding = loader_find(loader, EMBEDDING);
+    const char *trunk = loader->trunk;
+    bool last = model_is_last(model);
+    loader->trunk = "";
+    model->tied = last && is_tied(loader, embedding);
+    loader->trunk = trunk;
+    describe_embedding(loader, model->device == 0 || model->tied);
+    if (loader->failed || !last)
         return;
 
-    /* The head is not under the trunk. Some tied models store it all the same. */
-    const char *trunk = loader->trunk;
+    loader_hold(loader, true);
     loader->trunk = "";
-    const struct tensor *head = loader_find(loader, head_name);
-    const char *tie = "tie_word_embeddings";
-    bool may_tie = loader->gguf || loader->ties_by_default ||
-                   json_is_true(loader_setting(loader, NAME(tie, NULL))) ||
-                   json_is_true(json_object_get(loader->files->config, tie));
-    bool tied = head ? same_tensor(head, embedding) : may_tie;
-    model->head = tied ? model->embedding : loader_matrix(loader, head_name, rows, model->width);
+    model->head = model->tied ? model->embedding
+                              : loader_matrix(loader, HEAD, model->embedding.rows, model->width);
     loader->trunk = trunk;
 }
 
@@ -75,8 +97,12 @@ void describe_trunk(struct loader *loader)
         model->layer_count = (uint32_t)count;
     else
         loader->failed = !error_no_memory(loader->error);
+    model->first_layer = model->split.first_layers[model->device];
+    model->end_layer =
+        model_is_last(model) ? model->layer_count : model->split.first_layers[model->device + 1];
 
     describe_vocabulary(loader);
+    loader_hold(loader, true);
     model->final_norm =
         loader_norm(loader, NAME("norm.weight", "output_norm.weight"), model->width);
     model->last_row_offset =
@@ -85,8 +111,15 @@ void describe_trunk(struct loader *loader)
 
 struct layer *describe_layer(struct loader *loader, uint32_t index)
 {
-    struct layer *layer = &loader->model->layers[index];
+    const struct model *model = loader->model;
+    struct layer *layer = &model->layers[index];
     loader->layer = (int)index;
+    loader->device = model->split.device_count - 1;
+    while (model->split.first_layers[loader->device] > index)
+        loader->device--;
+    loader_hold(loader, model_holds(model, index));
+    layer->experts_on_host = index < model->split.host_layers && !model->backend->host_memory;
+    layer->bytes_before = model->weight_bytes;
     layer->mixer_norm = loader_norm(loader, NAME("input_layernorm.weight", "attn_norm.weight"),
                                     loader->model->width);
     return layer;

@@ -99,7 +99,19 @@ struct scratch {
     size_t bytes;
 };
 
-static bool allocate_scratch(struct cuda *cuda, struct error *error)
+enum { MAX_SCRATCH_PARTS = 48 };
+
+static void size_scratch(struct cuda *cuda, const struct backend_limits *limits)
+{
+    cuda->limits = *limits;
+    cuda->workspace_bytes = size_workspace(cuda);
+    cuda->split_space.cell_count = MIN(cuda->workspace_bytes / SPLIT_CELL_BYTES, SPLIT_MAX_CELLS);
+    size_t slot_bytes = MAX(limits->query_heads, 1) * sizeof(float) * (limits->head_dim + 2);
+    planner_size(&cuda->planner, limits, cuda->workspace_bytes / slot_bytes);
+}
+
+/* Returns the number of parts. */
+static size_t list_scratch(struct scratch list[MAX_SCRATCH_PARTS], struct cuda *cuda)
 {
     const struct backend_limits *limits = &cuda->limits;
     size_t rows = MAX(limits->rows, limits->outputs);
@@ -129,12 +141,28 @@ static bool allocate_scratch(struct cuda *cuda, struct error *error)
         {(void **)&cuda->batch_image, cuda_batch_image_bytes(limits)},
         {(void **)&cuda->stints, cuda->planner.stint_capacity * sizeof(struct stint)},
     };
-    size_t total_bytes = 0;
-    for (size_t i = 0; i < COUNT_OF(parts); i++)
-        total_bytes += parts[i].bytes;
-    if (!cuda_has_room(cuda, total_bytes, error))
+    _Static_assert(COUNT_OF(parts) <= MAX_SCRATCH_PARTS, "the list has room");
+    memcpy(list, parts, sizeof parts);
+    return COUNT_OF(parts);
+}
+
+static size_t cuda_scratch_bytes(struct backend *backend, const struct backend_limits *limits)
+{
+    struct cuda sized = {.total_bytes = ((struct cuda *)backend)->total_bytes};
+    struct scratch parts[MAX_SCRATCH_PARTS];
+    size_scratch(&sized, limits);
+    size_t bytes = 0;
+    for (size_t i = 0, count = list_scratch(parts, &sized); i < count; i++)
+        bytes += cuda_taken_bytes(parts[i].bytes);
+    return bytes;
+}
+
+static bool allocate_scratch(struct cuda *cuda, struct error *error)
+{
+    struct scratch parts[MAX_SCRATCH_PARTS];
+    if (!cuda_has_room(cuda, cuda_scratch_bytes(&cuda->backend, &cuda->limits), error))
         return false;
-    for (size_t i = 0; i < COUNT_OF(parts); i++) {
+    for (size_t i = 0, count = list_scratch(parts, cuda); i < count; i++) {
         *parts[i].memory = cuda_allocate(&cuda->backend, parts[i].bytes, error);
         if (!*parts[i].memory)
             return false;
@@ -150,17 +178,13 @@ static bool cuda_prepare(struct backend *backend, const struct backend_limits *l
     if (cuda_batch_image_bytes(limits) > STAGING_BYTES)
         return error_input(error, "a batch of %u rows and %u blocks is too large for cuda:%u",
                            limits->rows, limits->block_ids, cuda->queue.device_index);
-    cuda->limits = *limits;
-    cuda->workspace_bytes = size_workspace(cuda);
-    cuda->split_space.cell_count = MIN(cuda->workspace_bytes / SPLIT_CELL_BYTES, SPLIT_MAX_CELLS);
-    size_t slot_lines = MAX(limits->query_heads, 1);
-    size_t slot_count =
-        cuda->workspace_bytes / (slot_lines * (limits->head_dim + 2) * sizeof(float));
-    if (!planner_init(&cuda->planner, limits, slot_count))
+    size_scratch(cuda, limits);
+    if (!planner_init(&cuda->planner, limits))
         return error_no_memory(error);
     if (!allocate_scratch(cuda, error))
         return false;
 
+    size_t slot_lines = MAX(limits->query_heads, 1);
     float *floats = (float *)cuda->workspace;
     cuda->split_space.cells = floats;
     cuda->attention_space.slot_totals = floats;
@@ -223,6 +247,8 @@ static void describe(struct cuda *cuda, uint32_t capability)
         .allocate = cuda_allocate,
         .load_matrix = cuda_load_matrix,
         .prepare = cuda_prepare,
+        .matrix_bytes = cuda_matrix_bytes,
+        .scratch_bytes = cuda_scratch_bytes,
         .upload = cuda_upload,
         .download = cuda_download,
         .copy = cuda_copy,
@@ -241,6 +267,7 @@ static void describe(struct cuda *cuda, uint32_t capability)
         .chunk_tokens = 512 * size,
         .parallel = 8 * size,
     };
+    snprintf(cuda->backend.name, sizeof cuda->backend.name, "cuda:%u", cuda->queue.device_index);
     snprintf(cuda->backend.arithmetic, sizeof cuda->backend.arithmetic,
              "cuda sm_%u, built for sm_%u, kernels %d, %s", capability, cuda->queue.architecture,
              KERNEL_VERSION, cuda->blas ? "fast" : "exact");

@@ -82,6 +82,8 @@ bool cuda_start_staging(struct cuda *cuda, struct error *error);
 void cuda_free_memory(struct cuda *cuda);
 size_t cuda_free_bytes(struct backend *backend);
 void *cuda_allocate(struct backend *backend, size_t bytes, struct error *error);
+/* What the driver takes for an allocation of this size. */
+size_t cuda_taken_bytes(size_t bytes);
 /* False, with the shortfall of the whole model, unless `bytes` more can be had. */
 bool cuda_has_room(struct cuda *cuda, size_t bytes, struct error *error);
 /* Room for at most STAGING_BYTES, to be filled and then sent before any more is asked for. */
@@ -99,6 +101,8 @@ void cuda_add_lanes(struct backend_table *table);
 /* weights.c. A loaded matrix's `data` is its struct tiles, on the host. */
 bool cuda_load_matrix(struct backend *backend, struct matrix *matrix, const struct tensor *tensor,
                       struct error *error);
+size_t cuda_matrix_bytes(struct backend *backend, enum tensor_type type, size_t rows,
+                         size_t columns);
 
 /* pass.c */
 size_t cuda_batch_image_bytes(const struct backend_limits *limits);

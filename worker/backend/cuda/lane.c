@@ -52,7 +52,7 @@ static void close_lane(struct lane *lane)
 static bool pin(struct backend *backend, void *host, size_t bytes, struct error *error)
 {
     struct cuda *cuda = cuda_enter(backend);
-    cudaError_t status = cudaHostRegister(host, bytes, cudaHostRegisterDefault);
+    cudaError_t status = cudaHostRegister(host, bytes, cudaHostRegisterPortable);
     /* The runtime also keeps a failure for whoever asks next. */
     (void)cudaGetLastError();
     return !cuda_failed(cuda, status, "pin host memory", error);

@@ -7,7 +7,7 @@
 #include "common/log.h"
 #include "worker/backend/cuda/device.h"
 
-enum { MAX_RESERVE_BYTES = 512 * MIB, HOST_PAGE_BYTES = 4096 };
+enum { MAX_RESERVE_BYTES = 512 * MIB, HOST_PAGE_BYTES = 4096, DEVICE_PAGE_BYTES = 2 * MIB };
 
 /* CUDA reports a kernel's fault at some later call, and the device is useless from then on. Exit
  * handlers would only wait for it. */
@@ -81,6 +81,11 @@ size_t cuda_free_bytes(struct backend *backend)
 {
     struct cuda *cuda = cuda_enter(backend);
     return cuda->unplaced_bytes > 0 ? 0 : spare_bytes(cuda);
+}
+
+size_t cuda_taken_bytes(size_t bytes)
+{
+    return bytes > DEVICE_PAGE_BYTES / 2 ? round_up(bytes, DEVICE_PAGE_BYTES) : bytes;
 }
 
 bool cuda_has_room(struct cuda *cuda, size_t bytes, struct error *error)

@@ -7,12 +7,16 @@ enum {
     SMALL_BATCH_ROWS = 256 /* a larger one fills the device with its rows alone */
 };
 
-bool planner_init(struct planner *planner, const struct backend_limits *limits, size_t slot_count)
+void planner_size(struct planner *planner, const struct backend_limits *limits, size_t slot_count)
 {
     size_t segments = divide_up(limits->context_tokens, SEGMENT_KEYS);
     planner->slot_count = MIN(slot_count, limits->rows * segments);
     planner->selection = limits->selection;
     planner->stint_capacity = limits->rows + planner->slot_count;
+}
+
+bool planner_init(struct planner *planner, const struct backend_limits *limits)
+{
     planner->stints = calloc(planner->stint_capacity, sizeof *planner->stints);
     planner->partials = calloc(limits->rows, sizeof *planner->partials);
     planner->stretches = calloc(limits->rows, sizeof *planner->stretches);

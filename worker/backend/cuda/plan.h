@@ -19,8 +19,10 @@ struct planner {
     uint32_t stretch_count;
 };
 
-/* False if memory ran out. It uses at most `slot_count` slots. */
-bool planner_init(struct planner *planner, const struct backend_limits *limits, size_t slot_count);
+/* It will use at most `slot_count` slots. */
+void planner_size(struct planner *planner, const struct backend_limits *limits, size_t slot_count);
+/* After that. False if memory ran out. */
+bool planner_init(struct planner *planner, const struct backend_limits *limits);
 void planner_free(struct planner *planner);
 
 void planner_plan(struct planner *planner, const struct batch *batch);

@@ -296,6 +296,13 @@ static bool send_tiles(struct cuda *cuda, struct tiles *tiles, const struct tens
     return true;
 }
 
+size_t cuda_matrix_bytes(UNUSED struct backend *backend, enum tensor_type type, size_t rows,
+                         size_t columns)
+{
+    struct tiles tiles = describe(type, rows, columns);
+    return cuda_taken_bytes(divide_up(rows, TILE_ROWS) * strip_bytes(&tiles));
+}
+
 bool cuda_load_matrix(struct backend *backend, struct matrix *matrix, const struct tensor *tensor,
                       struct error *error)
 {

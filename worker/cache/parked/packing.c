@@ -24,6 +24,11 @@ uint64_t packing_state_bytes(const struct layout *layout)
     return sum_segments(layout, false);
 }
 
+static const struct backend_table *table_of(const struct mover *mover, uint32_t device)
+{
+    return mover->layout->shares[device].backend->table;
+}
+
 bool mover_open(struct mover *mover, struct error *error)
 {
     const struct backend_table *table = mover->backend->table;
@@ -34,14 +39,18 @@ bool mover_open(struct mover *mover, struct error *error)
     if (!mover->scratch)
         return error_no_memory(error);
     mover->pinned = table->pin(mover->backend, mover->scratch, bytes, error);
-    mover->lane = table->open_lane(mover->backend, error);
-    return mover->lane != NULL;
+    for (uint32_t d = 0; d < mover->layout->device_count; d++) {
+        mover->lanes[d] = table_of(mover, d)->open_lane(mover->layout->shares[d].backend, error);
+        if (!mover->lanes[d])
+            return false;
+    }
+    return true;
 }
 
 void mover_close(struct mover *mover)
 {
-    if (mover->lane)
-        mover->backend->table->close_lane(mover->lane);
+    for (uint32_t d = 0; d < MAX_DEVICES && mover->lanes[d]; d++)
+        table_of(mover, d)->close_lane(mover->lanes[d]);
     if (mover->pinned)
         mover->backend->table->unpin(mover->backend, mover->scratch);
     free(mover->scratch);
@@ -52,51 +61,57 @@ struct transfer {
     struct mover *mover;
     enum lane_direction direction;
     uint8_t *host;
-    uint8_t *device;
+    uint32_t device;
+    uint8_t *memory; /* that device's */
     size_t bytes;
 };
 
 static void start_copy(struct transfer *transfer)
 {
+    const struct backend_table *table = table_of(transfer->mover, transfer->device);
     bool inward = transfer->direction == LANE_TO_DEVICE;
     if (transfer->bytes > 0)
-        transfer->mover->backend->table->carry(
-            transfer->mover->lane, inward ? transfer->device : transfer->host,
-            inward ? transfer->host : transfer->device, transfer->bytes, transfer->direction);
+        table->carry(
+            transfer->mover->lanes[transfer->device], inward ? transfer->memory : transfer->host,
+            inward ? transfer->host : transfer->memory, transfer->bytes, transfer->direction);
     transfer->host += transfer->bytes;
     transfer->bytes = 0;
 }
 
-static void add_range(struct transfer *transfer, uint8_t *device, size_t bytes)
+static void add_range(struct transfer *transfer, uint32_t device, uint8_t *memory, size_t bytes)
 {
-    if (transfer->bytes == 0 || transfer->device + transfer->bytes != device) {
+    if (transfer->bytes == 0 || transfer->device != device ||
+        transfer->memory + transfer->bytes != memory) {
         start_copy(transfer);
         transfer->device = device;
+        transfer->memory = memory;
     }
     transfer->bytes += bytes;
 }
 
-/* `offset` is as in a slot. */
-static void add_state_range(struct transfer *transfer, const struct site *site, size_t offset,
-                            size_t bytes)
+/* `offset` is as in the device's share of a slot. */
+static void add_state_range(struct transfer *transfer, const struct site *site, uint32_t device,
+                            size_t offset, size_t bytes)
 {
-    const struct storage *storage = &transfer->mover->storage;
+    const struct storage *storage = &transfer->mover->storages[device];
     if (!site->state_blocks) {
-        add_range(transfer, storage->slots + site->slot * storage->slot_bytes + offset, bytes);
+        add_range(transfer, device, storage_slot(storage, site->slot) + offset, bytes);
         return;
     }
     for (size_t at = offset, part; at < offset + bytes; at += part) {
         size_t within = at % storage->block_bytes;
         size_t block = site->state_blocks[at / storage->block_bytes];
         part = MIN(offset + bytes - at, storage->block_bytes - within);
-        add_range(transfer, storage->blocks + block * storage->block_bytes + within, part);
+        add_range(transfer, device, storage_block(storage, block) + within, part);
     }
 }
 
 static void complete(struct transfer *transfer)
 {
+    const struct mover *mover = transfer->mover;
     start_copy(transfer);
-    transfer->mover->backend->table->arrive(transfer->mover->lane);
+    for (uint32_t d = 0; d < mover->layout->device_count; d++)
+        table_of(mover, d)->arrive(mover->lanes[d]);
 }
 
 void mover_carry(struct mover *mover, const struct parcel *parcel, const struct site *site,
@@ -118,11 +133,11 @@ void mover_carry(struct mover *mover, const struct parcel *parcel, const struct 
         size_t to = MIN(end, offset + length);
         size_t at = segment->offset + (from - start);
         if (from < to && paged)
-            add_range(&transfer,
-                      mover->storage.blocks + site->pages[index] * mover->storage.block_bytes + at,
+            add_range(&transfer, segment->device,
+                      storage_block(&mover->storages[segment->device], site->pages[index]) + at,
                       to - from);
         else if (from < to)
-            add_state_range(&transfer, site, at, to - from);
+            add_state_range(&transfer, site, segment->device, at, to - from);
         start = end;
     }
     complete(&transfer);
@@ -138,7 +153,7 @@ bool mover_result_is_finite(struct mover *mover, const struct site *site)
         size_t bytes = MIN(segment->bytes, WINDOW_BYTES);
         struct transfer transfer = {
             .mover = mover, .direction = LANE_TO_HOST, .host = mover->scratch};
-        add_state_range(&transfer, site, segment->offset, bytes);
+        add_state_range(&transfer, site, segment->device, segment->offset, bytes);
         complete(&transfer);
         for (size_t v = 0; v < bytes / sizeof *values; v++) {
             if (!isfinite(values[v]))

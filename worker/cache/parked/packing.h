@@ -1,5 +1,6 @@
 /* Between device memory and the parked form, in which the valid bytes of the segments follow each
- * other with no gaps, whatever the backend. Each thread that copies has a mover of its own. */
+ * other with no gaps, whatever the backend or the split. Each thread that copies has a mover of its
+ * own. */
 #pragma once
 
 #include "worker/backend/backend.h"
@@ -13,10 +14,10 @@ struct site {
 };
 
 struct mover {
-    struct backend *backend;
+    struct backend *backend; /* pins the scratch */
     const struct layout *layout;
-    struct storage storage;
-    struct lane *lane;
+    const struct storage *storages; /* by device, as are the lanes */
+    struct lane *lanes[MAX_DEVICES];
     uint8_t *scratch; /* holds a window, or any unit */
     bool pinned;
 };

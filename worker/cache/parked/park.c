@@ -120,7 +120,7 @@ bool tiers_park(struct tiers *tiers, const struct parking *parking)
     for_blocks(cache, park, blocks_share);
     for_blocks(cache, park, blocks_pin);
     tiers->parking_count += park->stop_count;
-    cache->backend->table->finish(cache->backend);
+    cache_finish(cache);
     enqueue(tiers, park);
     return true;
 }

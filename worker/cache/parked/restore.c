@@ -9,8 +9,7 @@ enum { STRETCH_BYTES = 8 * MIB };
 void tiers_restore(struct tiers *tiers, struct restore *restore, const struct lead *lead,
                    const struct lease *lease)
 {
-    struct backend *backend = tiers->cache->backend;
-    backend->table->finish(backend);
+    cache_finish(tiers->cache);
     *restore = (struct restore){
         .lead = lead,
         .site = {.pages = lease->pages, .slot = lease->slot},

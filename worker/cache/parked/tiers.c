@@ -55,7 +55,7 @@ static bool start_hand(struct tiers *tiers, struct hand *hand, const char *name,
     const struct cache *cache = tiers->cache;
     hand->tiers = tiers;
     hand->mover = (struct mover){
-        .backend = cache->backend, .layout = cache->layout, .storage = cache->storage};
+        .backend = cache->backend, .layout = cache->layout, .storages = cache->storages};
     if (!mover_open(&hand->mover, error))
         return false;
     hand->running = thread_start(&hand->thread, name, run, hand, error);

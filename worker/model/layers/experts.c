@@ -2,13 +2,14 @@
  * layer's dense feed-forward is the shared expert, which every row takes. */
 #include "worker/model/family.h"
 #include "worker/model/joining.h"
-#include "worker/model/pass.h"
+#include "worker/model/stage.h"
 
 enum { CHOICE_VALUES = sizeof(struct choice) / sizeof(float) };
 
-static void run_routed(struct pass *pass, const struct mixture *mixture, const float *logits)
+static void run_routed(struct pass *pass, const struct layer *layer, const float *logits)
 {
     const struct model *model = pass->model;
+    const struct mixture *mixture = &layer->mixture;
     struct route_op route = mixture->route;
     route.choices = (struct choice *)pass_take(pass, (size_t)route.chosen * CHOICE_VALUES);
     route.logits = logits;
@@ -26,7 +27,7 @@ static void run_routed(struct pass *pass, const struct mixture *mixture, const f
         .up = &mixture->up,
         .down = &mixture->down,
     };
-    pass->backend->table->experts(pass->backend, &op);
+    pass_experts(pass, layer, &op);
 }
 
 static void run(struct pass *pass, const struct layer *layer)
@@ -38,7 +39,7 @@ static void run(struct pass *pass, const struct layer *layer)
     float *projected[COUNT_OF(matrices)];
     bool gated = mixture->shared_gate.rows > 0;
     pass_read_residual(pass, shared->norm, COUNT_OF(matrices) - !gated, matrices, projected);
-    run_routed(pass, mixture, projected[0]);
+    run_routed(pass, layer, projected[0]);
 
     struct swiglu_op op = {projected[1], projected[2], shared->gate.rows};
     pass->backend->table->swiglu(pass->backend, pass->batch, &op);
@@ -154,7 +155,9 @@ void describe_experts(struct loader *loader, struct layer *layer, const char *gg
     };
     mixture->router =
         load_router(loader, NAME("mlp.gate.weight", "ffn_gate_inp.weight"), shape.count);
+    loader->to_host = layer->experts_on_host;
     describe_stacks(loader, mixture);
+    loader->to_host = false;
 
     struct name inner =
         NAME("shared_expert_intermediate_size", "expert_shared_feed_forward_length");

@@ -109,7 +109,10 @@ static void describe_patch(struct loader *loader, struct tower *tower)
     const float *second = loader->gguf ? read_flat(loader, "v.patch_embd.weight.1", count) : sums;
     tower->patch.bias =
         loader_vector(loader, NAME("patch_embed.proj.bias", "v.patch_embd.bias"), tower->width);
-    loader->model->weight_bytes += count * sizeof *sums;
+    struct matrix *matrix = &tower->patch.matrix;
+    *matrix = (struct matrix){.rows = tower->width, .columns = (uint32_t)columns};
+    loader->model->weight_bytes +=
+        tower->backend->table->matrix_bytes(tower->backend, TENSOR_F32, tower->width, columns);
     if (loader->failed || loader->checking || !sums || !second)
         return;
 
@@ -125,8 +128,8 @@ static void describe_patch(struct loader *loader, struct tower *tower)
         .data = (const uint8_t *)sums,
         .bytes = count * sizeof *sums,
     };
-    loader->failed = !tower->backend->table->load_matrix(tower->backend, &tower->patch.matrix,
-                                                         &tensor, loader->error);
+    loader->failed =
+        !tower->backend->table->load_matrix(tower->backend, matrix, &tensor, loader->error);
 }
 
 static void describe_places(struct loader *loader, struct tower *tower)
@@ -261,10 +264,11 @@ static bool describe(struct model *model, const struct model_files *files, uint3
     size_t text_bytes = model->weight_bytes;
     if (!loader.failed)
         describe_weights(&loader, tower);
-    model->weight_bytes = text_bytes;
-    loader.checking = false;
-    if (!loader.failed)
+    if (!loader.failed && !model->backend->only_counts) {
+        model->weight_bytes = text_bytes;
+        loader.checking = false;
         describe_weights(&loader, tower);
+    }
     arena_free(&loader.scratch);
     return !loader.failed || error_context(error, "%s", files->path);
 }
@@ -276,7 +280,7 @@ static bool describe_apart(struct model *model, const struct settings *settings,
     struct vision *vision = &model->tower->vision;
     bool loaded = model_files_open(&files, settings->mmproj, error) &&
                   describe(model, &files, settings->image_tokens, error);
-    for (size_t i = 0; loaded && i < files.mapping_count; i++) {
+    for (size_t i = 0; loaded && !model->backend->only_counts && i < files.mapping_count; i++) {
         struct key digest = identity_of_file(&files.mappings[i], settings->cache_dir);
         vision->identity = key_mix(vision->identity, &digest, sizeof digest);
     }
@@ -291,7 +295,7 @@ bool tower_load(struct model *model, const struct model_files *files,
     bool has_own = model_files_tensor(files, FOLDER_TRUNK "pos_embed.weight") != NULL;
     if (settings->no_images || (!settings->mmproj && !has_own))
         return true;
-    uint32_t token = vocabulary_find_added(vocabulary, text_of(IMAGE_TOKEN));
+    uint32_t token = vocabulary ? vocabulary_find_added(vocabulary, text_of(IMAGE_TOKEN)) : 0;
     if (token == TOKEN_NONE)
         return error_input(error, "%s cannot use a vision tower: it has no token " IMAGE_TOKEN,
                            files->path);

@@ -58,7 +58,7 @@ struct tower {
 };
 
 /* Sets model->tower, unless the settings turn images off, or there is neither --mmproj nor a tower
- * among the model's own files. */
+ * among the model's own files. It goes to the last device. A tally needs no vocabulary. */
 bool tower_load(struct model *model, const struct model_files *files,
                 const struct vocabulary *vocabulary, const struct settings *settings,
                 struct error *error);

@@ -1,0 +1,183 @@
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+
+#include <cmocka.h>
+
+#include "worker/plan/fit.h"
+
+/* 40 layers of 500 MiB, of which experts are 450. Every fourth attends. A context takes 5 GiB, so
+ * with the margin and the slots one card must have 26.5 GiB. */
+static struct footprint *hybrid(void)
+{
+    static struct footprint footprint;
+    footprint = (struct footprint){
+        .layer_count = 40, .working_bytes = 544 * MIB, .slot_count = 8, .page_count = 4096};
+    for (uint32_t i = 0; i < footprint.layer_count; i++) {
+        bool attends = i % 4 == 3;
+        footprint.layers[i] = (struct layer_cost){500 * MIB, 450 * MIB, attends ? 128 * KIB : 0,
+                                                  attends ? 0 : 2 * MIB};
+    }
+    return &footprint;
+}
+
+enum { HYBRID_MIB = 40 * 500 + 544 + 8 * 60 + 5120 + 512 };
+
+static struct fit pair_of(size_t first_gib, size_t second_gib)
+{
+    return (struct fit){.device_count = 2, .free_bytes = {first_gib * GIB, second_gib * GIB}};
+}
+
+static uint32_t balanced_cut(struct fit fit, const struct footprint *footprint)
+{
+    fit_balance(&fit, footprint);
+    assert_int_equal(fit.first_layers[0], 0);
+    return fit.first_layers[1];
+}
+
+static void one_card_holds_it_to_the_byte(UNUSED void **state)
+{
+    struct fit fit = {.device_count = 1, .free_bytes = {HYBRID_MIB * MIB}};
+    assert_true(fit_holds(&fit, hybrid()));
+    fit.free_bytes[0]--;
+    assert_false(fit_holds(&fit, hybrid()));
+}
+
+static void layers_follow_free_memory(UNUSED void **state)
+{
+    assert_int_equal(balanced_cut(pair_of(24, 24), hybrid()), 20);
+    assert_in_range(balanced_cut(pair_of(24, 8), hybrid()), 30, 32);
+    assert_in_range(balanced_cut(pair_of(8, 24), hybrid()), 8, 10);
+    assert_int_equal(balanced_cut(pair_of(80, 0), hybrid()), 39);
+
+    struct footprint *heavy_head = hybrid();
+    heavy_head->copied_bytes = 8 * GIB;
+    assert_in_range(balanced_cut(pair_of(24, 24), heavy_head), 24, 27);
+}
+
+static uint32_t most_pages(struct fit fit, struct footprint footprint)
+{
+    footprint.page_count = 0;
+    while (fit_holds(&fit, &footprint))
+        footprint.page_count++;
+    return footprint.page_count;
+}
+
+static void no_other_cut_holds_more(UNUSED void **state)
+{
+    for (size_t first_gib = 6; first_gib <= 22; first_gib += 4) {
+        struct fit fit = pair_of(first_gib, 28 - first_gib);
+        fit_balance(&fit, hybrid());
+        fit.fixed = true;
+        uint32_t chosen = most_pages(fit, *hybrid());
+        assert_true(chosen > 0);
+        for (fit.first_layers[1] = 1; fit.first_layers[1] < 40; fit.first_layers[1]++)
+            assert_true(most_pages(fit, *hybrid()) <= chosen);
+    }
+}
+
+static void a_shortfall_is_shared(UNUSED void **state)
+{
+    assert_int_equal(balanced_cut(pair_of(4, 4), hybrid()), 20);
+}
+
+static void shares_are_counts_or_proportions(UNUSED void **state)
+{
+    const struct {
+        uint32_t shares[3];
+        uint32_t second;
+        uint32_t third;
+    } cases[] = {
+        {{7, 13, 20}, 7, 20}, {{1, 1, 1}, 13, 27}, {{1, 1, 9999}, 1, 2}, {{9999, 1, 1}, 38, 39}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct fit fit = {.device_count = 3};
+        fit_share_out(&fit, 40, cases[i].shares);
+        fit_balance(&fit, hybrid());
+        assert_int_equal(fit.first_layers[1], cases[i].second);
+        assert_int_equal(fit.first_layers[2], cases[i].third);
+    }
+}
+
+static uint32_t offloaded(size_t card_mib, size_t host_mib, const struct footprint *footprint)
+{
+    struct fit fit = {.device_count = 1, .free_bytes = {card_mib * MIB}};
+    fit_offload(&fit, footprint, host_mib * MIB);
+    return fit.host_layers;
+}
+
+static void the_fewest_experts_move(UNUSED void **state)
+{
+    assert_int_equal(offloaded(HYBRID_MIB, 99999, hybrid()), 0);
+    assert_int_equal(offloaded(HYBRID_MIB - 1, 99999, hybrid()), 1);
+    assert_int_equal(offloaded(HYBRID_MIB - 4500, 99999, hybrid()), 10);
+    assert_int_equal(offloaded(HYBRID_MIB - 4501, 99999, hybrid()), 11);
+    assert_int_equal(offloaded(100, 99999, hybrid()), 40);
+    assert_int_equal(offloaded(100, 1000, hybrid()), 2);
+
+    struct footprint *dense = hybrid();
+    for (uint32_t i = 0; i < dense->layer_count; i++) {
+        assert_int_equal(offloaded(HYBRID_MIB - 1, 99999, dense), i + 1);
+        dense->layers[i].expert_bytes = 0;
+    }
+    assert_int_equal(offloaded(100, 99999, dense), 0);
+}
+
+static void cards_form_the_smallest_groups(UNUSED void **state)
+{
+    const struct {
+        size_t gib[4];
+        uint32_t host_layers;
+        uint32_t count;
+        uint32_t groups[4];
+    } cases[] = {
+        {{32, 32, 32, 32}, 0, 4, {0, 1, 2, 3}},
+        {{24, 24, 24, 24}, 0, 2, {0, 0, 1, 1}},
+        {{24, 24, 24, 24}, 10, 4, {0, 1, 2, 3}},
+        {{8, 48, 24, 0}, 0, 2, {1, 0, 1, NO_GROUP}},
+        {{12, 24, 16, 12}, 0, 1, {NO_GROUP, 0, 0, NO_GROUP}},
+        {{8, 0, 8, 4}, 0, 0, {0, NO_GROUP, 0, 0}},
+        {{0, 0, 0, 0}, 0, 0, {0, NO_GROUP, NO_GROUP, NO_GROUP}},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        size_t free_bytes[4];
+        uint32_t groups[4];
+        for (size_t c = 0; c < COUNT_OF(groups); c++)
+            free_bytes[c] = cases[i].gib[c] * GIB;
+        assert_int_equal(fit_group(groups, free_bytes, 4, hybrid(), cases[i].host_layers),
+                         cases[i].count);
+        assert_memory_equal(groups, cases[i].groups, sizeof groups);
+    }
+}
+
+static void every_share_of_a_checkpoint_fits_its_blocks(UNUSED void **state)
+{
+    const size_t sizes[] = {0, 256, 64 * KIB, 3 * MIB};
+    for (size_t i = 0; i < 256; i++) {
+        struct layout layout = {
+            .shares = {{NULL, sizes[i % 4], sizes[i / 4 % 4]},
+                       {NULL, sizes[i / 16 % 4], sizes[i / 64] + 256}},
+            .device_count = 2,
+        };
+        layout_complete(&layout);
+        for (const struct share *share = layout.shares; share < layout.shares + 2; share++) {
+            assert_int_equal(share->block_bytes % SEGMENT_ALIGNMENT, 0);
+            assert_true(share->block_bytes >= MAX(share->page_bytes, 1));
+            assert_true(layout.state_blocks * share->block_bytes >= share->state_bytes);
+        }
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(one_card_holds_it_to_the_byte),
+        cmocka_unit_test(layers_follow_free_memory),
+        cmocka_unit_test(no_other_cut_holds_more),
+        cmocka_unit_test(a_shortfall_is_shared),
+        cmocka_unit_test(shares_are_counts_or_proportions),
+        cmocka_unit_test(the_fewest_experts_move),
+        cmocka_unit_test(cards_form_the_smallest_groups),
+        cmocka_unit_test(every_share_of_a_checkpoint_fits_its_blocks),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

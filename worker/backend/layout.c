@@ -1,0 +1,37 @@
+#include "worker/backend/layout.h"
+
+/* A model with no attention has nothing to put in its pages, but its checkpoints need blocks. */
+enum { PAGELESS_BLOCK_BYTES = 16 * KIB };
+
+/* A checkpoint takes as many blocks as the device with the most state for its pages needs. Where
+ * that would be over this many times the unsplit number, that device's pages are padded instead. */
+enum { MAX_CHECKPOINT_GROWTH = 2 };
+
+size_t layout_block_bytes(const struct share *share, const struct share *whole)
+{
+    if (whole->page_bytes == 0)
+        return PAGELESS_BLOCK_BYTES;
+    size_t most_blocks = MAX_CHECKPOINT_GROWTH * divide_up(whole->state_bytes, whole->page_bytes);
+    size_t least_bytes = divide_up(MAX(share->state_bytes, 1), MAX(most_blocks, 1));
+    return MAX(share->page_bytes, round_up(least_bytes, SEGMENT_ALIGNMENT));
+}
+
+void layout_complete(struct layout *layout)
+{
+    struct share whole = {0};
+    for (uint32_t d = 0; d < layout->device_count; d++) {
+        whole.page_bytes += layout->shares[d].page_bytes;
+        whole.state_bytes += layout->shares[d].state_bytes;
+    }
+    size_t state_blocks = 0;
+    for (uint32_t d = 0; d < layout->device_count; d++) {
+        struct share *share = &layout->shares[d];
+        share->block_bytes = layout_block_bytes(share, &whole);
+        whole.block_bytes += share->block_bytes;
+        state_blocks = MAX(state_blocks, divide_up(share->state_bytes, share->block_bytes));
+    }
+    layout->page_bytes = whole.page_bytes;
+    layout->state_bytes = whole.state_bytes;
+    layout->block_bytes = whole.block_bytes;
+    layout->state_blocks = (uint32_t)state_blocks;
+}

@@ -1,0 +1,58 @@
+#include "worker/backend/tally.h"
+
+static struct tally *tally_of(struct backend *backend)
+{
+    return (struct tally *)backend;
+}
+
+static size_t free_bytes(struct backend *backend)
+{
+    const struct tally *tally = tally_of(backend);
+    return tally->room_bytes - MIN(tally->used_bytes, tally->room_bytes);
+}
+
+/* Any address serves, since only `upload` and `clear` are ever given it. */
+static void *allocate(struct backend *backend, size_t bytes, UNUSED struct error *error)
+{
+    tally_of(backend)->used_bytes += bytes;
+    return backend;
+}
+
+static size_t matrix_bytes(struct backend *backend, enum tensor_type type, size_t rows,
+                           size_t columns)
+{
+    struct backend *device = tally_of(backend)->device;
+    return device->table->matrix_bytes(device, type, rows, columns);
+}
+
+static bool prepare(struct backend *backend, const struct backend_limits *limits,
+                    UNUSED struct error *error)
+{
+    struct tally *tally = tally_of(backend);
+    tally->used_bytes += tally->device->table->scratch_bytes(tally->device, limits);
+    return true;
+}
+
+static void upload(UNUSED struct backend *backend, UNUSED void *to, UNUSED const void *host,
+                   UNUSED size_t bytes)
+{
+}
+
+static void clear(UNUSED struct backend *backend, UNUSED void *to, UNUSED size_t bytes)
+{
+}
+
+void tally_start(struct tally *tally, struct backend *device, size_t room_bytes)
+{
+    static const struct backend_table table = {
+        .free_bytes = free_bytes,
+        .allocate = allocate,
+        .prepare = prepare,
+        .matrix_bytes = matrix_bytes,
+        .upload = upload,
+        .clear = clear,
+    };
+    *tally = (struct tally){.backend = *device, .device = device, .room_bytes = room_bytes};
+    tally->backend.table = &table;
+    tally->backend.only_counts = true;
+}

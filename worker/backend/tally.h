@@ -1,0 +1,15 @@
+/* A stand-in for a device, which counts the memory that is asked of it and takes none. A model can
+ * be loaded and prepared on it, without its weights being read, but not run. */
+#pragma once
+
+#include "worker/backend/backend.h"
+
+struct tally {
+    struct backend backend;
+    struct backend *device; /* borrowed */
+    size_t room_bytes;
+    size_t used_bytes; /* may exceed the room: nothing fails for lack of it */
+};
+
+/* It needs no closing. */
+void tally_start(struct tally *tally, struct backend *device, size_t room_bytes);

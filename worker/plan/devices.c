@@ -1,0 +1,221 @@
+#include "worker/plan/devices.h"
+
+#include <stdlib.h>
+
+#include "common/log.h"
+#include "common/machine.h"
+
+static struct backend *open_one(const char *name, const struct settings *settings,
+                                struct error *error)
+{
+    struct backend_options options = {name, settings->threads, NUMERICS_DEFAULT};
+    if (settings->numerics)
+        options.numerics = strcmp(settings->numerics, "fast") == 0 ? NUMERICS_FAST : NUMERICS_EXACT;
+    return backend_open(&options, error);
+}
+
+static bool add_device(struct split *split, const char *name, const struct settings *settings,
+                       struct error *error)
+{
+    if (split->device_count == MAX_DEVICES)
+        return error_input(error, "--device: a worker has at most %d devices", MAX_DEVICES);
+    struct backend *device = open_one(name, settings, error);
+    if (!device)
+        return false;
+    split->devices[split->device_count++] = device;
+    for (uint32_t d = 0; !device->host_memory && d + 1 < split->device_count; d++) {
+        if (strcmp(split->devices[d]->name, device->name) == 0)
+            return error_input(error, "--device names %s twice", device->name);
+    }
+    return true;
+}
+
+bool devices_open(struct split *split, const struct settings *settings, struct error *error)
+{
+    struct arena arena = {0};
+    struct string_list names = {0};
+    *split = (struct split){0};
+    bool opened = string_list_split(&names, settings->device, "+", &arena, error);
+    for (size_t i = 0; opened && i < names.count; i++)
+        opened = add_device(split, names.items[i], settings, error);
+    arena_free(&arena);
+    return opened;
+}
+
+void devices_close(struct split *split)
+{
+    for (uint32_t d = 0; d < split->device_count; d++)
+        split->devices[d]->table->close(split->devices[d]);
+    if (split->host)
+        split->host->table->close(split->host);
+    *split = (struct split){0};
+}
+
+/* One worker's layers */
+
+static uint32_t count_cards(const struct split *split)
+{
+    uint32_t count = 0;
+    for (uint32_t d = 0; d < split->device_count; d++)
+        count += !split->devices[d]->host_memory;
+    return count;
+}
+
+static bool offloads_freely(const struct settings *settings)
+{
+    return settings->cpu_experts && strcmp(settings->cpu_experts, "auto") == 0;
+}
+
+/* 0 for "auto". */
+static uint32_t given_host_layers(const struct settings *settings)
+{
+    return settings->cpu_experts ? (uint32_t)strtoul(settings->cpu_experts, NULL, 10) : 0;
+}
+
+/* The settings have checked that the list is of small numbers above 0. */
+static bool read_shares(uint32_t shares[MAX_DEVICES], const struct split *split,
+                        const struct settings *settings, struct error *error)
+{
+    uint32_t cards = count_cards(split);
+    if (!settings->layer_split)
+        return cards == 0 || cards == split->device_count ||
+               error_input(error,
+                           "--device %s joins the CPU with a card, so it needs --layer-split",
+                           settings->device);
+    uint32_t count = 0;
+    for (const char *at = settings->layer_split; at; at = strchr(at + 1, ','), count++) {
+        if (count < MAX_DEVICES)
+            shares[count] = (uint32_t)strtoul(at + (count > 0), NULL, 10);
+    }
+    return count == split->device_count ||
+           error_input(error, "--layer-split %s must have one number for each device of %s",
+                       settings->layer_split, settings->device);
+}
+
+static void offload(struct fit *fit, const struct footprint *footprint, const char *devices)
+{
+    fit_offload(fit, footprint, machine_free_bytes());
+    if (fit->host_layers == 0)
+        return;
+    log_info("plan: the experts of the first %u layers (%zu MiB) go to the host, since %s cannot "
+             "hold the "
+             "weights and a cache of %u tokens%s",
+             fit->host_layers, divide_up(fit_host_bytes(footprint, fit->host_layers), MIB), devices,
+             footprint->page_count * PAGE_TOKENS,
+             fit_holds(fit, footprint) ? "" : "; that is not enough, but no more can go");
+}
+
+static bool fit_layers(struct split *split, const uint32_t *shares, const struct wish *wish,
+                       struct error *error)
+{
+    const struct settings *settings = wish->settings;
+    struct footprint footprint;
+    if (!rehearsal_survey(&footprint, wish, split->devices[0], error))
+        return false;
+    if (split->device_count > footprint.layer_count)
+        return error_input(error, "--device %s has more devices than the model has layers, %u",
+                           settings->device, footprint.layer_count);
+
+    struct fit fit = {.device_count = split->device_count, .host_layers = split->host_layers};
+    for (uint32_t d = 0; d < split->device_count; d++)
+        fit.free_bytes[d] = split->devices[d]->table->free_bytes(split->devices[d]);
+    if (settings->layer_split)
+        fit_share_out(&fit, footprint.layer_count, shares);
+    if (offloads_freely(settings) && count_cards(split) > 0)
+        offload(&fit, &footprint, settings->device);
+    fit_balance(&fit, &footprint);
+    memcpy(split->first_layers, fit.first_layers, sizeof split->first_layers);
+    split->host_layers = fit.host_layers;
+    return true;
+}
+
+bool devices_divide(struct split *split, const struct wish *wish, struct error *error)
+{
+    const struct settings *settings = wish->settings;
+    uint32_t shares[MAX_DEVICES] = {0};
+    bool has_card = count_cards(split) > 0;
+    bool has_choice = split->device_count > 1 || (has_card && offloads_freely(settings));
+    split->host_layers = has_card ? given_host_layers(settings) : 0;
+    if (!read_shares(shares, split, settings, error) ||
+        (has_choice && !fit_layers(split, shares, wish, error)))
+        return false;
+    if (split->host_layers > 0)
+        split->host = open_one("cpu", settings, error);
+    return split->host_layers == 0 || split->host;
+}
+
+/* A host's workers */
+
+struct host_cards {
+    uint32_t count;
+    size_t free_bytes[MAX_CARDS];
+    uint32_t groups[MAX_CARDS];
+    struct footprint footprint;
+};
+
+/* A card that cannot be opened, such as one that is too old, has no room. */
+static bool survey_cards(struct host_cards *cards, const struct wish *wish, struct error *error)
+{
+    bool surveyed = false;
+    for (uint32_t c = 0; c < cards->count; c++) {
+        char name[sizeof "cuda:4294967295"];
+        snprintf(name, sizeof name, "cuda:%u", c);
+        struct backend *card = open_one(name, wish->settings, error);
+        if (!card) {
+            log_warning("%s", error->message);
+            continue;
+        }
+        cards->free_bytes[c] = card->table->free_bytes(card);
+        surveyed = surveyed || rehearsal_survey(&cards->footprint, wish, card, error);
+        card->table->close(card);
+        if (!surveyed)
+            return false;
+    }
+    return surveyed || error_input(error, "no card can be used; --devices cpu does without them");
+}
+
+static bool write_group(FILE *stream, const struct host_cards *cards, uint32_t group, bool holds,
+                        struct error *error)
+{
+    struct buffer names = {0};
+    size_t free_bytes = 0;
+    for (uint32_t c = 0; c < cards->count; c++) {
+        if (cards->groups[c] == group) {
+            buffer_format(&names, "%scuda:%u", names.length > 0 ? "+" : "", c);
+            free_bytes += cards->free_bytes[c];
+        }
+    }
+    size_t weight_bytes = 0;
+    for (uint32_t i = 0; i < cards->footprint.layer_count; i++)
+        weight_bytes += cards->footprint.layers[i].weight_bytes;
+    bool written = !names.failed || error_no_memory(error);
+    if (written) {
+        log_info(
+            "a worker gets %s, with %zu MiB free: %s %zu MiB of weights and a cache of %u tokens",
+            names.bytes, free_bytes / MIB,
+            holds ? "the fewest cards that hold" : "all that there is, and too little for",
+            divide_up(weight_bytes, MIB), cards->footprint.page_count * PAGE_TOKENS);
+        fprintf(stream, "%s\n", names.bytes);
+    }
+    buffer_free(&names);
+    return written;
+}
+
+bool devices_group(FILE *stream, uint32_t card_count, const struct wish *wish, struct error *error)
+{
+    struct host_cards cards = {.count = MIN(card_count, MAX_CARDS)};
+    if (!survey_cards(&cards, wish, error))
+        return false;
+    uint32_t group_count = fit_group(cards.groups, cards.free_bytes, cards.count, &cards.footprint,
+                                     given_host_layers(wish->settings));
+    for (uint32_t group = 0; group < MAX(group_count, 1); group++) {
+        if (!write_group(stream, &cards, group, group_count > 0, error))
+            return false;
+    }
+    for (uint32_t c = 0; c < cards.count; c++) {
+        if (cards.groups[c] == NO_GROUP)
+            log_info("cuda:%u stays idle: its %zu MiB free are too little for another worker", c,
+                     cards.free_bytes[c] / MIB);
+    }
+    return true;
+}

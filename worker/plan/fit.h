@@ -1,0 +1,54 @@
+/* Which layers go on which card, which experts go to the host, and which cards make a worker. Pure
+ * functions of sizes. */
+#pragma once
+
+#include "worker/model/model.h"
+
+struct layer_cost {
+    size_t weight_bytes; /* with its experts */
+    size_t expert_bytes;
+    size_t page_bytes;
+    size_t state_bytes;
+};
+
+/* What a model asks of memory. All that lies before the layers counts as part of the first, and all
+ * after them as part of the last. */
+struct footprint {
+    uint32_t layer_count;
+    struct layer_cost layers[MAX_LAYERS];
+    size_t copied_bytes;  /* of the first layer's, which the last needs too */
+    size_t working_bytes; /* on each device */
+    uint32_t slot_count;
+    bool slots_yield;    /* there are fewer where memory is short */
+    uint32_t page_count; /* that the cache should hold */
+};
+
+/* The devices of one worker, in the order of their layers. There are no more than layers. */
+struct fit {
+    uint32_t device_count;
+    size_t free_bytes[MAX_DEVICES];
+    uint32_t first_layers[MAX_DEVICES];
+    bool fixed; /* first_layers must stay as they are */
+    uint32_t host_layers;
+};
+
+/* Whether the devices can hold the weights and the footprint's pages. */
+bool fit_holds(const struct fit *fit, const struct footprint *footprint);
+
+/* Sets first_layers in proportion to the shares, of which none is 0, and fixes them. */
+void fit_share_out(struct fit *fit, uint32_t layer_count, const uint32_t *shares);
+/* Sets first_layers, unless they are fixed, to leave room for the most pages. If not even the
+ * weights fit, the devices lack about equally much. */
+void fit_balance(struct fit *fit, const struct footprint *footprint);
+/* Sets host_layers to the fewest with which the devices hold the footprint, or else to the most
+ * that `host_bytes` has room for. */
+void fit_offload(struct fit *fit, const struct footprint *footprint, size_t host_bytes);
+size_t fit_host_bytes(const struct footprint *footprint, uint32_t host_layers);
+
+enum { MAX_CARDS = 64, NO_GROUP = MAX_CARDS };
+
+/* Gives each card a group from 0 up, or NO_GROUP. A group is the fewest of the remaining cards that
+ * hold the footprint, with the experts of `host_layers` layers on the host. Returns how many there
+ * are. If none can be made it returns 0, and all cards that are of any use are in group 0. */
+uint32_t fit_group(uint32_t *groups, const size_t *free_bytes, uint32_t card_count,
+                   const struct footprint *footprint, uint32_t host_layers);

@@ -1,0 +1,187 @@
+#include "worker/plan/rehearsal.h"
+
+#include "worker/engine/batcher.h"
+#include "worker/model/vision/tower.h"
+
+struct rehearsal {
+    struct tally devices[MAX_DEVICES];
+    struct tally host;
+    struct model model;
+    struct budget budget;
+};
+
+static void start_tally(struct tally *tally, struct backend **backend, bool boundless)
+{
+    struct backend *real = *backend;
+    tally_start(tally, real, boundless ? SIZE_MAX / 2 : real->table->free_bytes(real));
+    *backend = &tally->backend;
+}
+
+/* Up to the cache. Free the model whether or not this succeeds. */
+static bool rehearse(struct rehearsal *rehearsal, const struct wish *wish, struct split split,
+                     bool boundless, struct error *error)
+{
+    const struct settings *settings = wish->settings;
+    struct model *model = &rehearsal->model;
+    struct model_options options = wish->options;
+    options.quiet = true;
+    for (uint32_t d = 0; d < split.device_count; d++)
+        start_tally(&rehearsal->devices[d], &split.devices[d], boundless);
+    if (split.host)
+        start_tally(&rehearsal->host, &split.host, boundless);
+    if (!model_load(model, wish->files, options, &split, error) ||
+        !tower_load(model, wish->files, NULL, settings, error))
+        return false;
+
+    for (uint32_t d = 0; d < split.device_count; d++) {
+        rehearsal->devices[d].used_bytes += model->stages[d]->weight_bytes;
+        rehearsal->host.used_bytes += model->stages[d]->host_bytes;
+    }
+    budget_plan_batches(&rehearsal->budget, model, settings);
+    uint32_t vector_count = (uint32_t)settings->control_vectors.count;
+    return model_prepare(model, batcher_limits(&rehearsal->budget, &model->layout, vector_count),
+                         error);
+}
+
+static void cost_weights(struct footprint *footprint, const struct model *model)
+{
+    uint32_t last = model->layer_count - 1;
+    for (uint32_t i = 0; i <= last; i++) {
+        const struct layer *layer = &model->layers[i];
+        const struct mixture *mixture = &layer->mixture;
+        size_t bytes_after = i < last ? layer[1].bytes_before : model->weight_bytes;
+        footprint->layers[i].weight_bytes = bytes_after - layer->bytes_before;
+        footprint->layers[i].expert_bytes =
+            mixture->gate.bytes + mixture->up.bytes + mixture->down.bytes;
+    }
+    size_t embedding_bytes = model->embedding.bytes;
+    footprint->layers[0].weight_bytes += embedding_bytes;
+    footprint->layers[last].weight_bytes += model->layers[0].bytes_before - embedding_bytes;
+    footprint->copied_bytes = model->tied || model->mtp.loaded ? embedding_bytes : 0;
+}
+
+static void cost_segments(struct footprint *footprint, const struct layout *layout)
+{
+    for (uint32_t i = 0; i < layout->segment_count; i++) {
+        const struct segment *segment = &layout->segments[i];
+        struct layer_cost *cost =
+            &footprint->layers[MIN(segment->layer, footprint->layer_count - 1)];
+        *(segment->kind == SEGMENT_PAGED ? &cost->page_bytes : &cost->state_bytes) +=
+            segment_room_bytes(segment);
+    }
+}
+
+static void cost_all(struct footprint *footprint, const struct rehearsal *rehearsal,
+                     const struct settings *settings)
+{
+    const struct model *model = &rehearsal->model;
+    size_t cache_bytes = settings->device_cache;
+    size_t page_count = cache_bytes == SIZE_AUTOMATIC || cache_bytes == 0
+                            ? pages_for(rehearsal->budget.context_tokens)
+                            : cache_bytes / model->layout.block_bytes;
+    *footprint = (struct footprint){
+        .layer_count = model->layer_count,
+        .working_bytes = rehearsal->devices[0].used_bytes - model->weight_bytes,
+        .slot_count = rehearsal->budget.slot_count,
+        .slots_yield = settings->parallel == 0,
+        .page_count = (uint32_t)MIN(page_count, UINT32_MAX / PAGE_TOKENS),
+    };
+    cost_weights(footprint, model);
+    cost_segments(footprint, &model->layout);
+}
+
+bool rehearsal_survey(struct footprint *footprint, const struct wish *wish, struct backend *device,
+                      struct error *error)
+{
+    struct rehearsal rehearsal = {0};
+    struct split split = {.device_count = 1, .devices = {device}};
+    bool surveyed = rehearse(&rehearsal, wish, split, true, error);
+    if (surveyed)
+        cost_all(footprint, &rehearsal, wish->settings);
+    model_free(&rehearsal.model);
+    return surveyed;
+}
+
+static bool check_room(const struct tally *tally, const char *advice, struct error *error)
+{
+    return tally->used_bytes <= tally->room_bytes ||
+           error_input(error, "the model does not fit on %s: it needs %zu MiB more memory%s",
+                       tally->backend.name, divide_up(tally->used_bytes - tally->room_bytes, MIB),
+                       advice);
+}
+
+static const char *advise(const struct model *stage)
+{
+    if (stage->backend->host_memory)
+        return "";
+    for (uint32_t i = stage->first_layer; i < stage->end_layer; i++) {
+        if (stage->layers[i].mixture.shape.count > 0 && !stage->layers[i].experts_on_host)
+            return "; see --cpu-experts";
+    }
+    return "";
+}
+
+static bool check_rooms(const struct rehearsal *rehearsal, struct error *error)
+{
+    const struct model *model = &rehearsal->model;
+    for (uint32_t d = 0; d < model->split.device_count; d++) {
+        if (!check_room(&rehearsal->devices[d], advise(model->stages[d]), error))
+            return false;
+    }
+    return check_room(&rehearsal->host, " for --cpu-experts", error);
+}
+
+static double in_mib(size_t bytes)
+{
+    return (double)bytes / MIB;
+}
+
+static const char *describe_device(const struct rehearsal *rehearsal, uint32_t device,
+                                   struct arena *arena)
+{
+    const struct tally *tally = &rehearsal->devices[device];
+    const struct model *stage = rehearsal->model.stages[device];
+    const struct share *share = &stage->layout.shares[device];
+    return arena_format(
+        arena,
+        "%s has layers %u-%u and %.1f MiB free: weights %.1f, working memory %.1f, running state "
+        "%.1f, cache %.1f",
+        tally->backend.name, stage->first_layer, stage->end_layer - 1, in_mib(tally->room_bytes),
+        in_mib(stage->weight_bytes), in_mib(tally->used_bytes - stage->weight_bytes),
+        in_mib(rehearsal->budget.slot_count * share->state_bytes),
+        in_mib(rehearsal->budget.block_count * share->block_bytes));
+}
+
+static bool describe(struct string_list *lines, const struct rehearsal *rehearsal,
+                     struct arena *arena, struct error *error)
+{
+    const struct model *model = &rehearsal->model;
+    const struct budget *budget = &rehearsal->budget;
+    size_t host_bytes = 0;
+    for (uint32_t d = 0; d < model->split.device_count; d++) {
+        host_bytes += model->stages[d]->host_bytes;
+        if (!string_list_append(lines, describe_device(rehearsal, d, arena), arena, error))
+            return false;
+    }
+    const char *host = arena_format(
+        arena, "the host has the experts of layers 0-%u and %.1f MiB free: weights %.1f",
+        MIN(model->split.host_layers, model->layer_count) - 1, in_mib(rehearsal->host.room_bytes),
+        in_mib(host_bytes));
+    const char *context = arena_format(
+        arena, "the cache holds %u tokens, for contexts of up to %u and %u running at once",
+        budget->block_count * PAGE_TOKENS, budget->context_tokens, budget->parallel);
+    return (host_bytes == 0 || string_list_append(lines, host, arena, error)) &&
+           string_list_append(lines, context, arena, error);
+}
+
+bool rehearsal_describe(struct string_list *lines, const struct wish *wish,
+                        const struct split *split, struct arena *arena, struct error *error)
+{
+    struct rehearsal rehearsal = {0};
+    bool described =
+        rehearse(&rehearsal, wish, *split, false, error) && check_rooms(&rehearsal, error) &&
+        budget_plan_cache(&rehearsal.budget, &rehearsal.model, wish->settings, error) &&
+        describe(lines, &rehearsal, arena, error);
+    model_free(&rehearsal.model);
+    return described;
+}
