@@ -304,7 +304,8 @@ static bool download_rest(struct hub_client *client, const char *url, const stru
                           int fd, size_t *length, struct error *error)
 {
     struct progress progress;
-    progress_start(&progress, *length, file->bytes, !client->settings->no_progress_bar);
+    progress_start(&progress, "downloading", *length, file->bytes,
+                   !client->settings->no_progress_bar);
     struct exchange exchange = {
         .progress = &progress, .fd = fd, .length = *length, .limit_bytes = file->bytes};
     bool done = perform(client, url, &exchange, error);

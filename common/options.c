@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <strings.h>
 
-#include "common/text.h"
+#include "common/suggestion.h"
 
 #define BLANKS " \t"
 #define DIGITS "0123456789"
@@ -139,13 +139,35 @@ static bool set_presets(struct option_reader *reader, struct error *error)
 
 /* Names */
 
+static const struct option BUILT_IN[] = {
+    {.name = "config",
+     .kind = OPTION_PATH,
+     .placeholder = "FILE",
+     .help = "read 'name = value' lines and [worker NAME] sections from FILE"},
+    {.name = "help", .help = "print a summary of the options"},
+    {.name = "version", .help = "print the version"},
+};
+
+const struct option *options_next(const struct options *options, const struct option *previous)
+{
+    if (previous && !previous->programs)
+        return previous + 1 < BUILT_IN + COUNT_OF(BUILT_IN) ? previous + 1 : NULL;
+    const struct option *end = options->table + options->count;
+    for (const struct option *option = previous ? previous + 1 : options->table; option < end;
+         option++) {
+        if (option->programs & options->program)
+            return option;
+    }
+    return BUILT_IN;
+}
+
 /* max_context and Max-Context are max-context. */
 static bool name_is(struct text written, const char *name)
 {
     if (written.length != strlen(name))
         return false;
     for (size_t i = 0; i < written.length; i++) {
-        if ((written.bytes[i] == '_' ? '-' : tolower((unsigned char)written.bytes[i])) != name[i])
+        if (suggestion_fold(written.bytes[i]) != name[i])
             return false;
     }
     return true;
@@ -153,27 +175,56 @@ static bool name_is(struct text written, const char *name)
 
 /* Finds an option of one of `programs`. */
 static const struct option *find_option(const struct options *options, unsigned programs,
-                                        struct text name, struct error *error)
+                                        struct text name)
 {
-    const char *similar = NULL;
     for (size_t i = 0; i < options->count; i++) {
         const struct option *option = &options->table[i];
         if ((option->programs & programs) && name_is(name, option->name))
             return option;
-        if ((option->programs & options->program) && !similar && name.length >= 3 &&
-            strncmp(option->name, name.bytes, MIN(name.length, strlen(option->name))) == 0)
-            similar = option->name;
     }
-    if (similar)
-        error_input(error, "%s has no option '%.*s'; did you mean '%s'?", options->command,
-                    (int)name.length, name.bytes, similar);
-    else
-        error_input(error, "%s has no option '%.*s'; see %s --help", options->command,
-                    (int)name.length, name.bytes, options->command);
     return NULL;
 }
 
+/* The nearest name among the options of `programs`, or NULL. */
+static const char *suggest_name(const struct options *options, unsigned programs, struct text name,
+                                bool with_built_in)
+{
+    struct options view = *options;
+    view.program = programs;
+    struct suggestion suggestion = {.typed = name};
+    FOR_OPTIONS (option, &view) {
+        if (option->programs || with_built_in)
+            suggestion_offer(&suggestion, option->name);
+    }
+    return suggestion.best;
+}
+
+static bool refuse_name(const struct options *options, unsigned programs, struct text name,
+                        bool with_built_in, struct error *error)
+{
+    const char *meant = suggest_name(options, programs, name, with_built_in);
+    if (meant && !name_is(name, meant))
+        return error_input(error, "%s has no option '%.*s'; did you mean '%s'?", options->command,
+                           (int)name.length, name.bytes, meant);
+    return error_input(error, "%s has no option '%.*s'; see %s --help", options->command,
+                       (int)name.length, name.bytes, options->command);
+}
+
 /* Arguments */
+
+/* Usually an option that lacks a dash or two. */
+static bool refuse_argument(const struct options *options, const char *argument,
+                            struct error *error)
+{
+    const char *word = argument + (*argument == '-');
+    const char *meant =
+        suggest_name(options, options->program, (struct text){word, strcspn(word, "=")}, true);
+    if (meant)
+        return error_input(error, "unexpected argument '%s'; did you mean '--%s'?", argument,
+                           meant);
+    return error_input(error, "unexpected argument '%s'; see %s --help", argument,
+                       options->command);
+}
 
 /* Reads arguments[*index], and moves on to its value if that is an argument of its own. */
 static bool read_argument(struct option_reader *reader, int count, char **arguments, int *index,
@@ -184,14 +235,13 @@ static bool read_argument(struct option_reader *reader, int count, char **argume
     if (strncmp(argument, "--", 2) != 0 && reader->operands)
         return string_list_append(reader->operands, argument, reader->arena, error);
     if (strncmp(argument, "--", 2) != 0)
-        return error_input(error, "unexpected argument '%s'; see %s --help", argument,
-                           options->command);
+        return refuse_argument(options, argument, error);
 
     struct text name = {argument + 2, strcspn(argument + 2, "=")};
     const char *value = name.bytes[name.length] ? name.bytes + name.length + 1 : NULL;
     const struct option *option = NULL;
-    if (!text_is(name, "config") && !(option = find_option(options, options->program, name, error)))
-        return false;
+    if (!text_is(name, "config") && !(option = find_option(options, options->program, name)))
+        return refuse_name(options, options->program, name, true, error);
     if (!value && !(option && option->kind == OPTION_FLAG) && *index + 1 < count &&
         strncmp(arguments[*index + 1], "--", 2) != 0)
         value = arguments[++*index];
@@ -214,9 +264,10 @@ static bool read_entry(struct option_reader *reader, const struct config_entry *
                        struct error *error)
 {
     const struct option *option =
-        find_option(allowed, allowed->program | bystanders, text_of(entry->name), error);
+        find_option(allowed, allowed->program | bystanders, text_of(entry->name));
     if (!option)
-        return false;
+        return refuse_name(allowed, allowed->program | bystanders, text_of(entry->name), false,
+                           error);
     size_t index = (size_t)(option - allowed->table);
     if (seen[index] && option->kind != OPTION_LIST)
         return error_input(error, "%s is set twice", option->name);
@@ -271,15 +322,14 @@ bool options_read(struct option_reader *reader, int count, char **arguments, str
 
 static void print_option(const struct option *option)
 {
-    enum { HELP_COLUMN = 26 };
     int width = printf("  --%s", option->name);
     if (option->placeholder)
         width += printf(" %s", option->placeholder);
-    if (width + 2 > HELP_COLUMN) {
+    if (width + 2 > OPTIONS_HELP_COLUMN) {
         putchar('\n');
         width = 0;
     }
-    printf("%*s%s", HELP_COLUMN - width, "", option->help);
+    printf("%*s%s", OPTIONS_HELP_COLUMN - width, "", option->help);
     if (option->preset)
         printf(" (default: %s)", option->preset);
     putchar('\n');
@@ -287,19 +337,8 @@ static void print_option(const struct option *option)
 
 void options_print_help(const struct options *options)
 {
-    static const struct option built_in[] = {
-        {.name = "config",
-         .placeholder = "FILE",
-         .help = "read 'name = value' lines and [worker NAME] sections from FILE"},
-        {.name = "help", .help = "print this text"},
-        {.name = "version", .help = "print the version"},
-    };
-    for (size_t i = 0; i < options->count; i++) {
-        if (options->table[i].programs & options->program)
-            print_option(&options->table[i]);
-    }
-    for (size_t i = 0; i < COUNT_OF(built_in); i++)
-        print_option(&built_in[i]);
+    FOR_OPTIONS (option, options)
+        print_option(option);
 }
 
 static bool write_string(const struct option *option, const char *value,

@@ -28,7 +28,7 @@ struct option {
     uint32_t most;
 };
 
-enum { OPTIONS_MAX = 128 };
+enum { OPTIONS_MAX = 128, OPTIONS_HELP_COLUMN = 26 };
 
 /* One program's view of a table. */
 struct options {
@@ -56,6 +56,13 @@ bool options_read(struct option_reader *reader, int count, char **arguments, str
  * `bystanders` may stand there too, to no effect. With no reader it only checks the names. */
 bool options_read_section(struct option_reader *reader, const struct config_section *section,
                           const struct options *allowed, unsigned bystanders, struct error *error);
+/* Each option that the program takes, --config, --help and --version last. Starts from NULL, and
+ * ends with it. */
+const struct option *options_next(const struct options *options, const struct option *previous);
+
+#define FOR_OPTIONS(each, options)                                                                 \
+    for (const struct option *(each) = NULL; ((each) = options_next(options, each));)
+
 void options_print_help(const struct options *options);
 /* Appends one --name=value for each value that is set. */
 bool options_write(const struct options *options, const void *values, struct string_list *arguments,

@@ -1,9 +1,11 @@
-/* A progress bar for a transfer, on standard error. It draws nothing unless that is a terminal. */
+/* A progress bar for a pass over bytes, among the log's lines. It shows only on a terminal. */
 #pragma once
 
 #include "common/base.h"
 
+/* One that is zeroed draws nothing. */
 struct progress {
+    const char *action;
     size_t start_bytes;
     size_t total_bytes;
     double start_ms;
@@ -11,7 +13,9 @@ struct progress {
     bool visible;
 };
 
-void progress_start(struct progress *progress, size_t start_bytes, size_t total_bytes, bool wanted);
+/* `action` is a word such as "loading", and is borrowed. */
+void progress_start(struct progress *progress, const char *action, size_t start_bytes,
+                    size_t total_bytes, bool wanted);
 void progress_update(struct progress *progress, size_t done_bytes);
-/* Ends the bar's line. */
+/* Removes the bar. */
 void progress_end(struct progress *progress);

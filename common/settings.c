@@ -10,12 +10,15 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include "common/log.h"
+#include "common/programs.h"
 #include "common/sections.h"
 
 enum {
     FOR_GATEWAY = PROGRAM_SERVE | PROGRAM_GATEWAY,
     FOR_WORKER = PROGRAM_SERVE | PROGRAM_WORKER,
     FOR_ALL = FOR_GATEWAY | FOR_WORKER,
+    FOR_CLIENTS = PROGRAM_CACHE | PROGRAM_STATUS | PROGRAM_CHAT,
 };
 
 #define OPTION(name_, kind_, field, programs_, placeholder_, help_, ...)                           \
@@ -47,12 +50,14 @@ static const struct option table[] = {
     OPTION("list-devices", FLAG, list_devices, PROGRAM_WORKER, NULL,
            "print the devices that --devices auto would use"),
 
-    OPTION("host", STRING, host, FOR_GATEWAY | PROGRAM_CACHE, "ADDRESS", "where the server listens",
+    OPTION("host", STRING, host, FOR_GATEWAY | FOR_CLIENTS, "ADDRESS", "where the server listens",
            .preset = "127.0.0.1"),
-    OPTION("port", COUNT, port, FOR_GATEWAY | PROGRAM_CACHE, "N",
+    OPTION("port", COUNT, port, FOR_GATEWAY | FOR_CLIENTS, "N",
            "its port; 0 has it pick a free one", .preset = "8080", .most = UINT16_MAX),
-    OPTION("api-key-file", PATH, api_key_file, FOR_GATEWAY | PROGRAM_CACHE, "FILE",
-           "requests need a key from FILE"),
+    OPTION("api-key-file", PATH, api_key_file, FOR_GATEWAY | FOR_CLIENTS, "FILE",
+           "holds the keys, one of which each request needs"),
+    OPTION("public-metrics", FLAG, public_metrics, FOR_GATEWAY, NULL,
+           "serve /metrics without a key"),
     OPTION("chat-template", PATH, chat_template, FOR_GATEWAY, "FILE",
            "a Jinja template to use instead of the model's"),
     OPTION("no-read-ahead", FLAG, no_read_ahead, FOR_GATEWAY, NULL,
@@ -70,9 +75,19 @@ static const struct option table[] = {
     OPTION("drain-limit", TIME, drain_limit_ms, FOR_GATEWAY, "TIME",
            "how long running replies may go on after SIGTERM", .preset = "30s"),
 
-    OPTION("url", STRING, url, PROGRAM_CACHE, "URL",
+    OPTION("url", STRING, url, FOR_CLIENTS, "URL",
            "the server's (default: from --host and --port)"),
-    OPTION("json", FLAG, json, PROGRAM_CACHE, NULL, "print the server's answer as it is"),
+    OPTION("json", FLAG, json, PROGRAM_CACHE | PROGRAM_STATUS, NULL,
+           "print the server's answer as it is"),
+    /* A config file's `model` is the row above, which a client skips. */
+    OPTION("model", STRING, model_name, PROGRAM_CHAT, "NAME", "which model, if several are served"),
+    OPTION("system", STRING, system, PROGRAM_CHAT, "TEXT", "the system prompt"),
+    OPTION("max-tokens", COUNT, max_tokens, PROGRAM_CHAT, "N",
+           "stop each reply after this many tokens", .least = 1, .most = 1 << 30),
+    OPTION("temperature", STRING, temperature, PROGRAM_CHAT, "T",
+           "0 takes the likeliest token (default: the model's)"),
+    OPTION("reasoning-effort", CHOICE, reasoning_effort, PROGRAM_CHAT,
+           "none|minimal|low|medium|high|xhigh|max", "how long the model thinks first"),
 
     OPTION("threads", COUNT, threads, FOR_WORKER, "N",
            "threads that compute on the CPU (default: one a core)", .least = 1, .most = 1024),
@@ -141,45 +156,16 @@ static const struct option table[] = {
            "holds the workers' sockets (default: under $XDG_RUNTIME_DIR)"),
     OPTION("hang-limit", TIME, hang_limit_ms, FOR_ALL, "TIME",
            "a worker that makes no progress this long is hung; 0 never is", .preset = "60s"),
+    OPTION("log-format", CHOICE, log_format, FOR_ALL, "plain|json",
+           "lines of text, or one JSON object a line", .preset = "plain"),
     OPTION("verbose", FLAG, verbose, FOR_ALL, NULL, "log more"),
 };
 
 _Static_assert(COUNT_OF(table) <= OPTIONS_MAX, "the reader tracks each option");
 
-struct usage {
-    const char *command;
-    const char *synopsis;
-    unsigned bystanders; /* so that a gateway and its workers can share one config file */
-};
-
-static const struct usage usages[] = {
-    [PROGRAM_SERVE] = {"dogear serve",
-                       "--model M [OPTION...]\n\n"
-                       "Runs a gateway and one worker a device, and restarts whichever dies.",
-                       0},
-    [PROGRAM_GATEWAY] = {"dogear gateway",
-                         "[OPTION...]\n\n"
-                         "Serves HTTP through the workers that it finds in the runtime directory.",
-                         FOR_ALL},
-    [PROGRAM_WORKER] = {"dogear-worker",
-                        "--model M [OPTION...]\n\n"
-                        "Runs a model on one device, for any gateway with the same runtime "
-                        "directory.",
-                        PROGRAM_GATEWAY},
-    [PROGRAM_CACHE] = {"dogear cache",
-                       "list|drop CONVERSATION|verify|purge [OPTION...]\n\n"
-                       "Manages the conversations that a running server holds.\n\n"
-                       "  list      shows each, with its size in every tier\n"
-                       "  drop      removes one, by its id or its bookmark\n"
-                       "  verify    checks the pool and the disk, and removes what is damaged\n"
-                       "  purge     removes all, and their bookmarks\n\n"
-                       "It sends the first admin key in --api-key-file, or else $DOGEAR_API_KEY.",
-                       FOR_ALL},
-};
-
-static struct options options_of(enum program program)
+struct options settings_options(enum program program)
 {
-    return (struct options){table, COUNT_OF(table), program, usages[program].command};
+    return (struct options){table, COUNT_OF(table), program, programs_manual(program)->command};
 }
 
 /* The environment */
@@ -378,6 +364,7 @@ static bool complete_model(struct settings *settings, struct error *error)
 static bool complete_client(struct settings *settings, struct error *error)
 {
     settings->api_key = variable("DOGEAR_API_KEY", NULL);
+    settings->no_colour = variable("NO_COLOR", NULL) != NULL;
     bool bracketed = strchr(settings->host, ':') && *settings->host != '[';
     if (!settings->url)
         settings->url =
@@ -388,7 +375,7 @@ static bool complete_client(struct settings *settings, struct error *error)
 
 static bool complete(struct settings *settings, enum program program, struct error *error)
 {
-    if (program == PROGRAM_CACHE)
+    if (program & FOR_CLIENTS)
         return complete_client(settings, error);
     settings->runtime_dir_given = settings->runtime_dir != NULL;
     if (!settings->runtime_dir)
@@ -454,7 +441,7 @@ static bool read_config(struct settings *settings, struct option_reader *reader,
         return false;
     if (!file)
         return true;
-    unsigned bystanders = usages[program].bystanders;
+    unsigned bystanders = programs_manual(program)->bystanders;
     return program == PROGRAM_WORKER
                ? sections_read_worker(reader, file, settings->name, bystanders, error)
                : sections_read_gateway(reader, file, bystanders, error);
@@ -465,9 +452,9 @@ bool settings_parse(struct settings *settings, enum program program, int count, 
 {
     *settings = (struct settings){0};
     struct option_reader reader = {
-        .options = options_of(program),
+        .options = settings_options(program),
         .home = home_directory(),
-        .operands = program == PROGRAM_CACHE ? &settings->operands : NULL,
+        .operands = program & (PROGRAM_CACHE | PROGRAM_CHAT) ? &settings->operands : NULL,
         .values = settings,
         .arena = &settings->arena,
     };
@@ -476,12 +463,10 @@ bool settings_parse(struct settings *settings, enum program program, int count, 
     if (!reader.wants_help && !reader.wants_version)
         return read_config(settings, &reader, error) && complete(settings, program, error);
 
-    if (reader.wants_help) {
-        printf("Usage: %s %s\n\n", usages[program].command, usages[program].synopsis);
-        options_print_help(&reader.options);
-    } else {
+    if (reader.wants_help)
+        programs_print_help(&reader.options);
+    else
         puts("dogear " DOGEAR_VERSION);
-    }
     settings_free(settings);
     exit(EXIT_SUCCESS);
 }
@@ -494,10 +479,17 @@ void settings_free(struct settings *settings)
     arena_free(&settings->arena);
 }
 
+void settings_start_log(const struct settings *settings, const char *source)
+{
+    log_start(source, settings->verbose ? LOG_LEVEL_DEBUG : LOG_LEVEL_INFO);
+    if (strcmp(settings->log_format, "json") == 0)
+        log_use_json();
+}
+
 bool settings_write_arguments(const struct settings *settings, enum program program,
                               struct string_list *arguments, struct arena *arena,
                               struct error *error)
 {
-    struct options options = options_of(program);
+    struct options options = settings_options(program);
     return options_write(&options, settings, arguments, arena, error);
 }

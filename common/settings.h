@@ -1,8 +1,8 @@
-/* Every option of every program, in one table that yields parsing, --help and the config file.
- * This is also the only place that reads the environment. */
+/* Every option of every program, in one table that yields parsing, --help, the config file, the
+ * manual pages and completion. This is also the only place that reads the environment. */
 #pragma once
 
-#include "common/string_list.h"
+#include "common/options.h"
 
 enum { MAX_DRAFT_TOKENS = 15 };
 enum program {
@@ -10,6 +10,8 @@ enum program {
     PROGRAM_GATEWAY = 1 << 1,
     PROGRAM_WORKER = 1 << 2,
     PROGRAM_CACHE = 1 << 3,
+    PROGRAM_STATUS = 1 << 4,
+    PROGRAM_CHAT = 1 << 5,
 };
 
 /* A size that was not given, and that the worker derives from the machine. */
@@ -35,6 +37,7 @@ struct settings {
     const char *runtime_dir; /* always set: follows XDG by default */
     bool runtime_dir_given;
     bool verbose;
+    const char *log_format; /* "plain" or "json" */
     uint64_t hang_limit_ms;
 
     const char *devices; /* "auto", or devices with commas between them */
@@ -46,6 +49,7 @@ struct settings {
     const char *host;
     uint32_t port; /* 0 lets the system pick one, which is logged */
     const char *api_key_file;
+    bool public_metrics;
     const char *chat_template;
     bool no_read_ahead;
     struct string_list cors_origins;
@@ -59,6 +63,12 @@ struct settings {
     const char *url;             /* of that server; always set for such a command */
     const char *api_key;         /* from the environment; `api_key_file` comes first */
     bool json;
+
+    const char *system; /* of `dogear chat`, which asks for `model_name` */
+    uint32_t max_tokens;
+    const char *temperature; /* unparsed */
+    const char *reasoning_effort;
+    bool no_colour; /* from the environment */
 
     const char *model;
     const char *model_name; /* what clients see; derived from `model` by default */
@@ -111,6 +121,10 @@ struct settings {
 bool settings_parse(struct settings *settings, enum program program, int count, char **arguments,
                     struct error *error);
 void settings_free(struct settings *settings);
+/* With the level and the format that the settings give. `source` is borrowed. */
+void settings_start_log(const struct settings *settings, const char *source);
+
+struct options settings_options(enum program program);
 
 /* Appends the arguments from which `program` would parse these settings. */
 bool settings_write_arguments(const struct settings *settings, enum program program,

@@ -24,7 +24,6 @@ COMMON = [
     "file",
     "fp8",
     "heartbeat",
-    "log",
     "machine",
     "tensor",
 ]
@@ -62,6 +61,8 @@ def test_neon_is_chosen_and_right_under_emulation(tmp_path):
     flags += ["-ffp-contract=off", "-DSIMD_NEON", "-march=armv8.2-a+dotprod"]
     # Some of common/ includes libraries' headers, for functions that this program never calls.
     flags += ["-idirafter", "/usr/include", "-ffunction-sections", "-Wl,--gc-sections"]
+    # The log needs libraries that are not there for this processor.
+    flags += ["-Wl,--defsym=log_request=abort,--defsym=log_broken=abort"]
     # The portable kernels would double the time that this takes.
     flags += ["-Wl,--defsym=cpu_kernels_portable=cpu_kernels_neon"]
     output_of("aarch64-linux-gnu-gcc", *flags, *sources, "-lm", "-o", tmp_path / "products")
