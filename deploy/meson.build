@@ -9,5 +9,7 @@ install_data('systemd/dogear-gateway.socket', 'systemd/dogear.target', install_d
 install_data('systemd/sandbox.conf', install_dir: unit_dir / 'dogear-.service.d')
 install_data('systemd/sysusers.conf', rename: 'dogear.conf', install_dir: 'lib/sysusers.d')
 
+install_data('grafana/dogear.json', install_dir: get_option('datadir') / 'dogear/grafana')
+
 # A sample, so that installing again never replaces the file in /etc.
 install_data('dogear.conf', install_dir: get_option('datadir') / 'dogear')

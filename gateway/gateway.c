@@ -226,7 +226,9 @@ bool gateway_run_within(const struct settings *settings, const struct gateway_li
 {
     struct gateway gateway = {
         .drain_limit_ms = settings->drain_limit_ms,
-        .access = {.key_file = settings->api_key_file, .origins = settings->cors_origins},
+        .access = {.key_file = settings->api_key_file,
+                   .origins = settings->cors_origins,
+                   .public_metrics = settings->public_metrics},
     };
     bool served = start_loop(&gateway, error) && read_files(&gateway, settings, error) &&
                   start_serving(&gateway, settings, limits, error) && tell_ready(&gateway, error);

@@ -116,6 +116,7 @@ static const struct field request_fields[] = {
     SCALAR(request, skip_cache),
     SCALAR(request, bookmark),
     SCALAR(request, report_progress),
+    SCALAR(request, log_id),
     {0},
 };
 
@@ -146,6 +147,7 @@ static const struct field statistics_fields[] = {
     SCALAR(statistics, background_requests),
     SCALAR(statistics, checkpoints),
     SCALAR(statistics, cache_used_bytes),
+    SCALAR(statistics, cache_pinned_bytes),
     SCALAR(statistics, cache_budget_bytes),
     SCALAR(statistics, unread_tokens),
     SCALAR(statistics, parking_checkpoints),

@@ -134,9 +134,10 @@ struct request {
      * salt. A background request adds its end to those. Absent, or 1 to MAX_BOOKMARK_BYTES. */
     struct text bookmark;
     bool report_progress; /* asks for PROGRESS events */
+    struct text log_id;   /* what the client and the logs call its request; may be absent */
 };
 
-enum { MAX_BOOKMARK_BYTES = 128 };
+enum { MAX_BOOKMARK_BYTES = 128, REQUEST_ID_BYTES = 25 /* with a NUL */ };
 
 /* A request yields STARTED, any number of TOKENs, then FINISHED; or FAILED at any point. After a
  * cancel, events that were already on their way may still arrive, but no last one is owed. */
@@ -189,6 +190,7 @@ struct statistics {
     uint64_t background_requests;
     uint64_t checkpoints;
     uint64_t cache_used_bytes;
+    uint64_t cache_pinned_bytes; /* among those, and beyond eviction's reach */
     uint64_t cache_budget_bytes;
     uint64_t unread_tokens;       /* in the prompts of running and waiting requests */
     uint64_t parking_checkpoints; /* that are on their way off the device */

@@ -150,6 +150,13 @@ def test_workers_are_shown_with_their_tiers(cluster):
         "max_context": 4096,
         "parallel": 4,
         "open_requests": 0,
+        "running_requests": 0,
+        "waiting_requests": 0,
+        "background_requests": 0,
+        "reused_tokens": 0,
+        "read_tokens": 0,
+        "generated_tokens": 0,
+        "hit_rate": None,
         "tiers": {
             "device": {"used_bytes": 0, "budget_bytes": 2},
             "disk": {"path": "/disk", "used_bytes": 3, "budget_bytes": 4},

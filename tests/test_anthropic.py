@@ -455,3 +455,13 @@ def test_claude_code_finishes_a_task_and_each_prompt_extends_the_last(cluster, t
     assert "forty-two" in prompts[2].removeprefix(prompts[1])
     assert turn("user", "Are you sure?") in prompts[3]
     assert fresh.startswith(prompts[0][: prompts[0].index("<|turn|>user")])
+
+
+def test_the_sdk_lists_models(client):
+    page = client.models.list()
+    assert [(model.id, model.type, model.display_name) for model in page] == [
+        ("scripted", "model", "scripted")
+    ]
+    assert (page.first_id, page.last_id, page.has_more) == ("scripted", "scripted", False)
+    shown = client.models.retrieve("scripted")
+    assert shown.created_at.timestamp() == shown.created

@@ -5,7 +5,6 @@
 
 #include "common/log.h"
 #include "gateway/api/admin_listing.h"
-#include "gateway/api/inquiry.h"
 #include "gateway/api/writer.h"
 
 enum {
@@ -13,78 +12,6 @@ enum {
     ALL_TIERS = 1 << TIER_DEVICE | SHARED_TIERS,
     MAX_BODY_BYTES = 4 * KIB, /* it is parsed on the loop */
 };
-
-/* Workers */
-
-static void write_tier(struct buffer *out, enum tier tier, struct text path, uint64_t used_bytes,
-                       uint64_t budget_bytes)
-{
-    if (tier != TIER_DEVICE && !path.bytes)
-        return;
-    write_object(out, tier_name(tier));
-    if (path.bytes)
-        write_text(out, "path", path);
-    write_count(out, "used_bytes", used_bytes);
-    write_count(out, "budget_bytes", budget_bytes);
-    write_object_end(out);
-}
-
-static void write_capacity(struct buffer *out, const struct worker *worker)
-{
-    const struct profile *profile = &worker->profile;
-    const struct statistics *now = &worker->statistics;
-    write_count(out, "max_context", profile->max_context_tokens);
-    write_count(out, "parallel", profile->parallel);
-    write_count(out, "open_requests", worker->open_requests);
-    write_object(out, "tiers");
-    write_tier(out, TIER_DEVICE, (struct text){0}, now->cache_used_bytes, now->cache_budget_bytes);
-    write_tier(out, TIER_POOL, profile->pool_path, now->pool_used_bytes, now->pool_budget_bytes);
-    write_tier(out, TIER_DISK, profile->disk_path, now->disk_used_bytes, now->disk_budget_bytes);
-    write_object_end(out);
-}
-
-static void write_worker(struct buffer *out, const struct worker *worker)
-{
-    static const char *const states[] = {
-        [WORKER_ABSENT] = "absent", [WORKER_GREETED] = "connected", [WORKER_LOADING] = "loading",
-        [WORKER_READY] = "ready",   [WORKER_HUNG] = "hung",         [WORKER_UNUSABLE] = "unusable",
-    };
-    const struct profile *profile = &worker->profile;
-    write_object(out, NULL);
-    write_string(out, "name", worker->name);
-    write_string(out, "state", states[worker->state]);
-    write_text(out, "model", profile->model_name);
-    write_text(out, "version", profile->version);
-    write_text(out, "device", profile->device);
-    if (profile->process_id)
-        write_count(out, "process_id", profile->process_id);
-    else
-        write_null(out, "process_id");
-    if (worker->state == WORKER_READY)
-        write_capacity(out, worker);
-    write_object_end(out);
-}
-
-static void answer_workers(struct exchange *exchange, struct calls *calls,
-                           const struct admission *admission UNUSED)
-{
-    struct buffer out = {0};
-    write_object(&out, NULL);
-    write_array(&out, "workers");
-    FOR_WORKERS (worker, router_fleet(calls->router))
-        write_worker(&out, worker);
-    write_array_end(&out);
-    write_object_end(&out);
-    call_reply(exchange, HTTP_OK, JSON_TYPE, &out);
-}
-
-void admin_workers(struct exchange *exchange, struct calls *calls,
-                   const struct caller *caller UNUSED)
-{
-    inquiry_begin(exchange, calls, NEED_FLEET, (struct text){0}, answer_workers);
-}
-
-/* The cache */
 
 /* One request, and the sum of the reports so far. A drop first lists, to find its conversation. */
 struct command {

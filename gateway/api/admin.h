@@ -3,7 +3,6 @@
 
 #include "gateway/api/routes.h"
 
-route_handler admin_workers;
 route_handler admin_list;
 route_handler admin_drop;
 route_handler admin_verify;

@@ -1,17 +1,14 @@
 #include "gateway/api/answer.h"
 
 #include <inttypes.h>
-#include <sodium.h>
 #include <stdio.h>
 
 #include "common/clock.h"
 #include "gateway/api/writer.h"
 
-void answer_stamp(struct answer *answer)
+void answer_stamp(struct answer *answer, const char *request_id)
 {
-    unsigned char id[sizeof answer->id / 2];
-    randombytes_buf(id, sizeof id);
-    sodium_bin2hex(answer->id, sizeof answer->id, id, sizeof id);
+    snprintf(answer->id, sizeof answer->id, "%s", request_id);
     answer->created = time(NULL);
 }
 

@@ -22,8 +22,9 @@ struct scored_token {
 struct choice {
     uint32_t index;
     struct cache_report cache;
-    double started_ms; /* when a worker began on the prompt */
-    uint32_t position; /* tokens of the prompt that were reused or read so far */
+    double started_ms;     /* when a worker began on the prompt */
+    double first_token_ms; /* or 0 */
+    uint32_t position;     /* tokens of the prompt that were reused or read so far */
     struct reply reply;
     uint32_t token_count; /* with the stop token, and those that spelt a stop string */
     uint32_t reasoning_tokens;
@@ -36,7 +37,7 @@ struct choice {
 };
 
 struct answer {
-    char id[25]; /* random, in hex */
+    char id[REQUEST_ID_BYTES]; /* its request's */
     time_t created;
     const struct served_model *model;
     const struct completion *completion;
@@ -82,7 +83,7 @@ struct usage {
 };
 
 /* Gives it its id and its time. */
-void answer_stamp(struct answer *answer);
+void answer_stamp(struct answer *answer, const char *request_id);
 
 struct usage answer_usage(const struct answer *answer);
 

@@ -50,6 +50,12 @@ static bool check_access(struct exchange *exchange, const struct access *access,
                        "(--cors-origin) or has API keys (--api-key-file)");
 }
 
+static bool is_public(const struct route *route, const struct access *access)
+{
+    return route->audience == FOR_ANYONE ||
+           (route->audience == FOR_SCRAPERS && access->public_metrics);
+}
+
 static const char *method_names(enum evhttp_cmd_type method)
 {
     if (method == EVHTTP_REQ_GET)
@@ -103,8 +109,8 @@ void api_handle(struct exchange *exchange, const struct access *access, struct c
     const struct route *route = find_route(exchange);
     struct caller caller;
     struct failure failure;
-    bool granted = check_access(exchange, access, &caller, &failure) ||
-                   (route && route->audience == FOR_ANYONE);
+    bool granted =
+        check_access(exchange, access, &caller, &failure) || (route && is_public(route, access));
     if (!granted || !check_route(exchange, route, &caller, &failure))
         call_refuse(exchange, route ? route->dialect : &OPENAI_CHAT, &failure);
     else if (exchange_method(exchange) == EVHTTP_REQ_OPTIONS)

@@ -29,7 +29,7 @@ void call_refuse(struct exchange *exchange, const struct dialect *dialect,
     if (failure->kind == FAILURE_BAD_KEY)
         exchange_add_header(exchange, "WWW-Authenticate", "Bearer");
     /* The message may quote the client's text, so it stays out of the log. */
-    log_debug("refused a request with status %d", status);
+    log_request(exchange_id(exchange), LOG_LEVEL_DEBUG, "refused with status %d", status);
     call_reply(exchange, status, JSON_TYPE, &body);
 }
 
@@ -74,6 +74,7 @@ static bool read_body(struct call *call)
         .documents = json_array(),
         .failure = &call->failure,
         .caller = &call->caller,
+        .request_id = call->id,
         .responses = call->calls->responses,
         .dialect_state = arena_alloc(&call->arena, 1, call->dialect->state_bytes),
     };
@@ -127,6 +128,7 @@ static bool goes_on(struct call *call)
 {
     call_hold_bytes(call, sizeof *call + call->reading.document_bytes + call->arena.used_bytes);
     if (!call->exchange) {
+        call_count(call, FATE_ABANDONED);
         delivery_wind_up(call, false);
         return false;
     }
@@ -226,6 +228,7 @@ void calls_begin(struct calls *calls, struct exchange *exchange, const struct ca
                     (function || check_key_limit(calls, caller, &failure));
     struct call *call = admitted ? create_call(exchange_body(exchange), &failure) : NULL;
     if (!call) {
+        calls->tally.fates[FATE_REFUSED] += !function;
         call_refuse(exchange, dialect, &failure);
         return;
     }
@@ -233,6 +236,7 @@ void calls_begin(struct calls *calls, struct exchange *exchange, const struct ca
     call->calls = calls;
     call->exchange = exchange;
     call->began_ms = clock_now_ms();
+    memcpy(call->id, exchange_id(exchange), sizeof call->id);
     call->caller = *caller;
     call->dialect = dialect;
     call->function = function;

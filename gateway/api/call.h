@@ -4,6 +4,7 @@
 
 #include "gateway/api/dialect.h"
 #include "gateway/api/helpers.h"
+#include "gateway/api/tally.h"
 #include "gateway/http/exchange.h"
 #include "gateway/route/router.h"
 
@@ -25,6 +26,7 @@ struct calls {
     LIST_HEAD(, call) open;
     size_t held_bytes;
     bool stopping;
+    struct tally tally;
 };
 
 /* Answers from the body and the model alone, on a helper thread. */

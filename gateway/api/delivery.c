@@ -68,10 +68,11 @@ void delivery_wind_up(struct call *call, bool delivered)
 static void log_generation(const struct call *call, const char *ending, const char *cause)
 {
     struct buffer facts = {0};
+    if (call->caller.name[0])
+        buffer_format(&facts, "from %s: ", call->caller.name);
     answer_describe(&facts, &call->generation.answer);
-    log_info("request %s%s%s: %s in %.0f ms; %s%s", call->generation.answer.id,
-             call->caller.name[0] ? " from " : "", call->caller.name, buffer_text(&facts).bytes,
-             clock_now_ms() - call->began_ms, ending, cause);
+    log_request(call->id, LOG_LEVEL_INFO, "%s in %.0f ms; %s%s", buffer_text(&facts).bytes,
+                clock_now_ms() - call->began_ms, ending, cause);
     buffer_free(&facts);
 }
 
@@ -141,6 +142,7 @@ static void on_written(void *context)
 
 static void conclude(struct call *call)
 {
+    call_count(call, FATE_COMPLETE);
     log_generation(call, "complete", "");
     if (call->completion.stream && !call->reading.keeps_answer) {
         end_stream(call);
@@ -157,6 +159,7 @@ static void on_update(void *context, const struct update *update)
     if (update->kind == UPDATE_END) {
         conclude(call);
     } else if (update->kind == UPDATE_FAILURE) {
+        call_count(call, FATE_FAILED);
         log_generation(call, "failed: ", update->failure->message);
         break_off(call, update->failure);
     } else if (call->completion.stream) {
@@ -182,10 +185,12 @@ static void on_closed(void *context)
     call->abandoned = true;
     if (call->stage == STAGE_GENERATING) {
         generation_cancel(&call->generation);
+        call_count(call, FATE_ABANDONED);
         log_generation(call, "the client hung up", "");
         delivery_wind_up(call, call->completion.stream);
     } else if (call->stage == STAGE_IN_LOBBY) {
         lobby_leave(router_lobby(call->calls->router), &call->guest);
+        call_count(call, FATE_ABANDONED);
         delivery_wind_up(call, false);
     }
 }
@@ -202,8 +207,14 @@ bool delivery_start(struct call *call)
     if (!router_has_room(call->calls->router, call->model))
         return failure_set(&call->failure, FAILURE_UNAVAILABLE, NULL,
                            "the queue is full (--max-queue)");
-    call->generation =
-        (struct generation){.router = call->calls->router, .on_update = on_update, .context = call};
+    call->generation = (struct generation){
+        .router = call->calls->router,
+        .tally = &call->calls->tally,
+        .request_id = call->id,
+        .began_ms = call->began_ms,
+        .on_update = on_update,
+        .context = call,
+    };
     if (!generation_start(&call->generation, &call->completion, call->model, call->context_tokens,
                           &call->arena))
         return failure_no_memory(&call->failure);
@@ -218,6 +229,7 @@ bool delivery_start(struct call *call)
 
 void delivery_refuse(struct call *call)
 {
+    call_count(call, FATE_REFUSED);
     buffer_truncate(&call->out, 0);
     if (call->completion.stream && call->dialect->write_refusal_events)
         call->dialect->write_refusal_events(&call->out, &call->reading);

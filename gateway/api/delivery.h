@@ -28,6 +28,7 @@ struct call {
     atomic_bool abandoned;     /* by its client, so a task that has yet to start need not */
     size_t held_bytes;
     double began_ms;
+    char id[REQUEST_ID_BYTES];
 
     struct caller caller;
     const struct dialect *dialect;
@@ -63,6 +64,12 @@ static inline void call_hold_bytes(struct call *call, size_t bytes)
 {
     call->calls->held_bytes = call->calls->held_bytes - call->held_bytes + bytes;
     call->held_bytes = bytes;
+}
+
+/* Only requests to generate are counted. */
+static inline void call_count(const struct call *call, enum fate fate)
+{
+    call->calls->tally.fates[fate] += !call->function;
 }
 
 /* From now on, a client that leaves ends the call as soon as no task is out. */

@@ -13,6 +13,7 @@ struct runner {
     size_t told_parts; /* whose end was told */
     size_t told_bytes; /* of the next one */
     size_t character_count;
+    double token_ms;  /* when the latest came; 0 if a pause has followed it */
     bool bookmarking; /* the reply is over, and the job only keeps the bookmark */
 };
 
@@ -128,6 +129,21 @@ static void end_early(struct runner *runner)
     router_submit(router, &runner->job);
 }
 
+static void time_token(struct runner *runner)
+{
+    const struct generation *generation = runner->generation;
+    struct choice *choice = runner->choice;
+    double now_ms = clock_now_ms();
+    if (choice->token_count == 0) {
+        uint32_t tier = choice->cache.tier < TIER_COUNT ? choice->cache.tier : TIER_NONE;
+        histogram_add(&generation->tally->first_token[tier], now_ms - generation->began_ms);
+        choice->first_token_ms = now_ms;
+    } else if (runner->token_ms > 0) {
+        histogram_add(&generation->tally->inter_token, now_ms - runner->token_ms);
+    }
+    runner->token_ms = now_ms;
+}
+
 static void on_token(struct runner *runner, const struct request_event *event)
 {
     struct choice *choice = runner->choice;
@@ -141,6 +157,7 @@ static void on_token(struct runner *runner, const struct request_event *event)
         run_out_of_memory(runner);
         return;
     }
+    time_token(runner);
     choice->token_count++;
     choice->reasoning_tokens += was_reasoning || reply_is_reasoning(&choice->reply);
 
@@ -226,6 +243,7 @@ static void start_choice(struct generation *generation, uint32_t index, uint32_t
                 .on_stranded = on_stranded,
                 .context = runner},
     };
+    runner->job.request.log_id = text_of(generation->answer.id);
     router_submit(generation->router, &runner->job);
 }
 
@@ -247,7 +265,7 @@ bool generation_start(struct generation *generation, const struct completion *co
         .choice_count = count,
         .open_count = count,
     };
-    answer_stamp(answer);
+    answer_stamp(answer, generation->request_id);
 
     for (uint32_t i = 0; i < count; i++)
         start_choice(generation, i, context_tokens);
@@ -262,6 +280,9 @@ static void for_each_job(struct generation *generation, void (*act)(struct route
 
 void generation_pause(struct generation *generation)
 {
+    /* A client that reads slowly says nothing of the server's speed. */
+    for (uint32_t i = 0; i < generation->answer.choice_count; i++)
+        generation->runners[i].token_ms = 0;
     for_each_job(generation, router_pause);
 }
 

@@ -2,11 +2,15 @@
 #pragma once
 
 #include "gateway/api/answer.h"
+#include "gateway/api/tally.h"
 #include "gateway/route/router.h"
 
-/* Set the first three fields, and zero the rest. */
+/* Set the first six fields, and zero the rest. */
 struct generation {
     struct router *router;
+    struct tally *tally;
+    const char *request_id;
+    double began_ms; /* when the request came */
     /* May pause. Nothing runs any more after END or FAILURE, and the generation must outlive the
      * call. A completion that is not streamed gets no PROGRESS and no PART_ updates. */
     void (*on_update)(void *context, const struct update *update);

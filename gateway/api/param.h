@@ -18,6 +18,7 @@ struct reading {
     uint64_t image_pixels;
     struct failure *failure;
     const struct caller *caller;
+    const char *request_id;
     struct response_store *responses;
     void *dialect_state; /* zeroed; the answer gets it next */
     bool keeps_answer;   /* a dialect's `parse` sets this to have its `keep_answer` called */

@@ -2,6 +2,8 @@
 
 #include "gateway/api/admin.h"
 #include "gateway/api/anthropic/request.h"
+#include "gateway/api/metrics.h"
+#include "gateway/api/overview.h"
 #include "gateway/api/responses/responses.h"
 #include "gateway/api/status.h"
 #include "gateway/api/tokens.h"
@@ -26,10 +28,11 @@ const struct route ROUTES[] = {
 
     {GET, "/v1/models", &OPENAI_CHAT, .handler = status_models},
     {GET, "/v1/models/?*", &OPENAI_CHAT, .handler = status_model},
-    {GET, "/metrics", &OPENAI_CHAT, .handler = status_metrics},
+    {GET, "/metrics", &OPENAI_CHAT, FOR_SCRAPERS, .handler = metrics_scrape},
     {GET, "/health", &OPENAI_CHAT, FOR_ANYONE, .handler = status_health},
 
-    {GET, "/admin/workers", &OPENAI_CHAT, FOR_ADMINS, .handler = admin_workers},
+    {GET, "/admin/status", &OPENAI_CHAT, FOR_ADMINS, .handler = overview_status},
+    {GET, "/admin/workers", &OPENAI_CHAT, FOR_ADMINS, .handler = overview_workers},
     {GET, "/admin/cache", &OPENAI_CHAT, FOR_ADMINS, .handler = admin_list},
     {POST, "/admin/cache/drop", &OPENAI_CHAT, FOR_ADMINS, .handler = admin_drop},
     {POST, "/admin/cache/verify", &OPENAI_CHAT, FOR_ADMINS, .handler = admin_verify},

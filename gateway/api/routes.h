@@ -3,7 +3,12 @@
 
 #include "gateway/api/errand.h"
 
-enum audience { FOR_USERS, FOR_ADMINS, FOR_ANYONE };
+enum audience {
+    FOR_USERS,
+    FOR_ADMINS,
+    FOR_ANYONE,
+    FOR_SCRAPERS, /* users, or with --public-metrics anyone */
+};
 
 /* On the event loop. Ends the exchange, or watches it and ends it later. */
 typedef void route_handler(struct exchange *exchange, struct calls *calls,

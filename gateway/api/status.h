@@ -1,4 +1,4 @@
-/* The routes that report on the server. Event loop only. */
+/* The routes that tell whether the server can serve, and what. Event loop only. */
 #pragma once
 
 #include "gateway/api/call.h"
@@ -6,4 +6,3 @@
 void status_health(struct exchange *exchange, struct calls *calls, const struct caller *caller);
 void status_models(struct exchange *exchange, struct calls *calls, const struct caller *caller);
 void status_model(struct exchange *exchange, struct calls *calls, const struct caller *caller);
-void status_metrics(struct exchange *exchange, struct calls *calls, const struct caller *caller);

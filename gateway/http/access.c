@@ -94,7 +94,8 @@ static const char *after_prefix(const char *string, const char *prefix)
 static void allow_origin(struct exchange *exchange, const char *origin)
 {
     exchange_add_header(exchange, "Access-Control-Allow-Origin", origin);
-    exchange_add_header(exchange, "Access-Control-Expose-Headers", "Retry-After");
+    exchange_add_header(exchange, "Access-Control-Expose-Headers",
+                        "Retry-After, X-Request-Id, Request-Id");
     if (exchange_method(exchange) == EVHTTP_REQ_OPTIONS) {
         /* The wildcard does not cover Authorization. */
         exchange_add_header(exchange, "Access-Control-Allow-Headers", "Authorization, *");

@@ -8,10 +8,11 @@
 #include "gateway/http/exchange.h"
 #include "gateway/http/keys.h"
 
-/* Set the first two fields, which are borrowed, and zero the rest. */
+/* Set the first three fields, which are borrowed, and zero the rest. */
 struct access {
     const char *key_file; /* or NULL */
     struct string_list origins;
+    bool public_metrics;
 
     bool loopback; /* only this machine can connect */
     struct keys keys;

@@ -6,9 +6,11 @@
 
 #include <event2/bufferevent.h>
 #include <event2/event.h>
+#include <sodium.h>
 #include <stdlib.h>
 
 #include "gateway/timeval.h"
+#include "proto/message.h"
 
 enum { STRAY_INPUT_BYTES = 64 * KIB };
 
@@ -19,6 +21,7 @@ struct exchange {
     struct bufferevent *socket;
     const struct http_limits *limits;
     struct exchange_watcher watcher;
+    char id[REQUEST_ID_BYTES];
 
     struct evbuffer_cb_entry *input_watch;
     struct event *abort;
@@ -117,6 +120,16 @@ static void return_connection(struct exchange *exchange)
     evhttp_connection_set_timeout_tv(exchange->http, &idle_timeout);
 }
 
+/* Never the client's own: it also names a stored response. */
+static void choose_id(struct exchange *exchange)
+{
+    unsigned char random[sizeof exchange->id / 2];
+    randombytes_buf(random, sizeof random);
+    sodium_bin2hex(exchange->id, sizeof exchange->id, random, sizeof random);
+    exchange_add_header(exchange, "X-Request-Id", exchange->id); /* for OpenAI's clients */
+    exchange_add_header(exchange, "Request-Id", exchange->id);   /* for Anthropic's */
+}
+
 struct exchange *exchange_create(struct evhttp_request *request, struct connection *connection,
                                  const struct http_limits *limits)
 {
@@ -139,6 +152,7 @@ struct exchange *exchange_create(struct evhttp_request *request, struct connecti
         destroy(exchange);
         return NULL;
     }
+    choose_id(exchange);
     watch_for_hang_up(exchange);
     return exchange;
 }
@@ -146,6 +160,11 @@ struct exchange *exchange_create(struct evhttp_request *request, struct connecti
 void exchange_watch(struct exchange *exchange, struct exchange_watcher watcher)
 {
     exchange->watcher = watcher;
+}
+
+const char *exchange_id(const struct exchange *exchange)
+{
+    return exchange->id;
 }
 
 enum evhttp_cmd_type exchange_method(const struct exchange *exchange)

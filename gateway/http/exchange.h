@@ -24,6 +24,8 @@ struct exchange *exchange_create(struct evhttp_request *request, struct connecti
 /* Needed by whoever keeps the exchange past its handler's return. */
 void exchange_watch(struct exchange *exchange, struct exchange_watcher watcher);
 
+/* Random hex digits, which the reply's headers also give. */
+const char *exchange_id(const struct exchange *exchange);
 enum evhttp_cmd_type exchange_method(const struct exchange *exchange);
 /* Without the query. */
 const char *exchange_path(const struct exchange *exchange);

@@ -105,7 +105,7 @@ class Gateway(Process):
     cluster: "Cluster"
 
     def connect(self):
-        match = self.wait_for_log(r"listening on (http://\S+:(\d+))\n")
+        match = self.wait_for_log(r'listening on (http://\S+:(\d+))["\n]')
         self.url, self.port = match[1], int(match[2])
         # Certificates are slow to load, and plain HTTP needs none.
         self.http = httpx.Client(

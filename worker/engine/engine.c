@@ -320,6 +320,7 @@ struct statistics engine_statistics(const struct engine *engine)
     statistics.cache_budget_bytes = cache->blocks.count * cache->layout->block_bytes;
     statistics.cache_used_bytes =
         statistics.cache_budget_bytes - cache->blocks.free_count * cache->layout->block_bytes;
+    statistics.cache_pinned_bytes = cache->blocks.pinned_count * cache->layout->block_bytes;
     statistics.read_ahead_used_tokens = cache->used_ahead_tokens;
     statistics.read_ahead_wasted_tokens = cache->tree.wasted_ahead_tokens;
     statistics.evictions = cache->evictions;

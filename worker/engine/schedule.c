@@ -37,7 +37,7 @@ void schedule_fail(struct engine *engine, struct sequence *sequence, const char 
 {
     if (sequence->purpose != PURPOSE_REPLY)
         return;
-    log_warning("a request failed: %s", reason);
+    log_request(sequence->log_id, LOG_LEVEL_WARNING, "failed: %s", reason);
     engine_emit(engine, sequence, EVENT_FAILED)->failure = text_of(reason);
 }
 
@@ -160,9 +160,12 @@ static void report_start(struct engine *engine, struct sequence *sequence,
     engine->totals.reused_tokens += report->reused_tokens;
     engine->totals.pool_reused_tokens += report->tier == TIER_POOL ? report->reused_tokens : 0;
     engine->totals.disk_reused_tokens += report->tier == TIER_DISK ? report->reused_tokens : 0;
+    log_request(sequence->log_id, LOG_LEVEL_INFO, "started, with %u tokens reused and %u to read",
+                report->reused_tokens, report->read_tokens);
     if (sequence->steering.changed)
-        log_info("the steering changed in a conversation, and %u cached tokens survived",
-                 report->reused_tokens);
+        log_request(sequence->log_id, LOG_LEVEL_INFO,
+                    "the steering changed in a conversation, and %u cached tokens survived",
+                    report->reused_tokens);
 }
 
 /* A first request has a boundary after the system prompt, and one after its message. */

@@ -73,6 +73,8 @@ static bool fill(struct sequence *sequence, const struct request *request,
     uint32_t max_tokens = MAX(MIN(request->max_tokens, room), request->reply_count);
     struct arena *arena = &sequence->arena;
     sequence->id = request->id;
+    if (request->log_id.bytes && request->log_id.length < sizeof sequence->log_id)
+        memcpy(sequence->log_id, request->log_id.bytes, request->log_id.length);
     sequence->purpose = request->purpose;
     sequence->ignore_eos = request->ignore_eos;
     sequence->skip_cache = request->skip_cache || rules->skip_cache;

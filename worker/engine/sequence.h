@@ -9,7 +9,8 @@
 struct sequence {
     TAILQ_ENTRY(sequence) link;
     uint64_t id;
-    uint64_t epoch; /* the engine's, when it came */
+    char log_id[REQUEST_ID_BYTES]; /* empty if the gateway gave none */
+    uint64_t epoch;                /* the engine's, when it came */
     enum purpose purpose;
     bool ignore_eos;
     bool skip_cache;

@@ -133,7 +133,7 @@ void responses_write_refusal(struct buffer *out, const struct reading *reading)
         .choices = &choice,
         .dialect_state = reading->dialect_state,
     };
-    answer_stamp(&answer);
+    answer_stamp(&answer, reading->request_id);
     tell_response(out, "response.created", &answer, NULL);
     tell_response(out, "response.failed", &answer, reading->failure);
 }

@@ -1,0 +1,29 @@
+/* The server at a glance: its workers, its tiers and its totals. Event loop only. */
+#pragma once
+
+#include "gateway/api/routes.h"
+
+struct tier_totals {
+    bool on;
+    uint64_t used_bytes; /* a pool or a disk that workers share counts once */
+    uint64_t budget_bytes;
+    uint64_t reused_tokens;
+};
+
+/* Summed over the workers that are ready. */
+struct overview {
+    uint64_t running_requests;
+    uint64_t waiting_requests; /* in the gateway, or for a place on a worker */
+    uint64_t pinned_bytes;
+    uint64_t reused_tokens;
+    uint64_t read_tokens;
+    uint64_t generated_tokens;
+    struct tier_totals tiers[TIER_COUNT];
+};
+
+struct overview overview_take(const struct router *router);
+/* What one worker has of a tier. */
+struct tier_totals overview_tier(const struct worker *worker, enum tier tier);
+
+route_handler overview_workers;
+route_handler overview_status;
