@@ -66,11 +66,18 @@ serving = declare_dependency(
 dogear = executable('dogear',
   'cli/crew.c',
   'cli/cache.c',
+  'cli/chat.c',
+  'cli/chat_input.c',
+  'cli/chat_reply.c',
   'cli/client.c',
   'cli/main.c',
   'cli/notices.c',
+  'cli/output.c',
   'cli/port.c',
   'cli/process.c',
   'cli/serve.c',
+  'cli/status.c',
   'cli/supervisor.c',
-  dependencies: serving, install: true)
+  dependencies: [serving, libedit], install: true)
+
+subdir('cli')

@@ -1,34 +1,12 @@
 #include "gateway/cli/cache.h"
 
-#include <errno.h>
 #include <stdio.h>
 #include <time.h>
 
+#include "common/suggestion.h"
 #include "gateway/cli/client.h"
+#include "gateway/cli/output.h"
 #include "proto/message.h"
-
-enum { CELL_BYTES = 32 };
-
-struct cell {
-    char text[CELL_BYTES];
-};
-
-static long long count_of(const json_t *object, const char *key)
-{
-    return json_integer_value(json_object_get(object, key));
-}
-
-/* As options take sizes. */
-static struct cell spell_size(long long bytes)
-{
-    const char *unit = "BKMGT";
-    double size = (double)bytes;
-    for (; size >= KIB && unit[1]; unit++)
-        size /= KIB;
-    struct cell cell;
-    snprintf(cell.text, sizeof cell.text, "%.*f%c", size < 10 && *unit != 'B', size, *unit);
-    return cell;
-}
 
 static struct cell spell_tier(const json_t *conversation, enum tier tier)
 {
@@ -39,11 +17,11 @@ static struct cell spell_tier(const json_t *conversation, enum tier tier)
     json_array_foreach (json_object_get(conversation, "copies"), index, copy) {
         const char *name = json_string_value(json_object_get(copy, "tier"));
         if (name && strcmp(name, tier_name(tier)) == 0) {
-            bytes += count_of(copy, "bytes");
+            bytes += member_count(copy, "bytes");
             held = true;
         }
     }
-    return held ? spell_size(bytes) : (struct cell){"-"};
+    return held ? output_size(bytes) : (struct cell){"-"};
 }
 
 static struct cell spell_time(time_t moment)
@@ -55,27 +33,19 @@ static struct cell spell_time(time_t moment)
     return cell;
 }
 
-/* Clients choose bookmarks' names, so no control character reaches the terminal. Returns the number
- * of bytes that stand for it. */
+/* Returns the number of bytes that stand for it. */
 static int print_name(const json_t *string)
 {
-    const unsigned char *bytes = (const unsigned char *)json_string_value(string);
-    size_t length = json_string_length(string);
-    for (size_t i = 0; i < length; i++) {
-        bool high_control = bytes[i] == 0xc2 && bytes[i + 1] < 0xa0;
-        i += high_control;
-        putchar(high_control || bytes[i] < ' ' || bytes[i] == 0x7f ? '?' : bytes[i]);
-    }
-    return (int)length;
+    return printf("%s", output_string(string).text);
 }
 
 static void print_conversation(const json_t *conversation, int model_width)
 {
     print_name(json_object_get(conversation, "id"));
-    printf("  %8lld  %6s  %6s  %6s  %s  ", count_of(conversation, "tokens"),
+    printf("  %8lld  %6s  %6s  %6s  %s  ", member_count(conversation, "tokens"),
            spell_tier(conversation, TIER_DEVICE).text, spell_tier(conversation, TIER_POOL).text,
            spell_tier(conversation, TIER_DISK).text,
-           spell_time(count_of(conversation, "used_at")).text);
+           spell_time(member_count(conversation, "used_at")).text);
     int padding = model_width - print_name(json_object_get(conversation, "model"));
     size_t index;
     const json_t *bookmark;
@@ -102,13 +72,14 @@ static void print_list(const json_t *answer)
 
 static void print_removal(const json_t *answer)
 {
-    printf("checkpoints removed: %lld\n", count_of(answer, "removed_checkpoints"));
+    printf("checkpoints removed: %lld\n", member_count(answer, "removed_checkpoints"));
 }
 
 static void print_check(const json_t *answer)
 {
     printf("checked: %s\ndamaged entries removed: %lld\n",
-           spell_size(count_of(answer, "checked_bytes")).text, count_of(answer, "damaged_entries"));
+           output_size(member_count(answer, "checked_bytes")).text,
+           member_count(answer, "damaged_entries"));
 }
 
 static const struct action {
@@ -126,9 +97,12 @@ static const struct action {
 
 static const struct action *find_action(const struct string_list *operands, struct error *error)
 {
-    for (size_t i = 0; i < COUNT_OF(ACTIONS) && operands->count > 0; i++) {
+    const char *name = operands->count > 0 ? operands->items[0] : "";
+    struct suggestion suggestion = {.typed = text_of(name)};
+    for (size_t i = 0; i < COUNT_OF(ACTIONS); i++) {
         const struct action *action = &ACTIONS[i];
-        if (strcmp(action->name, operands->items[0]) != 0)
+        suggestion_offer(&suggestion, action->name);
+        if (strcmp(action->name, name) != 0)
             continue;
         if (operands->count == 1U + action->takes_conversation)
             return action;
@@ -137,7 +111,10 @@ static const struct action *find_action(const struct string_list *operands, stru
                                                : "no other argument");
         return NULL;
     }
-    error_input(error, "choose list, drop, verify or purge; see dogear cache --help");
+    if (suggestion.best)
+        error_input(error, "there is no action '%s'; did you mean '%s'?", name, suggestion.best);
+    else
+        error_input(error, "choose list, drop, verify or purge; see dogear cache --help");
     return NULL;
 }
 
@@ -162,13 +139,10 @@ bool cache_run(struct settings *settings, struct error *error)
     json_t *answer = action ? ask(action, settings, error) : NULL;
     if (!answer)
         return false;
-    if (settings->json) {
-        json_dumpf(answer, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII);
-        putchar('\n');
-    } else {
+    if (settings->json)
+        output_json(answer);
+    else
         action->print(answer);
-    }
     json_decref(answer);
-    return (fflush(stdout) == 0 && !ferror(stdout)) ||
-           error_system(error, "cannot write the answer: %s", strerror(errno));
+    return output_flush(error);
 }

@@ -1,11 +1,26 @@
-/* One request to a running gateway, for the commands that manage it. Blocks. */
+/* One request to a running gateway, for the commands that use or manage it. Blocks. */
 #pragma once
 
 #include <jansson.h>
+#include <signal.h>
 
 #include "common/settings.h"
 
-/* POSTs `body`, or GETs if it is NULL. A refusal becomes an error in the gateway's own words. The
- * caller owns the result, which is an object. */
+/* Set the fields up to `stop`, which are borrowed, and zero the rest. */
+struct client_call {
+    const char *path;
+    const json_t *body; /* is POSTed; NULL for a GET */
+    /* If set, the answer is a stream, and this gets each event. False ends the call. */
+    bool (*on_event)(void *context, const json_t *event, struct error *error);
+    void *context;
+    const volatile sig_atomic_t *stop; /* or NULL; once it is set, the call hangs up and succeeds */
+
+    long status;    /* HTTP's; 0 if nothing answered */
+    json_t *answer; /* an object that the caller owns, if a call that is no stream succeeded */
+};
+
+/* A refusal becomes an error in the gateway's own words. */
+bool client_call(const struct settings *settings, struct client_call *call, struct error *error);
+/* A call's answer, or NULL. */
 json_t *client_ask(const struct settings *settings, const char *path, const json_t *body,
                    struct error *error);

@@ -1,51 +1,75 @@
 /* The dogear program: finds the command, parses its options and runs it. */
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "common/log.h"
+#include "common/programs.h"
+#include "common/suggestion.h"
 #include "gateway/cli/cache.h"
+#include "gateway/cli/chat.h"
 #include "gateway/cli/serve.h"
+#include "gateway/cli/status.h"
 #include "gateway/gateway.h"
 
-struct command {
-    const char *name;
-    const char *summary;
-    enum program program;
-    bool (*run)(struct settings *settings, struct error *error);
-};
-
-static bool run_gateway(struct settings *settings, struct error *error)
+static bool run_program(enum program program, struct settings *settings, struct error *error)
 {
-    return gateway_run(settings, error);
+    switch (program) {
+    case PROGRAM_SERVE:
+        return serve_run(settings, error);
+    case PROGRAM_CHAT:
+        return chat_run(settings, error);
+    case PROGRAM_STATUS:
+        return status_run(settings, error);
+    case PROGRAM_CACHE:
+        return cache_run(settings, error);
+    default:
+        return gateway_run(settings, error);
+    }
 }
 
-static const struct command commands[] = {
-    {"serve", "serve a model: a gateway, and one worker a device", PROGRAM_SERVE, serve_run},
-    {"gateway", "run only the gateway, for workers that are started apart", PROGRAM_GATEWAY,
-     run_gateway},
-    {"cache", "list, drop, verify or purge what a running server holds", PROGRAM_CACHE, cache_run},
-};
+static int run_command(const struct manual *manual, int count, char **arguments)
+{
+    struct settings settings;
+    struct error error;
+    bool succeeded = settings_parse(&settings, manual->program, count, arguments, &error);
+    if (succeeded) {
+        settings_start_log(&settings, programs_word(manual));
+        succeeded = run_program(manual->program, &settings, &error);
+    }
+    settings_free(&settings);
+    return succeeded ? EXIT_SUCCESS : error_report(&error);
+}
 
 static void print_usage(FILE *file)
 {
     fputs("Usage: dogear COMMAND [OPTION...]\n\n", file);
-    for (size_t i = 0; i < COUNT_OF(commands); i++)
-        fprintf(file, "  %-10s%s\n", commands[i].name, commands[i].summary);
+    FOR_MANUALS (manual) {
+        if (programs_word(manual))
+            fprintf(file, "  %-10s%s\n", programs_word(manual), manual->summary);
+    }
+    fputs("\nExamples:\n", file);
+    FOR_ITEMS (example, FIRST_STEPS)
+        fprintf(file, "  # %s\n  %s\n", example->meaning, example->term);
     fputs("\n'dogear COMMAND --help' lists a command's options.\n", file);
 }
 
-static int run_command(const struct command *command, int count, char **arguments)
+/* NULL, with a complaint, if there is none. */
+static const struct manual *find_command(const char *name)
 {
-    struct settings settings;
-    struct error error;
-    bool succeeded = settings_parse(&settings, command->program, count, arguments, &error);
-    if (succeeded) {
-        log_start(command->name, settings.verbose ? LOG_LEVEL_DEBUG : LOG_LEVEL_INFO);
-        succeeded = command->run(&settings, &error);
+    struct suggestion suggestion = {.typed = text_of(name + strspn(name, "-"))};
+    FOR_MANUALS (manual) {
+        const char *word = programs_word(manual);
+        if (word && strcmp(name, word) == 0)
+            return manual;
+        suggestion_offer(&suggestion, word ? word : manual->command);
     }
-    settings_free(&settings);
-    return succeeded ? EXIT_SUCCESS : error_report(&error);
+    suggestion_offer(&suggestion, "--help");
+    suggestion_offer(&suggestion, "--version");
+    if (suggestion.best)
+        log_error("there is no command '%s'; did you mean '%s'?", name, suggestion.best);
+    else
+        log_error("there is no command '%s'; see dogear --help", name);
+    return NULL;
 }
 
 int main(int count, char **arguments)
@@ -56,17 +80,19 @@ int main(int count, char **arguments)
     }
 
     const char *name = arguments[1];
-    for (size_t i = 0; i < COUNT_OF(commands); i++) {
-        if (strcmp(name, commands[i].name) == 0)
-            return run_command(&commands[i], count - 2, arguments + 2);
-    }
-    if (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0 || strcmp(name, "help") == 0) {
+    bool wants_help =
+        strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0 || strcmp(name, "help") == 0;
+    if (wants_help && count == 2) {
         print_usage(stdout);
         return EXIT_SUCCESS;
     }
     /* Every command answers this alike. */
     if (strcmp(name, "--version") == 0)
-        return run_command(&commands[0], 1, arguments + 1);
-    log_error("there is no command '%s'; see dogear --help", name);
-    return EXIT_DO_NOT_RESTART;
+        return run_command(MANUALS, 1, arguments + 1);
+
+    const struct manual *manual = find_command(arguments[wants_help ? 2 : 1]);
+    if (!manual)
+        return EXIT_DO_NOT_RESTART;
+    return wants_help ? run_command(manual, 1, (char *[]){"--help"})
+                      : run_command(manual, count - 2, arguments + 2);
 }

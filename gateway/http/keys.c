@@ -180,13 +180,13 @@ void keys_free(struct keys *keys)
     *keys = (struct keys){0};
 }
 
-bool keys_read_admin(struct buffer *secret, const char *path, struct error *error)
+bool keys_read_first(struct buffer *secret, const char *path, bool admin, struct error *error)
 {
     struct buffer text = {0};
     struct keys keys = {0};
     bool read = file_read_text(&text, path, error) && add_lines(&keys, &text, path, error);
     size_t index = 0;
-    while (index < keys.count && !keys.items[index].caller.admin)
+    while (index < keys.count && admin && !keys.items[index].caller.admin)
         index++;
     if (read && index == keys.count)
         read = error_input(error, "%s has no key that is marked admin", path);

@@ -16,8 +16,8 @@ struct keys {
 bool keys_load(struct keys *keys, const char *path, struct error *error);
 void keys_free(struct keys *keys);
 
-/* For a client on this machine: appends the first admin key in the file. */
-bool keys_read_admin(struct buffer *secret, const char *path, struct error *error);
+/* For a client on this machine: appends the file's first key, or its first admin's. */
+bool keys_read_first(struct buffer *secret, const char *path, bool admin, struct error *error);
 
 /* NULL for an unknown key. Its time tells nothing of how near a guess was. */
 const struct caller *keys_find(const struct keys *keys, struct text key);

@@ -1,0 +1,105 @@
+#include "gateway/cli/output.h"
+
+#include <errno.h>
+#include <stdio.h>
+
+#include "common/log.h"
+#include "common/printable.h"
+#include "gateway/prompt/unicode.h"
+
+enum { MAX_COLUMNS = 16 };
+
+struct cell output_string(const json_t *string)
+{
+    struct cell cell = {"-"};
+    if (!json_is_string(string))
+        return cell;
+    size_t length = MIN(json_string_length(string), sizeof cell.text - 1);
+    memcpy(cell.text, json_string_value(string), length);
+    cell.text[printable_make(cell.text, length, PRINTABLE_LINE)] = '\0';
+    return cell;
+}
+
+struct cell output_number(const json_t *integer)
+{
+    struct cell cell = {"-"};
+    if (json_is_integer(integer))
+        snprintf(cell.text, sizeof cell.text, "%lld", json_integer_value(integer));
+    return cell;
+}
+
+struct cell output_percent(const json_t *share)
+{
+    struct cell cell = {"-"};
+    if (json_is_number(share))
+        snprintf(cell.text, sizeof cell.text, "%.1f%%", json_number_value(share) * 100);
+    return cell;
+}
+
+struct cell output_size(long long bytes)
+{
+    const char *unit = "BKMGT";
+    double size = (double)bytes;
+    for (; size >= KIB && unit[1]; unit++)
+        size /= KIB;
+    struct cell cell;
+    snprintf(cell.text, sizeof cell.text, "%.*f%c", size < 10 && *unit != 'B', size, *unit);
+    return cell;
+}
+
+struct cell output_bytes(const json_t *integer)
+{
+    return json_is_integer(integer) ? output_size(json_integer_value(integer)) : (struct cell){"-"};
+}
+
+/* With no row, the heading. */
+static struct cell spell_cell(const struct column *column, const json_t *row)
+{
+    struct cell heading;
+    snprintf(heading.text, sizeof heading.text, "%s", column->heading);
+    return row ? column->spell(json_object_get(row, column->key)) : heading;
+}
+
+static void print_row(const struct column *columns, const size_t *widths, size_t column_count,
+                      const json_t *row)
+{
+    int owed = 0; /* blanks that only another cell makes worth printing */
+    for (size_t i = 0; i < column_count; i++) {
+        struct cell cell = spell_cell(&columns[i], row);
+        int padding = (int)(widths[i] - unicode_count(text_of(cell.text)));
+        bool on_left = columns[i].spell == output_string;
+        printf("%*s%s", owed + (on_left ? 0 : padding), "", cell.text);
+        owed = 2 + (on_left ? padding : 0);
+    }
+    putchar('\n');
+}
+
+void output_table(const struct column *columns, size_t column_count, const json_t *rows)
+{
+    CHECK(column_count <= MAX_COLUMNS);
+    size_t widths[MAX_COLUMNS];
+    size_t index;
+    const json_t *row;
+    for (size_t i = 0; i < column_count; i++) {
+        widths[i] = strlen(columns[i].heading);
+        json_array_foreach (rows, index, row) {
+            struct cell cell = spell_cell(&columns[i], row);
+            widths[i] = MAX(widths[i], unicode_count(text_of(cell.text)));
+        }
+    }
+    print_row(columns, widths, column_count, NULL);
+    json_array_foreach (rows, index, row)
+        print_row(columns, widths, column_count, row);
+}
+
+void output_json(const json_t *answer)
+{
+    json_dumpf(answer, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(6));
+    putchar('\n');
+}
+
+bool output_flush(struct error *error)
+{
+    return (fflush(stdout) == 0 && !ferror(stdout)) ||
+           error_system(error, "cannot write the answer: %s", strerror(errno));
+}
