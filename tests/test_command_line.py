@@ -10,7 +10,7 @@ import pytest
 
 from support import scripted
 from support.scripted import HI, add_worker, start
-from support.servers import program, wait_for
+from support.servers import NO_TIERS, program, wait_for
 from support.stand_in import StandIn
 from support.terminal import Terminal, run
 
@@ -179,3 +179,15 @@ def test_status_needs_an_admin_and_no_worker(cluster):
     assert "admin key" in run(*words, DOGEAR_API_KEY="a-key-for-users", status=78)[1]
     shown = run(*words, "--api-key-file", keys)[0]
     assert "Hit rate  -\n" in shown and "There is no worker" in shown
+
+
+@pytest.mark.parametrize("form", ["plain", "json"])
+def test_loading_shows_a_bar_among_plain_lines_on_a_terminal(cluster, zoo, form):
+    command = [program("worker/dogear-worker"), "--model", zoo.quantised(dequantised=True)]
+    command += ["--runtime-dir", cluster.runtime_dir, *cluster.worker_places(), *NO_TIERS]
+    with Terminal(*command, "--threads=1", "--max-context=64", "--log-format", form) as terminal:
+        shown = terminal.expect("listening on")
+    shares = [int(share) for share in re.findall(r"worker cpu: loading \[[= ]+\] +(\d+)%", shown)]
+    assert (
+        (shares == sorted(shares) and shares[0] < 100) if form == "plain" else "\x1b" not in shown
+    )

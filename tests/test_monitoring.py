@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+from datetime import datetime
 from pathlib import Path
 
 import anthropic
@@ -15,7 +16,8 @@ import pytest
 
 from support import scripted
 from support.scripted import CHAT, HI, add_worker, start, user
-from support.servers import wait_for
+from support.servers import program, wait_for
+from support.service import Services
 from support.stand_in import POOL
 
 cluster, later = scripted.cluster, scripted.later
@@ -217,3 +219,27 @@ def test_both_sdks_learn_the_id_that_the_worker_and_the_log_have(cluster):
         assert worker.take().fields["log_id"].decode() == reply._request_id
         assert f"gateway: request {reply._request_id}: prompt " in gateway.log()
     assert len({chat._request_id, message._request_id, refusal.value.request_id, None}) == 4
+
+
+def test_every_process_logs_json(monkeypatch, zoo):
+    with Services(monkeypatch) as services:
+        options = ["--model", zoo.gguf("tiny"), "--devices=cpu", "--port=0", "--log-format=json"]
+        name = b'--model-name=a"\\\n\xff\xc2\x9b'.decode(errors="surrogateescape")
+        service = services.start([program("gateway/dogear"), "serve"], *options, name)
+        service.connect()
+        service.wait_until_ready()
+        with service.http.stream(
+            "POST", "/v1/completions", json={"prompt": [1, 2], "stream": True}
+        ) as response:
+            response.read()
+        service.stop()
+        entries = [json.loads(line) for line in service.log().splitlines()]
+
+    assert {entry["source"] for entry in entries} == {"serve", "gateway", "worker cpu"}
+    assert all(
+        abs(datetime.fromisoformat(e["time"]).timestamp() - time.time()) < 600 for e in entries
+    )
+    assert any(entry["message"].startswith('loaded a"\\??? (') for entry in entries)
+    assert [(e["source"], e["level"], e["request_id"]) for e in entries if "request_id" in e] == [
+        (source, "info", response.headers["x-request-id"]) for source in ("worker cpu", "gateway")
+    ]

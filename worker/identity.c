@@ -10,6 +10,7 @@
 
 #include "common/log.h"
 #include "common/paths.h"
+#include "common/progress.h"
 #include "worker/cache/checksum.h"
 
 enum {
@@ -62,12 +63,16 @@ static void remember(const char *path, struct memo memo)
 static struct key sum_file(const struct mapping *file)
 {
     XXH3_state_t sum;
+    struct progress progress;
     XXH3_128bits_reset(&sum);
+    progress_start(&progress, "checksumming", 0, file->length, true);
     for (size_t at = 0; at < file->length; at += STRIDE_BYTES) {
         size_t bytes = MIN(file->length - at, STRIDE_BYTES);
         XXH3_128bits_update(&sum, file->bytes + at, bytes);
         madvise((void *)(file->bytes + at), bytes, MADV_DONTNEED);
+        progress_update(&progress, at + bytes);
     }
+    progress_end(&progress);
     return checksum_spell(XXH3_128bits_digest(&sum));
 }
 

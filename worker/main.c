@@ -14,7 +14,7 @@ static bool run(struct settings *settings, struct error *error)
     const char *source = arena_format(&settings->arena, "worker %s", settings->name);
     if (!source)
         return error_no_memory(error);
-    log_start(source, settings->verbose ? LOG_LEVEL_DEBUG : LOG_LEVEL_INFO);
+    settings_start_log(settings, source);
     return settings->dry_run ? worker_print_plan(stdout, settings, error)
                              : server_run(settings, error);
 }

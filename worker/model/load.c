@@ -65,6 +65,7 @@ static bool describe(struct model *stage, const struct family *family,
                      const struct model_files *files, bool loading, struct error *error)
 {
     const struct split *split = &stage->split;
+    size_t checked_bytes = stage->weight_bytes + stage->host_bytes;
     struct model fresh = {
         .backend = split->devices[stage->device],
         .split = *split,
@@ -91,8 +92,10 @@ static bool describe(struct model *stage, const struct family *family,
         .device = split->device_count - 1,
         .error = error,
     };
+    progress_start(&loader.progress, "loading", 0, checked_bytes, loading);
     family->describe(&loader);
     settle_mtp(&loader);
+    progress_end(&loader.progress);
     layout_complete(&stage->layout);
     arena_free(&loader.scratch);
     return !loader.failed;

@@ -33,6 +33,7 @@ static void count_bytes(struct loader *loader, size_t bytes)
     struct model *model = loader->model;
     if (!loader->elsewhere)
         *(loader->to_host ? &model->host_bytes : &model->weight_bytes) += bytes;
+    progress_update(&loader->progress, model->weight_bytes + model->host_bytes);
 }
 
 static const char *spelling(const struct loader *loader, struct name name)

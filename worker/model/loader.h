@@ -8,6 +8,7 @@
  * goes to the device of the latest layer, so no layer may use another's weights. */
 #pragma once
 
+#include "common/progress.h"
 #include "worker/model/model.h"
 
 /* In config.json or among a folder's tensors, and in GGUF. NULL where a layout has no such thing.
@@ -44,6 +45,7 @@ struct loader {
     bool ties_by_default;        /* with no head, the embedding serves whatever the settings say */
     const struct alias *aliases; /* up to one of NULLs, or NULL */
     bool keeps_floats;           /* the matrices now being named are spared by --quantize */
+    struct progress progress;
     struct arena scratch;
     bool failed;
     struct error *error;
