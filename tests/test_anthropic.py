@@ -457,11 +457,11 @@ def test_claude_code_finishes_a_task_and_each_prompt_extends_the_last(cluster, t
     assert fresh.startswith(prompts[0][: prompts[0].index("<|turn|>user")])
 
 
-def test_the_sdk_lists_models(client):
-    page = client.models.list()
+def test_the_sdk_lists_models(sdk):
+    page = sdk.models.list()
     assert [(model.id, model.type, model.display_name) for model in page] == [
         ("scripted", "model", "scripted")
     ]
     assert (page.first_id, page.last_id, page.has_more) == ("scripted", "scripted", False)
-    shown = client.models.retrieve("scripted")
+    shown = sdk.models.retrieve("scripted")
     assert shown.created_at.timestamp() == shown.created
