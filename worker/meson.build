@@ -60,6 +60,7 @@ worker_sources = files(
   'model/forward.c',
   'model/joining.c',
   'model/layers/attention.c',
+  'model/layers/channel_delta.c',
   'model/layers/convolution.c',
   'model/layers/delta.c',
   'model/layers/experts.c',

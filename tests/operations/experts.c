@@ -1,4 +1,5 @@
-/* Routing, and the experts. Types of weights are the matrix product's concern. */
+/* Routing, the experts, and products by heads. Types of weights are the matrix product's concern.
+ */
 #include "tests/operations/fixture.h"
 
 static void issue_route(void *op, UNUSED const struct batch *batch)
@@ -23,6 +24,28 @@ static const struct choice *route(struct route_op op)
     return from_device(op.choices, bytes);
 }
 
+static size_t count_ahead(const double *ranks, size_t count, size_t index)
+{
+    size_t ahead = 0;
+    for (size_t j = 0; j < count; j++)
+        ahead += ranks[j] > ranks[index] || (ranks[j] == ranks[index] && j < index);
+    return ahead;
+}
+
+static void close_groups(double *ranks, const struct route_op *op)
+{
+    size_t size = op->count / op->groups;
+    double group_ranks[MAX_EXPERT_GROUPS] = {0};
+    for (size_t i = 0; i < op->count; i++) {
+        if (count_ahead(ranks + i / size * size, size, i % size) < 2)
+            group_ranks[i / size] += ranks[i];
+    }
+    for (size_t i = 0; i < op->count; i++) {
+        if (count_ahead(group_ranks, op->groups, i / size) >= op->open_groups)
+            ranks[i] = -INFINITY;
+    }
+}
+
 static void check_choices(const struct choice *choices, const struct route_op *op,
                           const float *logits)
 {
@@ -34,16 +57,15 @@ static void check_choices(const struct choice *choices, const struct route_op *o
         ranks[i] = scores[i] + (op->bias ? op->bias[i] : 0);
         total += scores[i];
     }
+    if (op->groups > 0)
+        close_groups(ranks, op);
 
     double expected[MAX_CHOSEN_EXPERTS] = {0};
     float weights[MAX_CHOSEN_EXPERTS] = {0};
     double chosen_total = 0;
     size_t found = 0;
     for (size_t i = 0; i < op->count; i++) {
-        size_t ahead = 0;
-        for (size_t j = 0; j < op->count; j++)
-            ahead += ranks[j] > ranks[i] || (ranks[j] == ranks[i] && j < i);
-        if (ahead >= op->chosen)
+        if (count_ahead(ranks, op->count, i) >= op->chosen)
             continue;
         assert_int_equal(choices[found].expert, i);
         weights[found] = choices[found].weight;
@@ -75,6 +97,31 @@ static void routes_match(UNUSED void **state)
             logits[j] = roundf(logits[j]);
         op.logits = logits;
         op.bias = op.sigmoid && op.normalise ? random_floats(op.count, 0.3F) : NULL;
+        const struct choice *choices = route(op);
+        for (size_t row = 0; row < op.row_count; row++)
+            check_choices(choices + row * op.chosen, &op, logits + row * op.count);
+    }
+}
+
+/* In the last row every logit is the same, so that without a bias all the groups tie. */
+static void routes_keep_to_the_best_groups(UNUSED void **state)
+{
+    static const struct route_op shapes[] = {
+        {.count = 6, .chosen = 2, .groups = 3, .open_groups = 1},
+        {.count = 256, .chosen = 8, .groups = 8, .open_groups = 4},
+        {.count = 96, .chosen = 30, .groups = MAX_EXPERT_GROUPS, .open_groups = 11},
+    };
+    open_backend(NUMERICS_EXACT);
+    prepare_backend((struct backend_limits){0});
+    for (size_t i = 0; i < 2 * COUNT_OF(shapes); i++) {
+        struct route_op op = shapes[i / 2];
+        op.row_count = 5;
+        op.sigmoid = op.normalise = true;
+        op.scale = 1;
+        float *logits = random_floats((size_t)op.row_count * op.count, 1);
+        memset(logits + (size_t)(op.row_count - 1) * op.count, 0, op.count * sizeof *logits);
+        op.logits = logits;
+        op.bias = i % 2 ? random_floats(op.count, 1) : NULL;
         const struct choice *choices = route(op);
         for (size_t row = 0; row < op.row_count; row++)
             check_choices(choices + row * op.chosen, &op, logits + row * op.count);
@@ -189,12 +236,57 @@ static void experts_match_in_any_batch(UNUSED void **state)
                             sizeof *out * count * WIDTH);
 }
 
+static void issue_head_product(void *op, UNUSED const struct batch *batch)
+{
+    backend->table->head_product(backend, op);
+}
+
+/* `op` has the host's inputs, of which some rows are taken. */
+static const float *multiply_heads(struct head_product_op op, size_t first_row, uint32_t row_count)
+{
+    size_t in_width = (size_t)op.heads * op.in_dim;
+    size_t count = (size_t)row_count * op.heads * (op.outputs + op.kept);
+    struct batch batch = plain_batch(row_count);
+    op.row_count = row_count;
+    op.in = floats_to_device(op.in + first_row * in_width, row_count * in_width);
+    op.out = floats_to_device(NULL, count);
+    backend->table->run(backend, &batch, issue_head_product, &op);
+    return floats_from_device(op.out, count);
+}
+
+static void head_products_match_in_any_batch(UNUSED void **state)
+{
+    enum { ROWS = 70, HEADS = 3, IN_DIM = 140, OUTPUTS = 70, KEPT = 6, OUT_DIM = OUTPUTS + KEPT };
+    open_backend(NUMERICS_EXACT);
+    struct stack stack = load_stack(HEADS, OUTPUTS, 130);
+    prepare_backend(
+        (struct backend_limits){.rows = ROWS, .stacked_heads = HEADS, .stacked_dim = 130});
+
+    const float *in = random_floats((size_t)ROWS * HEADS * IN_DIM, 1);
+    double *expected = host_array((size_t)ROWS * HEADS * OUT_DIM, sizeof *expected);
+    for (size_t line = 0; line < (size_t)ROWS * HEADS; line++) {
+        const double *head = widen(in + line * IN_DIM, IN_DIM);
+        double *out = expected + line * OUT_DIM;
+        memcpy(out, reference_product(&stack, line % HEADS, head), OUTPUTS * sizeof *out);
+        memcpy(out + OUTPUTS, head + IN_DIM - KEPT, KEPT * sizeof *out);
+    }
+    const struct head_product_op op = {NULL, in, &stack.matrix, 0, HEADS, IN_DIM, OUTPUTS, KEPT};
+    const float *out = multiply_heads(op, 0, ROWS);
+    assert_near(out, expected, (size_t)ROWS * HEADS * OUT_DIM,
+                backend->host_memory ? FLOAT_TOLERANCE : 2e-3);
+    for (uint32_t count = 1; count < 12; count += 10)
+        assert_memory_equal(multiply_heads(op, 7, count), out + (size_t)7 * HEADS * OUT_DIM,
+                            sizeof *out * count * HEADS * OUT_DIM);
+}
+
 int test_experts(void)
 {
     const struct CMUnitTest tests[] = {
         TEST(routes_match),
+        TEST(routes_keep_to_the_best_groups),
         TEST(logits_that_are_not_finite_choose_real_experts),
         TEST(experts_match_in_any_batch),
+        TEST(head_products_match_in_any_batch),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

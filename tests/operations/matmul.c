@@ -312,7 +312,7 @@ static void a_product_sees_what_came_just_before(UNUSED void **state)
         float *rows = floats_to_device(random_floats(COUNT, 1), COUNT);
         struct chain chain = {
             {rows, rows, other, TOKENS, WIDTH, 1e-6F},
-            {steps & 1 ? rows : NULL, other, WIDTH},
+            {steps & 1 ? rows : NULL, other, WIDTH, 0},
             {steps & 2 ? rows : NULL, other, WIDTH, false, 1},
             {rows, TOKENS, 1, {{floats_to_device(NULL, TOKENS * ROWS), &weights->matrix}}, false},
         };

@@ -75,11 +75,16 @@ static size_t qkv_width(const struct delta_op *op)
     return (size_t)2 * op->key_heads * op->key_dim + (size_t)op->value_heads * op->value_dim;
 }
 
+static uint32_t decay_width(const struct delta_op *op)
+{
+    return op->value_heads * (op->decay_by_channel ? op->key_dim : 1);
+}
+
 static void *load_delta(const void *shape)
 {
     struct delta_op *op = memcpy(host_array(1, sizeof *op), shape, sizeof *op);
     op->decay_rate = floats_to_device(op->decay_rate, op->value_heads);
-    op->decay_bias = floats_to_device(op->decay_bias, op->value_heads);
+    op->decay_bias = floats_to_device(op->decay_bias, decay_width(op));
     op->skip = op->skip ? floats_to_device(op->skip, op->value_heads) : NULL;
     op->norm = floats_to_device(op->norm, op->value_dim);
     return op;
@@ -88,7 +93,7 @@ static void *load_delta(const void *shape)
 static void issue_delta(void *context, const struct batch *batch, float *const inputs[], float *out)
 {
     struct delta_op *op = context;
-    op->qkv = inputs[0];
+    delta_take_fused(op, inputs[0]);
     op->gate = inputs[1];
     op->decay = inputs[2];
     op->strength = inputs[3];
@@ -105,6 +110,15 @@ static void to_unit_length(double *unit, const float *vector, size_t count)
         unit[i] = vector[i] / sqrt(squares);
 }
 
+static double decay_of(const struct delta_op *op, const float *decays, size_t line, size_t channel)
+{
+    size_t index = op->decay_by_channel ? line * op->key_dim + channel : line;
+    double x = (double)decays[index] + op->decay_bias[index % decay_width(op)];
+    double rate = op->decay_rate[line % op->value_heads];
+    return exp(op->decay_floor < 0 ? op->decay_floor * reference_sigmoid(-rate * x)
+                                   : rate * log1p(exp(x)));
+}
+
 /* `line` counts the value heads of all tokens. */
 static void advance_head(const struct delta_op *op, const float *const inputs[], size_t line,
                          double *out, double *state)
@@ -118,13 +132,14 @@ static void advance_head(const struct delta_op *op, const float *const inputs[],
     double key[MAX_HEAD_DIM];
     to_unit_length(query, qkv + key_head * op->key_dim, op->key_dim);
     to_unit_length(key, qkv + (op->key_heads + key_head) * op->key_dim, op->key_dim);
-    double decay =
-        exp(op->decay_rate[head] * log1p(exp((double)inputs[2][line] + op->decay_bias[head])));
+    double decays[MAX_HEAD_DIM];
+    for (size_t i = 0; i < op->key_dim; i++)
+        decays[i] = decay_of(op, inputs[2], line, i);
 
     for (size_t j = 0; j < op->value_dim; j++) {
         double recalled = 0;
         for (size_t i = 0; i < op->key_dim; i++) {
-            state[i * op->value_dim + j] *= decay;
+            state[i * op->value_dim + j] *= decays[i];
             recalled += state[i * op->value_dim + j] * key[i];
         }
         double change = reference_sigmoid(inputs[3][line]) * (values[j] - recalled);
@@ -135,7 +150,8 @@ static void advance_head(const struct delta_op *op, const float *const inputs[],
     }
     reference_norm(out, op->norm, op->value_dim, op->epsilon);
     for (size_t j = 0; j < op->value_dim; j++)
-        out[j] *= reference_silu(inputs[1][line * op->value_dim + j]);
+        out[j] *= (op->sigmoid_gate ? reference_sigmoid
+                                    : reference_silu)(inputs[1][line * op->value_dim + j]);
 }
 
 static void advance_mamba_head(const struct delta_op *op, const float *const inputs[], size_t line,
@@ -147,8 +163,7 @@ static void advance_mamba_head(const struct delta_op *op, const float *const inp
     const float *query = qkv + head / (op->value_heads / op->key_heads) * op->key_dim;
     const float *key = query + key_width;
     const float *values = qkv + 2 * key_width + head * op->value_dim;
-    double decay =
-        exp(op->decay_rate[head] * log1p(exp((double)inputs[2][line] + op->decay_bias[head])));
+    double decay = decay_of(op, inputs[2], line, 0);
     double step = log1p(exp((double)inputs[3][line] + op->decay_bias[head]));
 
     for (size_t j = 0; j < op->value_dim; j++) {
@@ -181,7 +196,24 @@ static void delta_matches(UNUSED void **state)
         {.key_heads = 2, .value_heads = 6, .key_dim = 20, .value_dim = 36},
         {.key_heads = 2, .value_heads = 4, .key_dim = 33, .value_dim = 7, .heads_cycle = true},
         {.key_heads = 1, .value_heads = 1, .key_dim = 256, .value_dim = 65},
-        {.key_heads = 1, .value_heads = 1, .key_dim = 3, .value_dim = 256},
+        {.key_heads = 1, .value_heads = 1, .key_dim = 3, .value_dim = 256, .sigmoid_gate = true},
+        {.key_heads = 6,
+         .value_heads = 6,
+         .key_dim = 18,
+         .value_dim = 18,
+         .decay_by_channel = true},
+        {.key_heads = 1,
+         .value_heads = 1,
+         .key_dim = 256,
+         .value_dim = 8,
+         .decay_by_channel = true},
+        {.key_heads = 3,
+         .value_heads = 3,
+         .key_dim = 128,
+         .value_dim = 40,
+         .decay_by_channel = true,
+         .decay_floor = -5,
+         .sigmoid_gate = true},
     };
     /* From a state that forgets nothing to one that forgets all, and past softplus's range. */
     static const float rates[] = {-0.05F, -1e-3F, -3, -1e-4F, -0.5F, -50};
@@ -189,14 +221,17 @@ static void delta_matches(UNUSED void **state)
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
         struct delta_op op = shapes[i];
         op.decay_rate = rates;
-        op.decay_bias = biases;
+        float *bias = host_array(decay_width(&op), sizeof *bias);
+        for (size_t j = 0; j < decay_width(&op); j++)
+            bias[j] = biases[j % COUNT_OF(biases)];
+        op.decay_bias = bias;
         op.norm = random_floats(op.value_dim, 1);
         op.epsilon = 1e-4F;
         op.state_offset = MIXER_OFFSET;
         uint32_t width = op.value_heads * op.value_dim;
         check((struct mixer){
             .shape = &op,
-            .input_widths = {qkv_width(&op), width, op.value_heads, op.value_heads},
+            .input_widths = {qkv_width(&op), width, decay_width(&op), op.value_heads},
             .output_width = width,
             .state_floats = width * op.key_dim,
             .load = load_delta,

@@ -83,11 +83,13 @@ static void swiglu_matches(UNUSED void **state)
         gate[0] = -200; /* past the range of exp */
         gate[1] = 100;
         double *expected = widen(up, count);
+        float limit = i % 2 ? 1.5F : 0;
+        double cap = limit > 0 ? limit : INFINITY;
         for (size_t j = 0; j < count; j++)
-            expected[j] *= reference_silu(gate[j]);
+            expected[j] = fmax(fmin(up[j], cap), -cap) * reference_silu(fmin(gate[j], cap));
 
         struct swiglu_op op = {floats_to_device(gate, count), floats_to_device(up, count),
-                               widths[i]};
+                               widths[i], limit};
         run_rows(issue_swiglu, &op, ROWS);
         assert_near(floats_from_device(op.gate, count), expected, count, FLOAT_TOLERANCE);
     }

@@ -39,6 +39,8 @@ struct backend_limits {
     uint32_t logits; /* in a row */
     struct expert_shape experts;
     struct selection selection; /* without its array; one shape serves all attention */
+    uint32_t stacked_heads; /* of any head product */
+    uint32_t stacked_dim;   /* its columns, and its outputs */
 };
 
 struct backend {
@@ -116,6 +118,7 @@ struct backend_table {
                      const struct multiply_op *op);
     void (*route)(struct backend *backend, const struct route_op *op);
     void (*experts)(struct backend *backend, const struct experts_op *op);
+    void (*head_product)(struct backend *backend, const struct head_product_op *op);
     void (*index)(struct backend *backend, const struct batch *batch, const struct index_op *op);
     void (*attention)(struct backend *backend, const struct batch *batch,
                       const struct attention_op *op);

@@ -8,6 +8,7 @@
 enum {
     MAX_EXPERTS = 1024,
     MAX_CHOSEN_EXPERTS = 32,
+    MAX_EXPERT_GROUPS = 32,
     STACK_ALIGNMENT_ROWS = 64,
 };
 
@@ -24,7 +25,10 @@ struct choice {
 };
 
 /* An expert's score is the softmax of the row's logits, or its logit's sigmoid. The best are
- * chosen, and of equal ones the lowest index. Each weighs its score times `scale`. */
+ * chosen, and of equal ones the lowest index. Each weighs its score times `scale`.
+ *
+ * With groups, which are equal runs of two experts or more, only those of the best `open_groups`
+ * may be chosen. A group ranks by the sum of its two best sigmoids, with their biases. */
 struct route_op {
     struct choice *choices; /* [row_count, chosen], in ascending order of experts */
     const float *logits;    /* [row_count, count] */
@@ -32,6 +36,8 @@ struct route_op {
     uint32_t row_count;
     uint32_t count;
     uint32_t chosen;
+    uint32_t groups; /* 0 for none; at most MAX_EXPERT_GROUPS */
+    uint32_t open_groups;
     bool sigmoid;
     bool normalise; /* the chosen scores are first divided by their sum */
     float scale;
@@ -54,4 +60,20 @@ struct experts_op {
     const struct matrix *gate; /* host; a stack of [inner, width] */
     const struct matrix *up;   /* likewise */
     const struct matrix *down; /* host; a stack of [width, inner] */
+    float limit;               /* as in swiglu_op */
+};
+
+enum { MAX_STACKED_HEADS = 256 };
+
+/* Multiplies the start of each head by that head's part of a stack. The head's last `kept` values
+ * follow the product unchanged. */
+struct head_product_op {
+    float *out;                 /* [row_count, heads, outputs + kept] */
+    const float *in;            /* [row_count, heads, in_dim] */
+    const struct matrix *stack; /* host; of [outputs, columns] */
+    uint32_t row_count;
+    uint32_t heads;  /* at most MAX_STACKED_HEADS */
+    uint32_t in_dim; /* at least columns + kept */
+    uint32_t outputs;
+    uint32_t kept;
 };

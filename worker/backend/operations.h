@@ -44,11 +44,12 @@ struct matmul_op {
     bool accumulate; /* each finished sum is added to `out` */
 };
 
-/* gate = silu(gate) * up */
+/* gate = silu(min(gate, limit)) * clamp(up, -limit, limit) */
 struct swiglu_op {
     float *gate;     /* [rows, width] */
     const float *up; /* [rows, width] */
     uint32_t width;
+    float limit; /* 0 for none */
 };
 
 /* values = values * factors * (sigmoid(gates) * scale), each of the two where it is given. */
@@ -130,6 +131,9 @@ struct convolution_op {
  *     S = S + k (sigmoid(strength[h]) * (v - S^T k))^T
  *     out = rms_norm(S^T q) * norm * silu(gate)
  *
+ * With `decay_by_channel`, each row of S has a decay and a bias of its own. With `decay_floor`, the
+ * exponent is decay_floor * sigmoid(-decay_rate[h] * (decay + decay_bias)) instead.
+ *
  * With `skip`, it is Mamba2's rule, which normalises nothing and recalls nothing:
  *
  *     S = S * exp(decay_rate[h] * softplus(decay[h] + decay_bias[h]))
@@ -138,22 +142,38 @@ struct convolution_op {
  */
 struct delta_op {
     float *out;              /* [rows, value_heads, value_dim] */
-    float *qkv;              /* [rows, all q heads, all k heads, all v heads]; clobbered */
+    float *queries;          /* [key_heads, key_dim] every `pitch` values; clobbered */
+    float *keys;             /* likewise */
+    const float *values;     /* [value_heads, value_dim] every `pitch` values */
     const float *gate;       /* [rows, value_heads, value_dim] */
-    const float *decay;      /* [rows, value_heads] */
+    float *decay;            /* [rows, value_heads], or by channel [..., key_dim] and clobbered */
     const float *strength;   /* [rows, value_heads] */
     const float *decay_rate; /* [value_heads], negative */
-    const float *decay_bias; /* [value_heads] */
+    const float *decay_bias; /* as one row of `decay` */
     const float *norm;       /* [value_dim] */
     const float *skip;       /* [value_heads], or NULL */
     float epsilon;           /* of the output's norm */
+    float decay_floor;       /* negative, or 0 for none; only by channel */
+    uint32_t pitch;          /* from one row's queries, keys or values to the next's */
     uint32_t key_heads;
     uint32_t value_heads;
-    uint32_t key_dim;    /* at most MAX_HEAD_DIM */
-    uint32_t value_dim;  /* likewise */
-    bool heads_cycle;    /* h uses key head h % key_heads; else h / (value_heads / key_heads) */
+    uint32_t key_dim;   /* at most MAX_HEAD_DIM */
+    uint32_t value_dim; /* likewise */
+    bool heads_cycle;   /* h uses key head h % key_heads; else h / (value_heads / key_heads) */
+    bool decay_by_channel;
+    bool sigmoid_gate;   /* in place of SiLU; not with `skip` */
     size_t state_offset; /* state: f32 [value_heads, key_dim, value_dim] */
 };
+
+/* Each row of `fused` has all its queries, then its keys, and then its values. */
+static inline void delta_take_fused(struct delta_op *op, float *fused)
+{
+    size_t key_width = (size_t)op->key_heads * op->key_dim;
+    op->queries = fused;
+    op->keys = fused + key_width;
+    op->values = fused + 2 * key_width;
+    op->pitch = 2 * op->key_heads * op->key_dim + op->value_heads * op->value_dim;
+}
 
 /* For each direction d in turn whose scale s in the row is not 0, and each stream x of the row:
  * x += s * d, or with `project`, x -= s * dot(x, d) * d. */

@@ -53,6 +53,8 @@ void describe_index_pages(struct loader *loader, struct index_op *op, bool gated
 void describe_attention(struct loader *loader, struct layer *layer, struct attention_op shape,
                         const struct attention_features *features);
 void describe_delta(struct loader *loader, struct layer *layer, struct delta_op shape);
+/* `decay_floor` is delta_op's. */
+void describe_channel_delta(struct loader *loader, struct layer *layer, float decay_floor);
 void describe_mamba(struct loader *loader, struct layer *layer);
 void describe_short_convolution(struct loader *loader, struct layer *layer);
 
@@ -64,6 +66,8 @@ void describe_dense(struct loader *loader, struct layer *layer, const char *gguf
 bool has_experts(const struct loader *loader);
 void describe_experts(struct loader *loader, struct layer *layer, const char *gguf_norm,
                       bool shared_is_gated);
+/* Scored by sigmoids, and chosen with a bias and by groups. */
+void describe_sigmoid_experts(struct loader *loader, struct layer *layer, const char *gguf_norm);
 
 /* What several parts share. `weights` are the host's [channels, taps]. */
 size_t describe_taps(struct loader *loader, struct name name);

@@ -62,3 +62,12 @@ struct matrix loader_rows(struct loader *loader, const struct tensor *tensor, si
     struct row_run run = {.tensor = tensor, .first = first, .count = count};
     return loader_join(loader, &run, 1, columns);
 }
+
+struct matrix loader_stack(struct loader *loader, struct name name, size_t count,
+                           struct row_run run, size_t columns)
+{
+    run.tensor = loader_require(loader, name, count, run.stride, columns);
+    run.repeats = count - 1;
+    run.padding = stack_pitch_rows(run.count) - run.count;
+    return loader_join(loader, &run, 1, columns);
+}

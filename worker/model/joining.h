@@ -18,3 +18,7 @@ struct matrix loader_join(struct loader *loader, const struct row_run *runs, siz
                           size_t columns);
 struct matrix loader_rows(struct loader *loader, const struct tensor *tensor, size_t first,
                           size_t count, size_t columns);
+/* A stack of `count` matrices, from a tensor that has `run.stride` rows for each. The run says
+ * which of those are taken. */
+struct matrix loader_stack(struct loader *loader, struct name name, size_t count,
+                           struct row_run run, size_t columns);

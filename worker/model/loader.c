@@ -36,7 +36,7 @@ static void count_bytes(struct loader *loader, size_t bytes)
     progress_update(&loader->progress, model->weight_bytes + model->host_bytes);
 }
 
-static const char *spelling(const struct loader *loader, struct name name)
+const char *loader_spelling(const struct loader *loader, struct name name)
 {
     const char *usual = loader->gguf ? name.gguf : name.hugging_face;
     for (const struct alias *alias = loader->aliases; usual && alias && alias->usual; alias++) {
@@ -58,7 +58,7 @@ static const json_t *follow(const json_t *object, const char *path)
 const json_t *loader_setting(const struct loader *loader, struct name name)
 {
     const json_t *config = loader->files->config;
-    const char *own = spelling(loader, name);
+    const char *own = loader_spelling(loader, name);
     if (!own)
         return NULL;
     if (loader->gguf) {
@@ -75,7 +75,7 @@ static double read_number(struct loader *loader, struct name name, double fallba
 {
     const json_t *value = loader_setting(loader, name);
     if (!value && fallback == REQUIRED)
-        loader_fail(loader, "the setting %s is missing", spelling(loader, name));
+        loader_fail(loader, "the setting %s is missing", loader_spelling(loader, name));
     return value ? json_number_value(value) : fallback;
 }
 
@@ -84,8 +84,8 @@ uint32_t loader_count(struct loader *loader, struct name name, uint32_t fallback
     double value = read_number(loader, name, fallback);
     if (value >= 1 && value <= MAX_COUNT && value == (uint32_t)value)
         return (uint32_t)value;
-    loader_fail(loader, "the setting %s is not a whole number from 1 to %d", spelling(loader, name),
-                MAX_COUNT);
+    loader_fail(loader, "the setting %s is not a whole number from 1 to %d",
+                loader_spelling(loader, name), MAX_COUNT);
     return 1;
 }
 
@@ -94,13 +94,13 @@ float loader_real(struct loader *loader, struct name name, float fallback)
     double value = read_number(loader, name, fallback);
     if (value >= FLT_MIN && value <= FLT_MAX)
         return (float)value;
-    loader_fail(loader, "the setting %s is not a positive number", spelling(loader, name));
+    loader_fail(loader, "the setting %s is not a positive number", loader_spelling(loader, name));
     return 1;
 }
 
 static void name_tensor(char full[NAME_BYTES], const struct loader *loader, struct name name)
 {
-    const char *own = spelling(loader, name);
+    const char *own = loader_spelling(loader, name);
     if (loader->layer == NO_LAYER)
         snprintf(full, NAME_BYTES, "%s%s", loader->trunk, own);
     else
@@ -111,7 +111,7 @@ static void name_tensor(char full[NAME_BYTES], const struct loader *loader, stru
 const struct tensor *loader_find(const struct loader *loader, struct name name)
 {
     char full[NAME_BYTES];
-    if (!spelling(loader, name))
+    if (!loader_spelling(loader, name))
         return NULL;
     name_tensor(full, loader, name);
     return model_files_tensor(loader->files, full);
@@ -239,6 +239,15 @@ struct matrix loader_matrix(struct loader *loader, struct name name, size_t rows
     return matrix;
 }
 
+struct matrix loader_exact_matrix(struct loader *loader, struct name name, size_t rows,
+                                  size_t columns)
+{
+    loader->keeps_floats = true;
+    struct matrix matrix = loader_matrix(loader, name, rows, columns);
+    loader->keeps_floats = false;
+    return matrix;
+}
+
 float *loader_scratch(struct loader *loader, size_t count)
 {
     if (loader->failed)
@@ -282,7 +291,7 @@ const float *loader_vector(struct loader *loader, struct name name, size_t count
 
 const float *loader_norm(struct loader *loader, struct name name, size_t count)
 {
-    if (!spelling(loader, name))
+    if (!loader_spelling(loader, name))
         return NULL;
     float *weight = loader_floats(loader, name, 1, count);
     for (size_t i = 0; weight && loader->norms_add_one && i < count; i++)

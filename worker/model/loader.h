@@ -55,6 +55,9 @@ void loader_fail(struct loader *loader, const char *format, ...) PRINTF_LIKE(2);
 /* Says whether the stage holds the tensors that are named from now on. */
 void loader_hold(struct loader *loader, bool held);
 
+/* The name in the layout at hand, or the family's alias for it. */
+const char *loader_spelling(const struct loader *loader, struct name name);
+
 /* NULL if absent or null. A dot in a folder's name leads into an object. */
 const json_t *loader_setting(const struct loader *loader, struct name name);
 /* At least 1, and small enough that shapes made from it do not overflow. */
@@ -73,6 +76,9 @@ const struct tensor *loader_require(struct loader *loader, struct name name, siz
 struct matrix loader_place(struct loader *loader, const struct tensor *tensor, size_t rows,
                            size_t columns);
 struct matrix loader_matrix(struct loader *loader, struct name name, size_t rows, size_t columns);
+/* One that --quantize spares: rounding it would change what is chosen, and save next to nothing. */
+struct matrix loader_exact_matrix(struct loader *loader, struct name name, size_t rows,
+                                  size_t columns);
 /* A tensor of [rows, columns], whatever dimensions of 1 it also has, as host floats. They are
  * valid until the loader is done, and NULL after a failure. */
 float *loader_floats(struct loader *loader, struct name name, size_t rows, size_t columns);

@@ -26,6 +26,18 @@ struct delta_mixer {
     struct delta_op delta;
 };
 
+/* The decay and the gate each pass through a narrow waist. */
+struct channel_delta_mixer {
+    struct matrix qkv[3];    /* [heads * dim, width] each */
+    struct matrix strength;  /* [heads, width] */
+    struct matrix decay_in;  /* [dim, width] */
+    struct matrix decay_out; /* [heads * dim, dim] */
+    struct matrix gate_in;   /* as the decay's */
+    struct matrix gate_out;
+    struct convolution_op convolutions[3];
+    struct delta_op delta;
+};
+
 struct mamba_mixer {
     struct matrix qkv;  /* [convolution.channels, width] */
     struct matrix gate; /* [value_heads * value_dim, width] */
@@ -85,6 +97,7 @@ struct layer {
     union {
         struct attention_mixer attention;
         struct delta_mixer delta;
+        struct channel_delta_mixer channel_delta;
         struct mamba_mixer mamba;
         struct convolution_mixer convolution;
     };
@@ -175,6 +188,7 @@ struct model {
     float epsilon;
     float embedding_scale;
     float branch_scale;  /* of what each half of a layer adds to the residual */
+    float swiglu_limit;  /* see swiglu_op */
     size_t weight_bytes; /* on this stage's device */
     size_t host_bytes;   /* of this stage's experts on the host */
 

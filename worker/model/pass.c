@@ -29,25 +29,38 @@ void pass_log(struct pass *pass, float *rows, size_t width)
     pass->log_cursor += count;
 }
 
+void pass_project(struct pass *pass, const float *in, uint32_t count,
+                  const struct matrix *const matrices[], float *out[])
+{
+    for (uint32_t first = 0; first < count; first += MATMUL_MAX_PRODUCTS) {
+        struct matmul_op op = {.in = in, .row_count = pass->batch->row_count};
+        for (uint32_t i = first; i < MIN(count, first + MATMUL_MAX_PRODUCTS); i++) {
+            out[i] = pass_take(pass, matrices[i]->rows);
+            op.products[op.product_count++] = (struct product){out[i], matrices[i]};
+        }
+        if (pass->log_mode != LOG_READING)
+            pass->backend->table->matmul(pass->backend, &op);
+    }
+    for (uint32_t i = 0; i < count; i++)
+        pass_log(pass, out[i], matrices[i]->rows);
+}
+
+float *pass_project_one(struct pass *pass, const float *in, const struct matrix *matrix)
+{
+    float *out;
+    pass_project(pass, in, 1, &matrix, &out);
+    return out;
+}
+
 void pass_read_residual(struct pass *pass, const float *norm, uint32_t count,
                         const struct matrix *const matrices[], float *out[])
 {
     const struct activations *activations = &pass->model->activations;
-    struct matmul_op op = {
-        .in = activations->normed, .row_count = pass->batch->row_count, .product_count = count};
     pass->unused_inner = activations->inner;
-    for (uint32_t i = 0; i < count; i++) {
-        out[i] = pass_take(pass, matrices[i]->rows);
-        op.products[i] = (struct product){out[i], matrices[i]};
-    }
-    if (pass->log_mode != LOG_READING) {
-        bool connected = pass->model->stream_count > 1;
-        pass_normalise(pass, connected ? activations->normed : activations->residual, norm,
-                       op.row_count);
-        pass->backend->table->matmul(pass->backend, &op);
-    }
-    for (uint32_t i = 0; i < count; i++)
-        pass_log(pass, out[i], matrices[i]->rows);
+    const float *in = pass->model->stream_count > 1 ? activations->normed : activations->residual;
+    if (pass->log_mode != LOG_READING)
+        pass_normalise(pass, in, norm, pass->batch->row_count);
+    pass_project(pass, activations->normed, count, matrices, out);
 }
 
 float *pass_convolve(struct pass *pass, struct convolution_op op, const float *in)

@@ -2,14 +2,14 @@
  * norm, works in `inner`, and adds its result to the residual. streams.h says what stands in for
  * a residual of several streams.
  *
- * A mixer with recurrent segments can be replayed with no code of its own: pass_read_residual logs
- * what it gives, and in a replay gives it again, while pass_add_to_residual does nothing. */
+ * A mixer with recurrent segments can be replayed with no code of its own: pass_project logs what
+ * it gives, and in a replay gives it again, while pass_add_to_residual does nothing. */
 #pragma once
 
 #include "worker/model/model.h"
 
 /* Keeps each part of `inner` aligned for the widest loads. A half takes at most MAX_PARTS. */
-enum { PART_ALIGNMENT_VALUES = SEGMENT_ALIGNMENT / sizeof(float), MAX_PARTS = 8 };
+enum { PART_ALIGNMENT_VALUES = SEGMENT_ALIGNMENT / sizeof(float), MAX_PARTS = 24 };
 
 struct pass {
     const struct model *model;
@@ -36,6 +36,10 @@ float *pass_take(struct pass *pass, size_t width);
 void pass_normalise(struct pass *pass, const float *in, const float *weight, uint32_t row_count);
 /* Copies the logged rows of `rows` to the log or from it, as log_mode says. */
 void pass_log(struct pass *pass, float *rows, size_t width);
+/* out[i] = matrices[i] times `in`, in room that it takes. They are logged. */
+void pass_project(struct pass *pass, const float *in, uint32_t count,
+                  const struct matrix *const matrices[], float *out[]);
+float *pass_project_one(struct pass *pass, const float *in, const struct matrix *matrix);
 /* Starts half a layer: out[i] = matrices[i] times the normed residual. */
 void pass_read_residual(struct pass *pass, const float *norm, uint32_t count,
                         const struct matrix *const matrices[], float *out[]);

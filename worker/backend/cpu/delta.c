@@ -24,39 +24,74 @@ struct head {
 
 typedef vfloat band_row[BAND_VECTORS];
 
-static size_t qkv_width(const struct delta_op *op)
+static void normalise_heads(float *head, const struct delta_op *op, float divisor)
 {
-    return (size_t)2 * op->key_heads * op->key_dim + (size_t)op->value_heads * op->value_dim;
-}
-
-static void normalise_row(const void *context, UNUSED const struct batch *batch, size_t row)
-{
-    const struct delta_op *op = context;
     ptrdiff_t dim = op->key_dim;
-    float *head = op->qkv + row * qkv_width(op);
-    for (size_t h = 0; h < (size_t)2 * op->key_heads; h++, head += dim) {
-        float scale = 1 / sqrtf(floats_dot(head, head, dim) + 1e-6F);
-        if (h < op->key_heads)
-            scale /= sqrtf((float)dim);
+    for (size_t h = 0; h < op->key_heads; h++, head += dim) {
+        float scale = 1 / sqrtf(floats_dot(head, head, dim) + 1e-6F) / divisor;
         for (ptrdiff_t i = 0; i < dim; i += LANES)
             vfloat_store(head + i, vfloat_load(head + i, dim - i) * scale, dim - i);
     }
 }
 
+/* It is max(x, 0) + log(1 + e) with e = exp(-|x|), and that logarithm is 2 atanh(e / (2 + e)),
+ * whose series falls by 9 times a term at least. */
+PRIMITIVE vfloat vfloat_softplus(vfloat x)
+{
+    vfloat e = vfloat_exp(-vfloat_max(x, -x));
+    vfloat z = e / (2.0F + e);
+    vfloat sum = {0};
+    UNROLL
+    for (int power = 13; power > 0; power -= 2)
+        sum = vfloat_fma(sum, z * z, vfloat_of(2.0F / (float)power));
+    return vfloat_fma(sum, z, vfloat_max(vfloat_of(0), x));
+}
+
+/* Leaves the factors themselves in `decay`, since every band of a head needs them. */
+static void make_decays(const struct delta_op *op, size_t row)
+{
+    ptrdiff_t dim = op->key_dim;
+    for (size_t h = 0; h < op->value_heads; h++) {
+        float *decay = op->decay + (row * op->value_heads + h) * dim;
+        const float *bias = op->decay_bias + h * dim;
+        float rate = op->decay_rate[h];
+        for (ptrdiff_t i = 0; i < dim; i += LANES) {
+            vfloat x = vfloat_load(decay + i, dim - i) + vfloat_load(bias + i, dim - i);
+            vfloat exponent = op->decay_floor < 0 ? op->decay_floor * vfloat_sigmoid(-rate * x)
+                                                  : rate * vfloat_softplus(x);
+            vfloat_store(decay + i, vfloat_exp(exponent), dim - i);
+        }
+    }
+}
+
+static void prepare_row(const void *context, UNUSED const struct batch *batch, size_t row)
+{
+    const struct delta_op *op = context;
+    normalise_heads(op->queries + row * op->pitch, op, sqrtf((float)op->key_dim));
+    normalise_heads(op->keys + row * op->pitch, op, 1);
+    if (op->decay_by_channel)
+        make_decays(op, row);
+}
+
 static const float *query_of(const struct head *head, size_t row)
 {
-    return head->op->qkv + row * qkv_width(head->op) + head->key_head * head->op->key_dim;
+    return head->op->queries + row * head->op->pitch + head->key_head * head->op->key_dim;
 }
 
 static const float *key_of(const struct head *head, size_t row)
 {
-    return query_of(head, row) + (size_t)head->op->key_heads * head->op->key_dim;
+    return head->op->keys + row * head->op->pitch + head->key_head * head->op->key_dim;
 }
 
 static const float *value_of(const struct head *head, size_t row)
 {
-    const struct delta_op *op = head->op;
-    return op->qkv + (row + 1) * qkv_width(op) - (op->value_heads - head->index) * op->value_dim;
+    return head->op->values + row * head->op->pitch + head->index * head->op->value_dim;
+}
+
+/* Only by channel. */
+static const float *decays_of(const struct head *head, size_t row)
+{
+    return head->op->decay + (row * head->op->value_heads + head->index) * head->op->key_dim;
 }
 
 static float softplus(float x)
@@ -79,17 +114,20 @@ static float strength_of(const struct head *head, size_t row)
 }
 
 /* `recalled` holds S^T k for this row, and then for the next: the update has each new row of the
- * state in registers, and takes it in the order that load_band does. */
+ * state in registers, and takes it in the order that load_band does. Decays by channel go into k
+ * there, and a head's one decay is applied to the sum. */
 KERNEL void advance(band_row *band, band_row recalled, const struct head *head, size_t row,
-                    size_t column)
+                    size_t column, bool by_channel)
 {
     const struct delta_op *op = head->op;
     ptrdiff_t width = (ptrdiff_t)(op->value_dim - column);
-    size_t last_row = head->span->first_row + head->span->row_count - 1;
+    size_t next_row = MIN(row + 1, head->span->first_row + head->span->row_count - 1);
     const float *query = query_of(head, row);
     const float *key = key_of(head, row);
-    const float *next_key = key_of(head, MIN(row + 1, last_row));
-    float decay = decay_of(head, row);
+    const float *next_key = key_of(head, next_row);
+    const float *decays = by_channel ? decays_of(head, row) : NULL;
+    const float *next_decays = by_channel ? decays_of(head, next_row) : NULL;
+    float decay = by_channel ? 1 : decay_of(head, row);
     float strength = strength_of(head, row);
 
     band_row change;
@@ -103,9 +141,10 @@ KERNEL void advance(band_row *band, band_row recalled, const struct head *head, 
     for (size_t i = 0, key_dim = op->key_dim; i < key_dim; i++) {
         vfloat k = vfloat_of(key[i]);
         vfloat q = vfloat_of(query[i]);
-        vfloat next = vfloat_of(next_key[i]);
+        vfloat next = vfloat_of(by_channel ? next_key[i] * next_decays[i] : next_key[i]);
+        float kept = by_channel ? decays[i] : decay;
         FOR_BAND (v) {
-            vfloat state = vfloat_fma(change[v], k, band[i][v] * decay);
+            vfloat state = vfloat_fma(change[v], k, band[i][v] * kept);
             band[i][v] = state;
             answer[v] = vfloat_fma(state, q, answer[v]);
             recalled[v] = vfloat_fma(state, next, recalled[v]);
@@ -119,13 +158,16 @@ KERNEL void advance(band_row *band, band_row recalled, const struct head *head, 
 KERNEL void load_band(band_row *band, band_row recalled, const struct head *head,
                       const float *state, ptrdiff_t width)
 {
-    const float *key = key_of(head, head->span->first_row);
+    size_t row = head->span->first_row;
+    const float *key = key_of(head, row);
+    const float *decays = head->op->decay_by_channel ? decays_of(head, row) : NULL;
     FOR_BAND (v)
         recalled[v] = vfloat_of(0);
     for (size_t i = 0; i < head->op->key_dim; i++, state += head->op->value_dim) {
+        vfloat k = vfloat_of(decays ? key[i] * decays[i] : key[i]);
         FOR_BAND (v) {
             band[i][v] = vfloat_load(state + v * LANES, width - v * LANES);
-            recalled[v] = vfloat_fma(band[i][v], vfloat_of(key[i]), recalled[v]);
+            recalled[v] = vfloat_fma(band[i][v], k, recalled[v]);
         }
     }
 }
@@ -143,7 +185,10 @@ static void run_band(const struct head *head, const struct batch *batch, size_t 
 
     size_t snapshot = span->first_snapshot;
     for (size_t row = span->first_row; row < span->first_row + span->row_count; row++) {
-        advance(band, recalled, head, row, column);
+        if (op->decay_by_channel)
+            advance(band, recalled, head, row, column, true);
+        else
+            advance(band, recalled, head, row, column, false);
         for (; snapshot < span->first_snapshot + span->snapshot_count &&
                batch->snapshots[snapshot].row == row;
              snapshot++) {
@@ -169,7 +214,8 @@ static void finish_row(const struct head *head, size_t row)
     if (!op->skip)
         floats_normalise(out, out, op->norm, dim, op->epsilon);
     for (ptrdiff_t i = 0; i < dim; i += LANES) {
-        vfloat gate = vfloat_silu(vfloat_load(op->gate + start + i, dim - i));
+        vfloat gate = vfloat_load(op->gate + start + i, dim - i);
+        gate = op->sigmoid_gate ? vfloat_sigmoid(gate) : vfloat_silu(gate);
         vfloat answer = vfloat_load(out + i, dim - i);
         if (op->skip)
             answer += vfloat_load(value_of(head, row) + i, dim - i) * op->skip[head->index];
@@ -217,7 +263,7 @@ void cpu_delta(struct backend *backend, const struct batch *batch, const struct 
 {
     struct job job = {op, batch};
     if (!op->skip)
-        cpu_for_rows(backend, normalise_row, op, batch, batch->row_count, qkv_width(op));
+        cpu_for_rows(backend, prepare_row, op, batch, batch->row_count, op->pitch);
     threads_run(cpu_of(backend)->threads, (size_t)batch->span_count * op->value_heads, run_head,
                 &job);
 }

@@ -18,6 +18,7 @@ struct cpu {
 
     uint8_t *matmul_scratch;
     struct expert_space *expert_space;
+    float *head_scratch;
     void *attention_scratch;
     float *index_scores;
     size_t index_pitch;      /* the most groups that a row can score */
@@ -36,6 +37,17 @@ extern const struct backend_table cpu_kernels_portable, cpu_kernels_avx2, cpu_ke
 
 /* Like `allocate`, but packs matrices together, so that huge pages cover them whole. */
 void *cpu_allocate_weights(struct backend *backend, size_t bytes, struct error *error);
+
+/* One of a stack's `count` matrices, which have `rows` each. */
+static inline struct matrix cpu_stack_part(const struct matrix *stack, size_t index, size_t count,
+                                           uint32_t rows)
+{
+    struct matrix part = *stack;
+    part.rows = rows;
+    part.bytes /= count;
+    part.data = (uint8_t *)part.data + index * part.bytes;
+    return part;
+}
 
 typedef void row_function(const void *op, const struct batch *batch, size_t row);
 

@@ -29,15 +29,31 @@ static void score_row(float *scores, float *ranks, const struct route_op *op, co
     }
 }
 
-/* Keeps `best` in order of rank as the experts pass. A NaN only ever stays where it came in. */
-static void choose(uint32_t *best, const float *ranks, const struct route_op *op)
+/* Keeps `best`, which has room for one more than are chosen, in order of rank as the candidates
+ * pass. A NaN only ever stays where it came in. */
+static void choose(uint32_t *best, uint32_t chosen, const float *ranks, uint32_t count)
 {
-    for (uint32_t expert = 0; expert < op->count; expert++) {
-        uint32_t place = MIN(expert, op->chosen);
-        for (; place > 0 && ranks[expert] > ranks[best[place - 1]]; place--)
+    for (uint32_t candidate = 0; candidate < count; candidate++) {
+        uint32_t place = MIN(candidate, chosen);
+        for (; place > 0 && ranks[candidate] > ranks[best[place - 1]]; place--)
             best[place] = best[place - 1];
-        best[place] = expert;
+        best[place] = candidate;
     }
+}
+
+static void close_groups(float *ranks, const struct route_op *op)
+{
+    size_t size = op->count / op->groups;
+    float group_ranks[MAX_EXPERT_GROUPS];
+    uint32_t best[MAX_EXPERT_GROUPS + 1] = {0};
+    for (size_t group = 0; group < op->groups; group++) {
+        const float *own = ranks + group * size;
+        choose(best, 2, own, (uint32_t)size);
+        group_ranks[group] = own[best[0]] + own[best[1]];
+    }
+    choose(best, op->groups, group_ranks, op->groups);
+    for (size_t i = op->open_groups * size; i < op->count; i++)
+        ranks[best[i / size] * size + i % size] = -INFINITY;
 }
 
 static void route_row(const void *context, UNUSED const struct batch *batch, size_t row)
@@ -47,7 +63,9 @@ static void route_row(const void *context, UNUSED const struct batch *batch, siz
     float ranks[MAX_EXPERTS];
     uint32_t best[MAX_CHOSEN_EXPERTS + 1] = {0};
     score_row(scores, ranks, op, op->logits + row * op->count);
-    choose(best, ranks, op);
+    if (op->groups > 0)
+        close_groups(ranks, op);
+    choose(best, op->chosen, ranks, op->count);
 
     float total = op->sigmoid && !op->normalise ? 1 : 1e-20F;
     for (size_t i = 0; op->normalise && i < op->chosen; i++)
@@ -130,10 +148,7 @@ static void multiply(struct backend *backend, const struct job *job, const float
                                  .row_count = job->starts[expert + 1] - (uint32_t)first,
                                  .product_count = stack_count};
         for (size_t i = 0; i < stack_count; i++, view++) {
-            *view = *stacks[i].matrix;
-            view->rows = rows;
-            view->bytes /= count;
-            view->data = (uint8_t *)view->data + expert * view->bytes;
+            *view = cpu_stack_part(stacks[i].matrix, expert, count, rows);
             op->products[i] = (struct product){stacks[i].out + first * rows, view};
         }
         op++;
@@ -153,7 +168,7 @@ void cpu_experts(struct backend *backend, const struct experts_op *op)
     const struct product widening[] = {{space->gate, op->gate}, {space->up, op->up}};
     multiply(backend, &job, space->rows, widening, COUNT_OF(widening), shape.inner);
     cpu_swiglu(backend, &(struct batch){.row_count = op->row_count * shape.chosen},
-               &(struct swiglu_op){.gate = space->gate, .up = space->up, .width = shape.inner});
+               &(struct swiglu_op){space->gate, space->up, shape.inner, op->limit});
     multiply(backend, &job, space->gate, &(struct product){space->rows, op->down}, 1, shape.width);
     cpu_for_rows(backend, combine_row, &job, NULL, op->row_count, row_values);
 }

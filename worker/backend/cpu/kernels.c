@@ -8,14 +8,18 @@ static bool prepare(struct backend *backend, const struct backend_limits *limits
 {
     struct cpu *cpu = cpu_of(backend);
     size_t rows = MAX((size_t)limits->rows * MAX(limits->experts.chosen, 1), limits->outputs);
-    cpu->matmul_scratch =
-        cpu->table.allocate(backend, cpu_matmul_scratch_bytes(rows, limits->columns), error);
+    size_t heads = (size_t)HEAD_PRODUCT_ROWS * limits->stacked_heads;
+    size_t matmul_bytes = MAX(cpu_matmul_scratch_bytes(rows, limits->columns),
+                              cpu_matmul_scratch_bytes(heads, limits->stacked_dim));
+    cpu->matmul_scratch = cpu->table.allocate(backend, matmul_bytes, error);
+    cpu->head_scratch =
+        cpu->table.allocate(backend, 2 * heads * limits->stacked_dim * sizeof(float), error);
     cpu->attention_scratch = cpu->table.allocate(
         backend, cpu_attention_scratch_bytes(cpu->thread_count, rows * limits->query_heads), error);
     cpu->sample_scratch_bytes = cpu_sample_scratch_bytes(limits->logits);
     cpu->sample_scratch =
         cpu->table.allocate(backend, cpu->thread_count * cpu->sample_scratch_bytes, error);
-    return cpu->matmul_scratch && cpu->attention_scratch && cpu->sample_scratch &&
+    return cpu->matmul_scratch && cpu->head_scratch && cpu->attention_scratch && cpu->sample_scratch &&
            cpu_prepare_experts(backend, limits, error) && cpu_prepare_index(backend, limits, error);
 }
 
@@ -29,6 +33,7 @@ const struct backend_table SIMD_NAME(cpu_kernels) = {
     .multiply = cpu_multiply,
     .route = cpu_route,
     .experts = cpu_experts,
+    .head_product = cpu_head_product,
     .attention = cpu_attention,
     .convolution = cpu_convolution,
     .delta = cpu_delta,

@@ -7,6 +7,9 @@
 /* The locality to prefetch with. The first level can await too few lines at once. */
 enum { SECOND_LEVEL_CACHE = 2 };
 
+/* A head product takes this many rows at a time. */
+enum { HEAD_PRODUCT_ROWS = 64 };
+
 #define cpu_load_matrix SIMD_NAME(cpu_load_matrix)
 #define cpu_embed SIMD_NAME(cpu_embed)
 #define cpu_norm SIMD_NAME(cpu_norm)
@@ -18,6 +21,7 @@ enum { SECOND_LEVEL_CACHE = 2 };
 #define cpu_route SIMD_NAME(cpu_route)
 #define cpu_experts SIMD_NAME(cpu_experts)
 #define cpu_prepare_experts SIMD_NAME(cpu_prepare_experts)
+#define cpu_head_product SIMD_NAME(cpu_head_product)
 #define cpu_attention SIMD_NAME(cpu_attention)
 #define cpu_attention_scratch_bytes SIMD_NAME(cpu_attention_scratch_bytes)
 #define cpu_convolution SIMD_NAME(cpu_convolution)
@@ -46,6 +50,7 @@ void cpu_route(struct backend *backend, const struct route_op *op);
 void cpu_experts(struct backend *backend, const struct experts_op *op);
 bool cpu_prepare_experts(struct backend *backend, const struct backend_limits *limits,
                          struct error *error);
+void cpu_head_product(struct backend *backend, const struct head_product_op *op);
 void cpu_attention(struct backend *backend, const struct batch *batch,
                    const struct attention_op *op);
 void cpu_convolution(struct backend *backend, const struct batch *batch,

@@ -1,7 +1,7 @@
 # The kernels are compiled once for each instruction set, and cpu.c picks among them at run time.
-kernel_sources = files('attention.c', 'convolution.c', 'delta.c', 'experts.c', 'index.c',
-  'inputs.c', 'kernels.c', 'matmul.c', 'pairs.c', 'panel_rows.c', 'panels.c', 'rows.c', 'sample.c',
-  'stint.c', 'streams.c', 'strips.c', 'tiles.c', 'vision.c')
+kernel_sources = files('attention.c', 'convolution.c', 'delta.c', 'experts.c', 'head_product.c',
+  'index.c', 'inputs.c', 'kernels.c', 'matmul.c', 'pairs.c', 'panel_rows.c', 'panels.c', 'rows.c',
+  'sample.c', 'stint.c', 'streams.c', 'strips.c', 'tiles.c', 'vision.c')
 
 instruction_sets = {'portable': []}
 if host_machine.cpu_family() == 'x86_64'

@@ -13,15 +13,23 @@ void cpu_norm(struct backend *backend, const struct norm_op *op)
     cpu_for_rows(backend, norm_row, op, NULL, op->row_count, op->width);
 }
 
+/* NaN stays NaN. */
+PRIMITIVE vfloat cap(vfloat values, float limit)
+{
+    return vfloat_select(values > limit, vfloat_of(limit), values);
+}
+
 static void swiglu_row(const void *context, UNUSED const struct batch *batch, size_t row)
 {
     const struct swiglu_op *op = context;
     ptrdiff_t width = op->width;
     float *gate = op->gate + row * width;
     const float *up = op->up + row * width;
+    float limit = op->limit > 0 ? op->limit : INFINITY;
     for (ptrdiff_t i = 0; i < width; i += LANES) {
-        vfloat opened = vfloat_silu(vfloat_load(gate + i, width - i));
-        vfloat_store(gate + i, opened * vfloat_load(up + i, width - i), width - i);
+        vfloat opened = vfloat_silu(cap(vfloat_load(gate + i, width - i), limit));
+        vfloat clamped = -cap(-cap(vfloat_load(up + i, width - i), limit), limit);
+        vfloat_store(gate + i, opened * clamped, width - i);
     }
 }
 

@@ -81,17 +81,20 @@ static void cuda_close(struct backend *backend)
     free(cuda);
 }
 
-/* More lets more work run at once. The least is one row to sample, one band to dequantise, or one
- * row's scores of an index. */
+/* More lets more work run at once. The least is one row to sample or to multiply by heads, one band
+ * to dequantise, or one row's scores of an index. */
 static size_t size_workspace(const struct cuda *cuda)
 {
     size_t sample_bytes = cuda->limits.logits * (sizeof(float) + sizeof(uint32_t));
     size_t band_bytes = round_up(cuda->limits.columns, TILE_COLUMNS) * BAND_ROWS * sizeof(uint16_t);
+    size_t dim = cuda->limits.stacked_dim;
+    size_t heads_bytes = head_product_row_bytes(cuda->limits.stacked_heads, dim, dim);
     size_t share_bytes = MIN(cuda->total_bytes / 128, (size_t)MAX_WORKSPACE_BYTES);
     size_t group_tokens = cuda->limits.selection.group_tokens;
     size_t score_bytes =
         group_tokens > 0 ? divide_up(cuda->limits.context_tokens, group_tokens) * sizeof(float) : 0;
-    return MAX(MAX(share_bytes, score_bytes), MAX(sample_bytes, band_bytes));
+    size_t row_bytes = MAX(sample_bytes, MAX(heads_bytes, score_bytes));
+    return MAX(share_bytes, MAX(row_bytes, band_bytes));
 }
 
 struct scratch {

@@ -5,7 +5,8 @@
  * the shuffles short, which are all that a token must wait for. Rows come through shared memory 16
  * at a time. Their norms and gates are worked out there, and applied as scalars.
  *
- * The output's norm spans the strips, so it takes a second kernel. */
+ * The output's norm spans the strips, so it takes a kernel after them. Decays by channel serve
+ * them all, so they take one before. */
 #include "worker/backend/cuda/rows.cuh"
 
 namespace
@@ -25,16 +26,6 @@ struct Job {
     uint32_t stages;
 };
 
-/* A row in shared memory. DIM is the key's size, padded with zeros. */
-template <uint32_t DIM>
-struct Token {
-    float4 query[DIM / 4];
-    float4 key[DIM / 4];
-    float2 values[STRIP_COLUMNS / 2];
-    float4
-        scalars; /* decay and strength, as given and then as applied; the key's and query's scale */
-};
-
 DEVICE float dot(float4 a, float4 b, float sum)
 {
     return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
@@ -45,9 +36,33 @@ DEVICE float softplus(float value)
     return value > 20 ? value : log1pf(expf(value));
 }
 
-template <uint32_t DIM>
+/* Leaves the factors themselves in `decay`, with a block for each row. */
+__global__ void __launch_bounds__(MAX_BLOCK_THREADS) make_decays(const delta_op op)
+{
+    begin_kernel();
+    uint32_t width = op.value_heads * op.key_dim;
+    float *decay = op.decay + size_t{blockIdx.x} * width;
+    auto exponent = [&](uint32_t i) {
+        float rate = op.decay_rate[i / op.key_dim];
+        float x = decay[i] + op.decay_bias[i];
+        return op.decay_floor < 0 ? op.decay_floor * sigmoid(-rate * x) : rate * softplus(x);
+    };
+    for_columns(width, exponent, [&](uint32_t i, float value) { decay[i] = expf(value); });
+}
+
+/* DIM is the key's size, padded with zeros. */
+template <uint32_t DIM, bool BY_CHANNEL>
 struct Strip {
     static constexpr uint32_t RUNS = DIM / RUN_KEYS;
+
+    /* A row in shared memory. */
+    struct Token {
+        float4 query[DIM / 4];
+        float4 key[(BY_CHANNEL ? 2 : 1) * DIM / 4]; /* and then the channels' decays */
+        float2 values[STRIP_COLUMNS / 2];
+        /* Decay and strength, as given and then as applied; the key's and the query's scale. */
+        float4 scalars;
+    };
 
     const Job &job;
     const struct span span;
@@ -68,9 +83,9 @@ struct Strip {
         return blockIdx.x * STRIP_COLUMNS + threadIdx.x / KEY_LANES * 2;
     }
 
-    static DEVICE Token<DIM> &token_at(uint32_t stage, uint32_t token)
+    static DEVICE Token &token_at(uint32_t stage, uint32_t token)
     {
-        return shared_memory<Token<DIM>>()[stage * TILE_TOKENS + token];
+        return shared_memory<Token>()[stage * TILE_TOKENS + token];
     }
 
     /* Calls function(pair, index in the segment) for the pairs whose first value exists. */
@@ -154,26 +169,29 @@ struct Strip {
         size_t row = span.first_row + in_span;
         uint32_t key_head =
             op.heads_cycle ? head() % op.key_heads : head() / (op.value_heads / op.key_heads);
-        uint32_t key_width = op.key_heads * op.key_dim;
-        const float *qkv = op.qkv + row * (2 * key_width + op.value_heads * op.value_dim);
+        size_t first_key = row * op.pitch + key_head * op.key_dim;
+        size_t line = row * op.value_heads + head();
         uint32_t first_column = blockIdx.x * STRIP_COLUMNS;
 
-        Token<DIM> &token = token_at(stage, threadIdx.x / KEY_LANES);
-        copy_floats<DIM>(token.query, qkv + key_head * op.key_dim, op.key_dim);
-        copy_floats<DIM>(token.key, qkv + key_width + key_head * op.key_dim, op.key_dim);
-        copy_floats<STRIP_COLUMNS>(token.values,
-                                   qkv + 2 * key_width + head() * op.value_dim + first_column,
-                                   op.value_dim - first_column);
+        Token &token = token_at(stage, threadIdx.x / KEY_LANES);
+        copy_floats<DIM>(token.query, op.queries + first_key, op.key_dim);
+        copy_floats<DIM>(token.key, op.keys + first_key, op.key_dim);
+        if constexpr (BY_CHANNEL)
+            copy_floats<DIM>(token.key + DIM / 4, op.decay + line * op.key_dim, op.key_dim);
+        copy_floats<STRIP_COLUMNS>(
+            token.values, op.values + row * op.pitch + head() * op.value_dim + first_column,
+            op.value_dim - first_column);
         if (key_lane() == 0) {
-            copy_to_shared<4>(&token.scalars.x, op.decay + row * op.value_heads + head());
-            copy_to_shared<4>(&token.scalars.y, op.strength + row * op.value_heads + head());
+            if constexpr (!BY_CHANNEL)
+                copy_to_shared<4>(&token.scalars.x, op.decay + line);
+            copy_to_shared<4>(&token.scalars.y, op.strength + line);
         }
     }
 
     /* Each eight lanes take a token. Those past the span's end work on undefined bytes. */
     DEVICE void make_scalars(uint32_t stage, float decay_rate, float decay_bias) const
     {
-        Token<DIM> &token = token_at(stage, threadIdx.x / KEY_LANES);
+        Token &token = token_at(stage, threadIdx.x / KEY_LANES);
         float key_squares = 0;
         float query_squares = 0;
         UNROLL
@@ -188,7 +206,7 @@ struct Strip {
                             rsqrtf(static_cast<float>(job.op.key_dim));
         if (key_lane() != 0)
             return;
-        float decay = expf(decay_rate * softplus(token.scalars.x + decay_bias));
+        float decay = BY_CHANNEL ? 1 : expf(decay_rate * softplus(token.scalars.x + decay_bias));
         token.scalars = job.op.skip
                             ? make_float4(decay, softplus(token.scalars.y + decay_bias), 1, 1)
                             : make_float4(decay, sigmoid(token.scalars.y), key_scale, query_scale);
@@ -223,16 +241,35 @@ struct Strip {
                            reduce_lanes<Sum>(parts.y, KEY_LANES));
     }
 
-    /* Returns this lane's part of the output. */
-    DEVICE float2 advance(const Token<DIM> &token)
+    static DEVICE float channel(const float4 (&vector)[RUNS], uint32_t i)
     {
+        const float four[] = {vector[i / 4].x, vector[i / 4].y, vector[i / 4].z, vector[i / 4].w};
+        return four[i % 4];
+    }
+
+    DEVICE void decay_channels(const Token &token)
+    {
+        float4 decays[RUNS];
+        read_vector(decays, token.key + DIM / 4);
+        UNROLL
+        for (uint32_t i = 0; i < RUNS * 4; i++) {
+            state[i].x *= channel(decays, i);
+            state[i].y *= channel(decays, i);
+        }
+    }
+
+    /* Returns this lane's part of the output. */
+    DEVICE float2 advance(const Token &token)
+    {
+        if constexpr (BY_CHANNEL)
+            decay_channels(token);
         float4 key[RUNS];
         float4 query[RUNS];
         read_vector(key, token.key);
         read_vector(query, token.query);
         const float4 scalars = token.scalars;
         const float2 values = token.values[threadIdx.x / KEY_LANES];
-        float decay = scalars.x;
+        float decay = BY_CHANNEL ? 1 : scalars.x;
         float strength = scalars.y;
         float key_scale = scalars.z;
 
@@ -241,9 +278,8 @@ struct Strip {
         float change_y = fmaf(-decay * key_scale, recalled.y, values.y) * (strength * key_scale);
         UNROLL
         for (uint32_t i = 0; i < RUNS * 4; i++) {
-            const float keys[] = {key[i / 4].x, key[i / 4].y, key[i / 4].z, key[i / 4].w};
-            state[i].x = fmaf(keys[i % 4], change_x, state[i].x * decay);
-            state[i].y = fmaf(keys[i % 4], change_y, state[i].y * decay);
+            state[i].x = fmaf(channel(key, i), change_x, state[i].x * decay);
+            state[i].y = fmaf(channel(key, i), change_y, state[i].y * decay);
         }
         float2 parts = project(query);
         return make_float2(parts.x * scalars.w, parts.y * scalars.w);
@@ -297,12 +333,12 @@ struct Strip {
     }
 };
 
-template <uint32_t DIM>
+template <uint32_t DIM, bool BY_CHANNEL>
 __global__ void __launch_bounds__(THREADS, DIM > 128 ? 2 : RESIDENT_BLOCKS)
     advance_strips(const __grid_constant__ Job job)
 {
     begin_kernel();
-    Strip<DIM> strip = {job, job.batch.spans[blockIdx.z], {}};
+    Strip<DIM, BY_CHANNEL> strip = {job, job.batch.spans[blockIdx.z], {}};
     if (strip.span.row_count > 0)
         strip.run();
 }
@@ -328,7 +364,8 @@ __global__ void __launch_bounds__(MAX_BLOCK_THREADS) finish_rows(const Job job)
     }
     __syncthreads();
     make_row<true>(out, width, job.rounded, [&](uint32_t i) {
-        return out[i] * factors[i / op.value_dim] * op.norm[i % op.value_dim] * silu(gate[i]);
+        float opening = op.sigmoid_gate ? sigmoid(gate[i]) : silu(gate[i]);
+        return out[i] * factors[i / op.value_dim] * op.norm[i % op.value_dim] * opening;
     });
 }
 
@@ -338,24 +375,34 @@ __global__ void __launch_bounds__(MAX_BLOCK_THREADS) finish_skipping_rows(const 
     begin_kernel();
     const delta_op &op = job.op;
     uint32_t width = op.value_heads * op.value_dim;
-    uint32_t key_values = 2 * op.key_heads * op.key_dim;
     float *out = op.out + size_t{blockIdx.x} * width;
     const float *gate = op.gate + size_t{blockIdx.x} * width;
-    const float *values = op.qkv + size_t{blockIdx.x} * (key_values + width) + key_values;
+    const float *values = op.values + size_t{blockIdx.x} * op.pitch;
     make_row<true>(out, width, job.rounded, [&](uint32_t i) {
         return fmaf(op.skip[i / op.value_dim], values[i], out[i]) * silu(gate[i]);
     });
 }
 
-template <uint32_t DIM>
+template <uint32_t DIM, bool BY_CHANNEL>
 void launch_strips(const queue *queue, Job job)
 {
-    constexpr uint32_t STAGE_BYTES = TILE_TOKENS * sizeof(Token<DIM>);
+    constexpr uint32_t STAGE_BYTES = TILE_TOKENS * sizeof(typename Strip<DIM, BY_CHANNEL>::Token);
     job.stages = count_stages(queue, STAGE_BYTES, 2 * RESIDENT_BLOCKS);
-    launch(queue, "the delta rule", advance_strips<DIM>,
+    launch(queue, "the delta rule", advance_strips<DIM, BY_CHANNEL>,
            dim3(count_units(job.op.value_dim, STRIP_COLUMNS), job.op.value_heads,
                 job.batch.span_count),
            THREADS, job.stages * STAGE_BYTES, job);
+}
+
+template <bool BY_CHANNEL>
+void launch_by_size(const queue *queue, const Job &job)
+{
+    if (job.op.key_dim <= 32)
+        launch_strips<32, BY_CHANNEL>(queue, job);
+    else if (job.op.key_dim <= 128)
+        launch_strips<128, BY_CHANNEL>(queue, job);
+    else
+        launch_strips<MAX_HEAD_DIM, BY_CHANNEL>(queue, job);
 }
 
 } // namespace
@@ -363,12 +410,13 @@ void launch_strips(const queue *queue, Job job)
 void launch_delta(const queue *queue, const batch *batch, const delta_op *op, rounded rounded)
 {
     const Job job = {*batch, *op, rounded, 0};
-    if (op->key_dim <= 32)
-        launch_strips<32>(queue, job);
-    else if (op->key_dim <= 128)
-        launch_strips<128>(queue, job);
-    else
-        launch_strips<MAX_HEAD_DIM>(queue, job);
+    if (op->decay_by_channel) {
+        launch(queue, "making decays", make_decays, batch->row_count,
+               row_threads(op->value_heads * op->key_dim), 0, *op);
+        launch_by_size<true>(queue, job);
+    } else {
+        launch_by_size<false>(queue, job);
+    }
     launch(queue, "finishing the delta rule", op->skip ? finish_skipping_rows : finish_rows,
            batch->row_count, row_threads(op->value_heads * op->value_dim),
            REDUCE_SHARED_BYTES + op->value_heads * sizeof(float), job);

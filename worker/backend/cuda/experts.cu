@@ -38,6 +38,34 @@ DEVICE uint32_t choose(const route_op &op, const uint64_t *keys)
     return own;
 }
 
+/* Whether the lane's group is among the best. */
+DEVICE bool is_group_open(const route_op &op, const float *logits)
+{
+    uint32_t size = op.count / op.groups;
+    float best = -INFINITY;
+    float second = -INFINITY;
+    for (uint32_t i = 0; lane_index() < op.groups && i < size; i++) {
+        float rank = rank_of(op, logits, lane_index() * size + i);
+        second = fmaxf(second, fminf(best, rank));
+        best = fmaxf(best, rank);
+    }
+    uint64_t key = key_of(best + second, lane_index());
+    uint32_t ahead = 0;
+    for (uint32_t other = 0; other < op.groups; other++)
+        ahead += __shfl_sync(ALL_LANES, key, other) > key;
+    return ahead < op.open_groups;
+}
+
+DEVICE void close_groups(const route_op &op, const float *logits, uint64_t *keys)
+{
+    static_assert(MAX_EXPERT_GROUPS <= WARP);
+    uint32_t open = reduce_lanes<Sum>(is_group_open(op, logits) ? 1U << lane_index() : 0);
+    for (uint32_t expert = lane_index(); expert < op.count; expert += WARP) {
+        if (!(open >> expert / (op.count / op.groups) & 1))
+            keys[expert] = key_of(-INFINITY, expert);
+    }
+}
+
 /* One warp a row. A lane reads only the keys that it wrote. */
 __global__ void route_rows(const route_op op)
 {
@@ -47,6 +75,8 @@ __global__ void route_rows(const route_op op)
     uint64_t *keys = shared_memory<uint64_t>();
     for (uint32_t expert = lane_index(); expert < op.count; expert += WARP)
         keys[expert] = key_of(rank_of(op, logits, expert), expert);
+    if (op.groups > 0)
+        close_groups(op, logits, keys);
     uint32_t own = choose(op, keys);
     bool has_one = lane_index() < op.chosen;
 
@@ -139,13 +169,6 @@ __global__ void combine_rows(const Job job)
     op.out[size_t{blockIdx.x} * op.shape.width + column] += sum;
 }
 
-tile_product product_of(float *out, const matrix *stack, uint32_t rows)
-{
-    tile_product product = {out, *static_cast<const tiles *>(stack->data)};
-    product.tiles.rows = rows;
-    return product;
-}
-
 } // namespace
 
 void launch_route(const queue *queue, const route_op *op)
@@ -167,10 +190,10 @@ void launch_experts(const queue *queue, const experts_op *op, expert_space space
     launch(queue, "gathering rows by expert", gather_rows, pair_count, row_threads(shape.width),
            REDUCE_SHARED_BYTES, job);
 
-    const tile_product widening[] = {product_of(space.gate, op->gate, shape.inner),
-                                     product_of(space.up, op->up, shape.inner)};
-    const tile_product narrowing = product_of(space.results, op->down, shape.width);
-    const swiglu_op swiglu = {space.gate, space.up, shape.inner};
+    const tile_product widening[] = {stack_product(space.gate, op->gate, shape.inner),
+                                     stack_product(space.up, op->up, shape.inner)};
+    const tile_product narrowing = stack_product(space.results, op->down, shape.width);
+    const swiglu_op swiglu = {space.gate, space.up, shape.inner, op->limit};
     launch_grouped_matmul(queue, widening, COUNT_OF(widening), space.rounded, groups);
     launch_swiglu(queue, &swiglu, pair_count, space.rounded);
     launch_grouped_matmul(queue, &narrowing, 1, space.rounded, groups);

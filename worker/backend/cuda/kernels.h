@@ -102,7 +102,15 @@ struct grouping {
     uint32_t tokens; /* the most in a group: FEW_TOKENS or SOME_TOKENS */
 };
 
-/* Each product's tiles are a stack, with the `rows` of one expert. */
+static inline struct tile_product stack_product(float *out, const struct matrix *stack,
+                                                uint32_t rows)
+{
+    struct tile_product product = {out, *(const struct tiles *)stack->data};
+    product.tiles.rows = rows;
+    return product;
+}
+
+/* Each product is a stack_product, with the `rows` of one expert. */
 void launch_grouped_matmul(const struct queue *queue, const struct tile_product *products,
                            uint32_t product_count, struct rounded in, struct grouping grouping);
 
@@ -120,6 +128,11 @@ struct expert_space {
 void launch_route(const struct queue *queue, const struct route_op *op);
 void launch_experts(const struct queue *queue, const struct experts_op *op,
                     struct expert_space space);
+
+/* What a head product needs for each row that it takes at a time. */
+size_t head_product_row_bytes(size_t heads, size_t columns, size_t outputs);
+void launch_head_product(const struct queue *queue, const struct head_product_op *op,
+                         uint8_t *space, size_t space_bytes);
 
 enum { SEGMENT_KEYS = 512, STINT_ROWS = 64, STRETCH_ROWS = 16 };
 

@@ -1,8 +1,8 @@
 # Both lists are also compiled for the emulator, with or without nvcc.
 cuda_sources = files('blas.c', 'cuda.c', 'lane.c', 'memory.c', 'operations.c', 'pass.c', 'plan.c',
   'weights.c')
-cuda_kernels = ['attention', 'convolution', 'delta', 'expand', 'experts', 'index', 'matmul',
-  'rows', 'sample', 'streams', 'vision']
+cuda_kernels = ['attention', 'convolution', 'delta', 'expand', 'experts', 'head_product', 'index',
+  'matmul', 'rows', 'sample', 'streams', 'vision']
 
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', version: '>=12.3',
   required: get_option('cuda'))

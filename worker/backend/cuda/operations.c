@@ -128,6 +128,14 @@ static void cuda_experts(struct backend *backend, const struct experts_op *op)
     launch_experts(&cuda->queue, op, cuda->expert_space);
 }
 
+static void cuda_head_product(struct backend *backend, const struct head_product_op *op)
+{
+    struct cuda *cuda = begin(backend);
+    CHECK(op->heads <= cuda->limits.stacked_heads &&
+          MAX(op->stack->columns, op->outputs) <= cuda->limits.stacked_dim);
+    launch_head_product(&cuda->queue, op, cuda->workspace, cuda->workspace_bytes);
+}
+
 static void cuda_index(struct backend *backend, const struct batch *batch,
                        const struct index_op *op)
 {
@@ -289,6 +297,7 @@ void cuda_add_operations(struct backend_table *table)
     table->multiply = cuda_multiply;
     table->route = cuda_route;
     table->experts = cuda_experts;
+    table->head_product = cuda_head_product;
     table->attention = cuda_attention;
     table->convolution = cuda_convolution;
     table->delta = cuda_delta;

@@ -35,8 +35,11 @@ __global__ void __launch_bounds__(MAX_BLOCK_THREADS) swiglu_rows(const Rounding<
     size_t first = size_t{blockIdx.x} * job.op.width;
     float *gate = job.op.gate + first;
     const float *up = job.op.up + first;
-    make_row<true>(gate, job.op.width, job.rounded,
-                   [&](uint32_t column) { return silu(gate[column]) * up[column]; });
+    float limit = job.op.limit > 0 ? job.op.limit : INFINITY;
+    auto cap = [&](float value) { return value > limit ? limit : value; }; /* NaN stays NaN */
+    make_row<true>(gate, job.op.width, job.rounded, [&](uint32_t column) {
+        return silu(cap(gate[column])) * -cap(-cap(up[column]));
+    });
 }
 
 __global__ void __launch_bounds__(MAX_BLOCK_THREADS) multiply_rows(const Rounding<multiply_op> job)

@@ -14,7 +14,7 @@ static void run(struct pass *pass, const struct layer *layer)
     pass_read_residual(pass, layer->mixer_norm, COUNT_OF(matrices), matrices, projected);
 
     struct delta_op op = mixer->delta;
-    op.qkv = pass_convolve(pass, mixer->convolution, projected[0]);
+    delta_take_fused(&op, pass_convolve(pass, mixer->convolution, projected[0]));
     op.gate = projected[1];
     op.decay = projected[2];
     op.strength = projected[3];

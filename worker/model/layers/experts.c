@@ -26,6 +26,7 @@ static void run_routed(struct pass *pass, const struct layer *layer, const float
         .gate = &mixture->gate,
         .up = &mixture->up,
         .down = &mixture->down,
+        .limit = model->swiglu_limit,
     };
     pass_experts(pass, layer, &op);
 }
@@ -41,7 +42,8 @@ static void run(struct pass *pass, const struct layer *layer)
     pass_read_residual(pass, shared->norm, COUNT_OF(matrices) - !gated, matrices, projected);
     run_routed(pass, layer, projected[0]);
 
-    struct swiglu_op op = {projected[1], projected[2], shared->gate.rows};
+    struct swiglu_op op = {projected[1], projected[2], shared->gate.rows,
+                           pass->model->swiglu_limit};
     pass->backend->table->swiglu(pass->backend, pass->batch, &op);
     if (gated)
         pass_multiply(pass, (struct multiply_op){op.gate, NULL, projected[3], 1, op.width});
@@ -59,14 +61,14 @@ static size_t measure(const struct layer *layer, struct backend_limits *limits)
 
 static const struct half_layer by_experts = {run, measure};
 
-/* From a tensor that has `stride` rows for each expert, `rows` of them from `first` on. */
-static struct matrix load_stack(struct loader *loader, struct name name, size_t count,
-                                struct row_run run, size_t columns)
+/* A folder's tensor of one expert. Leaves the name in `bytes`. */
+static struct name name_part(char bytes[NAME_BYTES], const struct loader *loader, size_t expert,
+                             const char *part)
 {
-    run.tensor = loader_require(loader, name, count, run.stride, columns);
-    run.repeats = count - 1;
-    run.padding = stack_pitch_rows(run.count) - run.count;
-    return loader_join(loader, &run, 1, columns);
+    snprintf(bytes, NAME_BYTES, "%s.%zu.%s.weight",
+             loader_spelling(loader, NAME("mlp.experts", "")), expert,
+             loader_spelling(loader, NAME(part, "")));
+    return NAME(bytes, NULL);
 }
 
 /* From a folder's tensors for each expert. */
@@ -76,9 +78,8 @@ static struct matrix gather_stack(struct loader *loader, const char *part, size_
     struct row_run runs[MAX_EXPERTS];
     for (size_t i = 0; i < count; i++) {
         char name[NAME_BYTES];
-        snprintf(name, sizeof name, "mlp.experts.%zu.%s_proj.weight", i, part);
         runs[i] = (struct row_run){
-            .tensor = loader_require(loader, NAME(name, NULL), 1, rows, columns),
+            .tensor = loader_require(loader, name_part(name, loader, i, part), 1, rows, columns),
             .count = rows,
             .padding = stack_pitch_rows(rows) - rows,
         };
@@ -91,10 +92,11 @@ static void describe_stacks(struct loader *loader, struct mixture *mixture)
     size_t count = mixture->shape.count;
     size_t width = mixture->shape.width;
     size_t inner = mixture->shape.inner;
-    if (loader_find(loader, NAME("mlp.experts.0.gate_proj.weight", NULL))) {
-        mixture->gate = gather_stack(loader, "gate", count, inner, width);
-        mixture->up = gather_stack(loader, "up", count, inner, width);
-        mixture->down = gather_stack(loader, "down", count, width, inner);
+    char name[NAME_BYTES];
+    if (loader_find(loader, name_part(name, loader, 0, "gate_proj"))) {
+        mixture->gate = gather_stack(loader, "gate_proj", count, inner, width);
+        mixture->up = gather_stack(loader, "up_proj", count, inner, width);
+        mixture->down = gather_stack(loader, "down_proj", count, width, inner);
         return;
     }
 
@@ -102,12 +104,12 @@ static void describe_stacks(struct loader *loader, struct mixture *mixture)
     bool fused = !loader->gguf || loader_find(loader, both);
     struct row_run run = {.count = inner, .stride = fused ? 2 * inner : inner};
     mixture->gate =
-        load_stack(loader, fused ? both : NAME(NULL, "ffn_gate_exps.weight"), count, run, width);
+        loader_stack(loader, fused ? both : NAME(NULL, "ffn_gate_exps.weight"), count, run, width);
     run.first = fused ? inner : 0;
     mixture->up =
-        load_stack(loader, fused ? both : NAME(NULL, "ffn_up_exps.weight"), count, run, width);
-    mixture->down = load_stack(loader, NAME("mlp.experts.down_proj", "ffn_down_exps.weight"), count,
-                               (struct row_run){.count = width, .stride = width}, inner);
+        loader_stack(loader, fused ? both : NAME(NULL, "ffn_up_exps.weight"), count, run, width);
+    mixture->down = loader_stack(loader, NAME("mlp.experts.down_proj", "ffn_down_exps.weight"),
+                                 count, (struct row_run){.count = width, .stride = width}, inner);
 }
 
 bool has_experts(const struct loader *loader)
@@ -128,13 +130,15 @@ static struct expert_shape describe_shape(struct loader *loader)
     return shape;
 }
 
-/* Rounding these would change which experts are chosen, and save next to nothing. */
-static struct matrix load_router(struct loader *loader, struct name name, size_t rows)
+/* Some families count shared experts of the routed ones' size. They act as one wider expert. */
+static size_t count_shared_inner(struct loader *loader, struct expert_shape shape)
 {
-    loader->keeps_floats = true;
-    struct matrix matrix = loader_matrix(loader, name, rows, loader->model->width);
-    loader->keeps_floats = false;
-    return matrix;
+    struct name count = NAME("n_shared_experts", "expert_shared_count");
+    struct name inner =
+        NAME("shared_expert_intermediate_size", "expert_shared_feed_forward_length");
+    if (loader_setting(loader, count) && !loader_setting(loader, inner))
+        return (size_t)loader_count(loader, count, REQUIRED) * shape.inner;
+    return loader_count(loader, inner, REQUIRED);
 }
 
 void describe_experts(struct loader *loader, struct layer *layer, const char *gguf_norm,
@@ -153,17 +157,43 @@ void describe_experts(struct loader *loader, struct layer *layer, const char *gg
             !json_is_false(loader_setting(loader, NAME("norm_topk_prob", "expert_weights_norm"))),
         .scale = 1,
     };
-    mixture->router =
-        load_router(loader, NAME("mlp.gate.weight", "ffn_gate_inp.weight"), shape.count);
+    mixture->router = loader_exact_matrix(loader, NAME("mlp.gate.weight", "ffn_gate_inp.weight"),
+                                          shape.count, shape.width);
     loader->to_host = layer->experts_on_host;
     describe_stacks(loader, mixture);
     loader->to_host = false;
 
-    struct name inner =
-        NAME("shared_expert_intermediate_size", "expert_shared_feed_forward_length");
     describe_swiglu(loader, layer, gguf_norm, NAME("mlp.shared_expert", "_shexp"),
-                    loader_count(loader, inner, REQUIRED));
+                    count_shared_inner(loader, shape));
     if (shared_is_gated)
-        mixture->shared_gate = load_router(
-            loader, NAME("mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight"), 1);
+        mixture->shared_gate = loader_exact_matrix(
+            loader, NAME("mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight"), 1,
+            shape.width);
+}
+
+static void describe_groups(struct loader *loader, struct route_op *route)
+{
+    uint32_t groups = loader_count(loader, NAME("n_group", "expert_group_count"), 1);
+    if (groups == 1)
+        return;
+    uint32_t open = loader_count(loader, NAME("topk_group", "expert_group_used_count"), REQUIRED);
+    uint32_t size = route->count / groups;
+    if (groups > MAX_EXPERT_GROUPS || route->count % groups != 0 || size < 2 || open > groups ||
+        route->chosen > open * size)
+        loader_fail(loader, "choosing %u of %u experts from %u of %u groups is not supported",
+                    route->chosen, route->count, open, groups);
+    route->groups = groups;
+    route->open_groups = open;
+}
+
+void describe_sigmoid_experts(struct loader *loader, struct layer *layer, const char *gguf_norm)
+{
+    struct route_op *route = &layer->mixture.route;
+    describe_experts(loader, layer, gguf_norm, false);
+    route->sigmoid = true;
+    route->bias = loader_vector(
+        loader, NAME("mlp.gate.e_score_correction_bias", "exp_probs_b.bias"), route->count);
+    route->scale =
+        loader_real(loader, NAME("routed_scaling_factor", "expert_weights_scale"), REQUIRED);
+    describe_groups(loader, route);
 }

@@ -10,7 +10,8 @@ static void run(struct pass *pass, const struct layer *layer)
     float *projected[COUNT_OF(matrices)];
     pass_read_residual(pass, weights->norm, COUNT_OF(matrices), matrices, projected);
 
-    struct swiglu_op op = {projected[0], projected[1], weights->gate.rows};
+    struct swiglu_op op = {projected[0], projected[1], weights->gate.rows,
+                           pass->model->swiglu_limit};
     pass->backend->table->swiglu(pass->backend, pass->batch, &op);
     pass_add_to_residual(pass, &weights->down, op.gate);
 }
@@ -28,9 +29,9 @@ static struct name name_part(char bytes[NAME_BYTES], const struct loader *loader
                              const char *part)
 {
     if (loader->gguf)
-        snprintf(bytes, NAME_BYTES, "ffn_%s%s.weight", part, affix.gguf);
+        snprintf(bytes, NAME_BYTES, "ffn_%s%s.weight", part, loader_spelling(loader, affix));
     else
-        snprintf(bytes, NAME_BYTES, "%s.%s_proj.weight", affix.hugging_face, part);
+        snprintf(bytes, NAME_BYTES, "%s.%s_proj.weight", loader_spelling(loader, affix), part);
     return NAME(bytes, bytes);
 }
 

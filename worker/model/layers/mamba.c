@@ -14,9 +14,9 @@ static void run(struct pass *pass, const struct layer *layer)
     pass_read_residual(pass, layer->mixer_norm, COUNT_OF(matrices), matrices, projected);
 
     struct delta_op op = mixer->scan;
-    op.qkv = pass_convolve(pass, mixer->convolution, projected[0]);
+    delta_take_fused(&op, pass_convolve(pass, mixer->convolution, projected[0]));
     op.gate = projected[1];
-    op.decay = op.strength = projected[2];
+    op.strength = op.decay = projected[2];
     op.out = pass_take(pass, mixer->gate.rows);
     pass->backend->table->delta(pass->backend, pass->batch, &op);
 
