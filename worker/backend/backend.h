@@ -39,8 +39,8 @@ struct backend_limits {
     uint32_t logits; /* in a row */
     struct expert_shape experts;
     struct selection selection; /* without its array; one shape serves all attention */
-    uint32_t stacked_heads; /* of any head product */
-    uint32_t stacked_dim;   /* its columns, and its outputs */
+    uint32_t stacked_heads;     /* of any head product */
+    uint32_t stacked_dim;       /* its columns, and its outputs */
 };
 
 struct backend {
@@ -132,6 +132,7 @@ struct backend_table {
     void (*stream_norm)(struct backend *backend, const struct stream_norm_op *op);
     void (*merge)(struct backend *backend, const struct merge_op *op);
     void (*spread)(struct backend *backend, const struct spread_op *op);
+    void (*balance)(struct backend *backend, const struct balance_op *op);
     void (*recall)(struct backend *backend, const struct recall_op *op);
     void (*layer_norm)(struct backend *backend, const struct layer_norm_op *op);
     void (*bias)(struct backend *backend, const struct bias_op *op);

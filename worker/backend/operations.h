@@ -72,7 +72,7 @@ struct rope {
     uint32_t across_end;      /* pairs 2, 5, 8... below this add `across` */
 };
 
-enum { MAX_HEAD_DIM = 256 };
+enum { MAX_HEAD_DIM = 256, MAX_LATENT_DIM = 576 };
 
 /* How pages hold keys and values. With int8, one token's head is whole numbers up to 127 in size,
  * times a scale. Bytes that are all zero read as zeros in both. */
@@ -88,7 +88,11 @@ static inline size_t kv_value_bytes(enum kv_type type)
 
 /* Norms and turns queries and keys, appends keys and values to the pages, and attends causally over
  * the pages. Query head h uses KV head h / (query_heads / kv_heads). With no `out` it needs no
- * queries, and only appends. */
+ * queries, and only appends.
+ *
+ * With a latent_dim, the keys serve as the values too, and are stored once: values_offset is
+ * keys_offset. Queries have no norm and nothing turns, key_norm spans only that many of a key's
+ * first values, and head_dim may reach MAX_LATENT_DIM. */
 struct attention_op {
     float *out;          /* [rows, query_heads, head_dim] */
     float *queries;      /* [rows, query_heads, gated ? 2 : 1, head_dim]; clobbered */
@@ -97,6 +101,7 @@ struct attention_op {
     uint32_t query_heads;
     uint32_t kv_heads;
     uint32_t head_dim;       /* even, and at most MAX_HEAD_DIM */
+    uint32_t latent_dim;     /* even; 0 if there are `values` */
     bool gated;              /* out is multiplied by the sigmoid of each head's second half */
     const float *query_norm; /* [head_dim], or NULL */
     const float *key_norm;   /* [head_dim], or NULL */

@@ -41,6 +41,27 @@ struct spread_op {
     struct stream_shape shape;
 };
 
+enum { BALANCE_WEIGHTS, BALANCE_GATES, BALANCE_MIXING, BALANCE_PARTS };
+
+/* Makes the factors of a merge and a spread. A row of logits has a part for each of the three
+ * results in turn. With x = logit * its part's scale + its bias:
+ *
+ *     weights = sigmoid(x) + epsilon;   gates = x;   mixing = softmax of each row of x + epsilon
+ *
+ * Then the mixing's columns are divided by their sums plus epsilon, `rounds` times, and between
+ * those its rows are: Sinkhorn's way to a matrix whose rows and columns all add up to 1. */
+struct balance_op {
+    float *weights;      /* [row_count, count] */
+    float *gates;        /* [row_count, count] */
+    float *mixing;       /* [row_count, count, count] */
+    const float *logits; /* [row_count, 2 + count, count] */
+    const float *scales; /* [BALANCE_PARTS] */
+    const float *biases; /* [2 + count, count] */
+    struct stream_shape shape;
+    uint32_t rounds;
+    float epsilon;
+};
+
 /* Each stream takes as much of a value as it agrees with a key. With N as in stream_norm_op:
  *
  *     s = dot(N(keys[i], key_norm), N(streams[i], stream_norm)) / sqrt(width)

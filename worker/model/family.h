@@ -11,7 +11,8 @@ struct family {
 };
 
 extern const struct family family_llama, family_qwen3, family_qwen3_5, family_qwen3_5_moe,
-    family_qwen3_next, family_lfm2, family_granite_hybrid;
+    family_qwen3_next, family_lfm2, family_granite_hybrid, family_kimi_linear, family_glm5_next,
+    family_glm5next;
 
 /* All but the layers: sizes, the embedding, the final norm and the head. */
 void describe_trunk(struct loader *loader);
@@ -52,7 +53,13 @@ void describe_index_pages(struct loader *loader, struct index_op *op, bool gated
 
 void describe_attention(struct loader *loader, struct layer *layer, struct attention_op shape,
                         const struct attention_features *features);
+void describe_attention_pages(struct loader *loader, struct attention_op *op);
+/* `epsilon` is for the norms of its latents. An index may be added to it afterwards. */
+void describe_latent_attention(struct loader *loader, struct layer *layer, float epsilon);
+void describe_latent_index(struct loader *loader, struct layer *layer, struct index_op shape);
 void describe_delta(struct loader *loader, struct layer *layer, struct delta_op shape);
+/* Of the current layer. */
+bool has_channel_delta(const struct loader *loader);
 /* `decay_floor` is delta_op's. */
 void describe_channel_delta(struct loader *loader, struct layer *layer, float decay_floor);
 void describe_mamba(struct loader *loader, struct layer *layer);
@@ -66,8 +73,14 @@ void describe_dense(struct loader *loader, struct layer *layer, const char *gguf
 bool has_experts(const struct loader *loader);
 void describe_experts(struct loader *loader, struct layer *layer, const char *gguf_norm,
                       bool shared_is_gated);
-/* Scored by sigmoids, and chosen with a bias and by groups. */
-void describe_sigmoid_experts(struct loader *loader, struct layer *layer, const char *gguf_norm);
+/* As the layer's tensors say. These experts are scored by sigmoids, and chosen with a bias and by
+ * groups. */
+void describe_dense_or_sigmoid_experts(struct loader *loader, struct layer *layer);
+
+/* Before the layers, and then in each. */
+struct hyper_connection describe_hyper_shape(struct loader *loader);
+void describe_hyper_connections(struct loader *loader, struct layer *layer,
+                                struct hyper_connection shape);
 
 /* What several parts share. `weights` are the host's [channels, taps]. */
 size_t describe_taps(struct loader *loader, struct name name);

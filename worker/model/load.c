@@ -4,8 +4,9 @@
 #include "worker/model/family.h"
 
 static const struct family *const families[] = {
-    &family_llama,      &family_qwen3, &family_qwen3_5,        &family_qwen3_5_moe,
-    &family_qwen3_next, &family_lfm2,  &family_granite_hybrid,
+    &family_llama,      &family_qwen3,    &family_qwen3_5,        &family_qwen3_5_moe,
+    &family_qwen3_next, &family_lfm2,     &family_granite_hybrid, &family_kimi_linear,
+    &family_glm5_next,  &family_glm5next,
 };
 
 static bool is_family(const struct family *family, const char *name, bool gguf)
@@ -32,9 +33,11 @@ static const struct family *find_family(const struct model_files *files, struct 
     }
 
     struct buffer known = {0};
-    for (size_t i = 0; i < COUNT_OF(families); i++)
-        buffer_format(&known, "%s%s", i > 0 ? ", " : "",
-                      gguf ? families[i]->architecture : families[i]->model_type);
+    for (size_t i = 0; i < COUNT_OF(families); i++) {
+        const char *own = gguf ? families[i]->architecture : families[i]->model_type;
+        if (i == 0 || !is_family(families[i - 1], own, gguf))
+            buffer_format(&known, "%s%s", i > 0 ? ", " : "", own);
+    }
     error_input(error, "the architecture %s is not supported; these are: %s", name,
                 buffer_text(&known).bytes);
     buffer_free(&known);

@@ -17,6 +17,29 @@ struct attention_mixer {
     struct attention_op attention;
 };
 
+struct latent_index {
+    struct matrix query; /* [heads * head_dim, the queries' rank]; no rows if the layer has none */
+    struct matrix key;   /* [head_dim, width] */
+    struct matrix gate;  /* [head_dim, width] */
+    struct matrix weights; /* [heads, width] */
+    const float *key_norm; /* [head_dim] */
+    const float *key_bias; /* [head_dim] */
+    struct index_op op;
+};
+
+struct latent_mixer {
+    struct matrix query;     /* [heads * a key's size, or a lower rank; width] */
+    const float *query_norm; /* [rank] */
+    struct matrix query_up;  /* [heads * a key's size, rank]; no rows without a rank */
+    struct matrix latent;    /* [attention.head_dim, width] */
+    struct matrix keys;      /* a stack of transposes, for `absorbing` into the queries */
+    struct matrix values;    /* a stack, for `expanding` the results */
+    struct head_product_op absorbing;
+    struct head_product_op expanding;
+    struct attention_op attention;
+    struct latent_index index;
+};
+
 struct delta_mixer {
     struct matrix qkv;      /* [convolution.channels, width] */
     struct matrix gate;     /* [value_heads * value_dim, width] */
@@ -81,11 +104,18 @@ struct gated_connection {
     struct matrix gains; /* [stream_count, wide]; no rows in one that only reads */
 };
 
+struct hyper_connection {
+    const float *ones;    /* [wide], for a norm that has no weights */
+    struct matrix logits; /* [(2 + stream_count) * stream_count, wide] */
+    struct balance_op balance;
+};
+
 /* See streams.h. With no kind it reads the streams' mean. */
 struct connection {
     const struct connection_kind *kind;
     union {
         struct gated_connection gated;
+        struct hyper_connection hyper;
     };
 };
 
@@ -96,6 +126,7 @@ struct layer {
     const float *mixer_norm; /* [width] */
     union {
         struct attention_mixer attention;
+        struct latent_mixer latent;
         struct delta_mixer delta;
         struct channel_delta_mixer channel_delta;
         struct mamba_mixer mamba;

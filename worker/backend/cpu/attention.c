@@ -24,26 +24,29 @@ static float store_bytes(int8_t *to, const float *from, ptrdiff_t count)
     memcpy(&largest, &largest_bits, sizeof largest);
 
     float inverse = largest > KV_INT8_SMALLEST ? INT8_MAX / largest : 0;
-    int8_t bytes[MAX_HEAD_DIM];
+    int8_t bytes[MAX_LATENT_DIM];
     for (ptrdiff_t i = 0; i < count; i += LANES)
         vint_store_bytes(bytes + i, vint_from_floats(vfloat_load(from + i, count - i) * inverse));
     memcpy(to, bytes, (size_t)count);
     return largest / INT8_MAX;
 }
 
-/* `place` is the head's among those of the page, as [token, KV head]. */
+/* `place` is the head's among those of the page, as [token, KV head]. A latent has no `value`. */
 static void store_head(const struct attention_op *op, uint8_t *page, size_t place, const float *key,
                        const float *value)
 {
     size_t first = place * op->head_dim;
     if (op->kv_type == KV_F16) {
         store_halves((uint16_t *)(page + op->keys_offset) + first, key, op->head_dim);
-        store_halves((uint16_t *)(page + op->values_offset) + first, value, op->head_dim);
+        if (value)
+            store_halves((uint16_t *)(page + op->values_offset) + first, value, op->head_dim);
         return;
     }
     float *scales = (float *)(page + op->scales_offset) + 2 * place;
     scales[0] = store_bytes((int8_t *)(page + op->keys_offset) + first, key, op->head_dim);
-    scales[1] = store_bytes((int8_t *)(page + op->values_offset) + first, value, op->head_dim);
+    scales[1] = value
+                    ? store_bytes((int8_t *)(page + op->values_offset) + first, value, op->head_dim)
+                    : scales[0];
 }
 
 static void prepare_row(const void *context, const struct batch *batch, size_t row)
@@ -57,9 +60,10 @@ static void prepare_row(const void *context, const struct batch *batch, size_t r
     uint8_t *page = cpu_block(batch, span->first_page + token / PAGE_TOKENS, 0);
     for (size_t head = 0; head < op->kv_heads; head++) {
         size_t first = (row * op->kv_heads + head) * op->head_dim;
-        prepare_head(op->keys + first, op->head_dim, op->key_norm, op->epsilon, &rotation);
+        prepare_head(op->keys + first, op->latent_dim ?: op->head_dim, op->key_norm, op->epsilon,
+                     &rotation);
         store_head(op, page, token % PAGE_TOKENS * op->kv_heads + head, op->keys + first,
-                   op->values + first);
+                   op->latent_dim > 0 ? NULL : op->values + first);
     }
     float scale = op->scale * (float)M_LOG2E;
     for (size_t head = 0; op->out && head < op->query_heads; head++) {

@@ -19,8 +19,9 @@ static bool prepare(struct backend *backend, const struct backend_limits *limits
     cpu->sample_scratch_bytes = cpu_sample_scratch_bytes(limits->logits);
     cpu->sample_scratch =
         cpu->table.allocate(backend, cpu->thread_count * cpu->sample_scratch_bytes, error);
-    return cpu->matmul_scratch && cpu->head_scratch && cpu->attention_scratch && cpu->sample_scratch &&
-           cpu_prepare_experts(backend, limits, error) && cpu_prepare_index(backend, limits, error);
+    return cpu->matmul_scratch && cpu->head_scratch && cpu->attention_scratch &&
+           cpu->sample_scratch && cpu_prepare_experts(backend, limits, error) &&
+           cpu_prepare_index(backend, limits, error);
 }
 
 const struct backend_table SIMD_NAME(cpu_kernels) = {
@@ -44,6 +45,7 @@ const struct backend_table SIMD_NAME(cpu_kernels) = {
     .stream_norm = cpu_stream_norm,
     .merge = cpu_merge,
     .spread = cpu_spread,
+    .balance = cpu_balance,
     .recall = cpu_recall,
     .layer_norm = cpu_layer_norm,
     .bias = cpu_bias,

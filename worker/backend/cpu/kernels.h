@@ -34,6 +34,7 @@ enum { HEAD_PRODUCT_ROWS = 64 };
 #define cpu_stream_norm SIMD_NAME(cpu_stream_norm)
 #define cpu_merge SIMD_NAME(cpu_merge)
 #define cpu_spread SIMD_NAME(cpu_spread)
+#define cpu_balance SIMD_NAME(cpu_balance)
 #define cpu_recall SIMD_NAME(cpu_recall)
 #define cpu_sample SIMD_NAME(cpu_sample)
 #define cpu_sample_scratch_bytes SIMD_NAME(cpu_sample_scratch_bytes)
@@ -65,6 +66,7 @@ bool cpu_prepare_index(struct backend *backend, const struct backend_limits *lim
 void cpu_stream_norm(struct backend *backend, const struct stream_norm_op *op);
 void cpu_merge(struct backend *backend, const struct merge_op *op);
 void cpu_spread(struct backend *backend, const struct spread_op *op);
+void cpu_balance(struct backend *backend, const struct balance_op *op);
 void cpu_recall(struct backend *backend, const struct recall_op *op);
 void cpu_sample(struct backend *backend, const struct sample_op *op);
 

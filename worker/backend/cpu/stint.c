@@ -42,7 +42,7 @@ struct work {
 
 /* A page's worth of the keys or values that a row has selected, side by side. */
 struct gathering {
-    _Alignas(CACHE_LINE_BYTES) uint8_t bytes[TILE * sizeof(uint16_t[MAX_HEAD_DIM])];
+    _Alignas(CACHE_LINE_BYTES) uint8_t bytes[TILE * sizeof(uint16_t[MAX_LATENT_DIM])];
     float scales[TILE];
 };
 
@@ -399,7 +399,8 @@ static void attend_to_selection(struct work *work, const struct batch *batch, ui
         struct slice keys = gather(&gathering, work, batch, places, count, false);
         score(work, &keys);
         weigh(work, key);
-        struct slice values = gather(&gathering, work, batch, places, count, true);
+        struct slice values =
+            work->op->latent_dim > 0 ? keys : gather(&gathering, work, batch, places, count, true);
         add_values(work, &values);
     }
 }

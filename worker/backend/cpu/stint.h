@@ -15,8 +15,8 @@ struct stint {
 
     /* Each query's softmax over the segment, not yet normalised. */
     _Alignas(CACHE_LINE_BYTES) float highest[STINT_QUERIES]; /* score */
-    float totals[STINT_QUERIES];              /* of the weights, relative to the highest */
-    float sums[STINT_QUERIES * MAX_HEAD_DIM]; /* [query, stint_stride]: the weighted values */
+    float totals[STINT_QUERIES];                /* of the weights, relative to the highest */
+    float sums[STINT_QUERIES * MAX_LATENT_DIM]; /* [query, stint_stride]: the weighted values */
 };
 
 struct query {

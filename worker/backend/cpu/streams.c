@@ -87,6 +87,56 @@ void cpu_spread(struct backend *backend, const struct spread_op *op)
                  (size_t)op->shape.count * op->shape.width);
 }
 
+static void divide_by_sum(float *values, size_t count, size_t stride, float epsilon)
+{
+    float sum = 0;
+    for (size_t i = 0; i < count; i++)
+        sum += values[i * stride];
+    for (size_t i = 0; i < count; i++)
+        values[i * stride] /= sum + epsilon;
+}
+
+static void soften(float *values, size_t count, float epsilon)
+{
+    float highest = values[0];
+    for (size_t i = 1; i < count; i++)
+        highest = MAX(highest, values[i]);
+    for (size_t i = 0; i < count; i++)
+        values[i] = expf(values[i] - highest);
+    divide_by_sum(values, count, 1, 0);
+    for (size_t i = 0; i < count; i++)
+        values[i] += epsilon;
+}
+
+static void balance_row(const void *context, UNUSED const struct batch *batch, size_t row)
+{
+    const struct balance_op *op = context;
+    size_t count = op->shape.count;
+    float *mixing = op->mixing + row * count * count;
+    float *const parts[] = {op->weights + row * count, op->gates + row * count, mixing};
+    for (size_t i = 0, total = (2 + count) * count; i < total; i++) {
+        size_t part = MIN(i / count, (size_t)BALANCE_MIXING);
+        float x = op->logits[row * total + i] * op->scales[part] + op->biases[i];
+        parts[part][i - part * count] = part == BALANCE_WEIGHTS ? sigmoid(x) + op->epsilon : x;
+    }
+    for (size_t round = 0; round < op->rounds; round++) {
+        for (size_t i = 0; i < count; i++) {
+            if (round == 0)
+                soften(mixing + i * count, count, op->epsilon);
+            else
+                divide_by_sum(mixing + i * count, count, 1, op->epsilon);
+        }
+        for (size_t j = 0; j < count; j++)
+            divide_by_sum(mixing + j, count, count, op->epsilon);
+    }
+}
+
+void cpu_balance(struct backend *backend, const struct balance_op *op)
+{
+    cpu_for_rows(backend, balance_row, op, NULL, op->shape.row_count,
+                 (size_t)op->rounds * op->shape.count * op->shape.count);
+}
+
 static void recall_stream(const void *context, UNUSED const struct batch *batch, size_t number)
 {
     const struct recall_op *op = context;

@@ -9,15 +9,18 @@
  * A row that drops keys has a stint to itself, and its tiles are gathered from where its selection
  * says. All else is the same.
  *
+ * A latent is too wide for one warp's registers. There a block's warps share 16 lines, and each has
+ * a quarter of the width. They add up their scores, and then all go on with the same softmax.
+ *
  * Scores are in units of log 2. */
 #include "worker/backend/cuda/heads.cuh"
 
 namespace
 {
 
-constexpr uint32_t THREADS = 4 * WARP;
+constexpr uint32_t WARPS = 4;
+constexpr uint32_t THREADS = WARPS * WARP;
 constexpr uint32_t WARP_LINES = 16;
-constexpr uint32_t BLOCK_LINES = THREADS / WARP * WARP_LINES;
 constexpr uint32_t TILE_KEYS = 32;
 constexpr uint32_t SEGMENT_TILES = SEGMENT_KEYS / TILE_KEYS;
 constexpr uint32_t RESIDENT_BLOCKS = 2;
@@ -96,16 +99,40 @@ DEVICE void store_head(const Job &job, uint32_t first_page, uint32_t place, uint
         *job.cached<float2>(op.scales_offset, first_page, place, head, 1) = scales;
 }
 
+DEVICE void store_latent(const Job &job, uint32_t first_page, uint32_t place, uint32_t head,
+                         const float *latent)
+{
+    const attention_op &op = job.op;
+    uint32_t dim = op.head_dim;
+    float factor = head_norm_factor(latent, op.latent_dim, op.epsilon);
+    auto visit = [&](auto put) {
+        for (uint32_t i = lane_index(); i < dim; i += WARP)
+            put(i, i < op.latent_dim ? latent[i] * factor * op.key_norm[i] : latent[i]);
+    };
+    if (op.kv_type == KV_F16) {
+        auto *to = job.cached<uint16_t>(op.keys_offset, first_page, place, head, dim);
+        visit([&](uint32_t i, float value) {
+            to[i] = static_cast<uint16_t>(halves_from_floats(value, 0));
+        });
+        return;
+    }
+    float scale =
+        store_bytes(job.cached<int8_t>(op.keys_offset, first_page, place, head, dim), visit);
+    if (lane_index() == 0)
+        *job.cached<float2>(op.scales_offset, first_page, place, head, 1) =
+            make_float2(scale, scale);
+}
+
 /* A warp takes a head of a row: a query, or a key with its value. */
 __global__ void append_rows(const Job job)
 {
     begin_kernel();
     const attention_op &op = job.op;
     uint32_t row = blockIdx.x;
-    uint32_t head = blockIdx.y * (THREADS / WARP) + warp_index();
+    uint32_t head = blockIdx.y * WARPS + warp_index();
     const position position = row_position(job.batch, row);
     if (head < op.query_heads) {
-        if (!op.out)
+        if (!op.out || op.latent_dim > 0)
             return;
         float *query = job.query(row, head);
         turn_head(op, query, op.query_norm, position,
@@ -120,7 +147,10 @@ __global__ void append_rows(const Job job)
     uint32_t place = span.start_token + row - span.first_row;
     size_t first = (size_t{row} * op.kv_heads + head) * op.head_dim;
     auto visit_key = [&](auto put) { turn_head(op, op.keys + first, op.key_norm, position, put); };
-    store_head(job, span.first_page, place, head, visit_key, op.values + first);
+    if (op.latent_dim > 0)
+        store_latent(job, span.first_page, place, head, op.keys + first);
+    else
+        store_head(job, span.first_page, place, head, visit_key, op.values + first);
 }
 
 /* Joins two softmaxes, of which the first has seen a key. `total` is (highest score, weight). */
@@ -164,12 +194,17 @@ DEVICE uint4 widen(uint64_t bytes, float scale)
     return make_uint4(pair(0), pair(2), pair(4), pair(6));
 }
 
-/* A block's lines of a stint. DIM is the head's size, padded with zeros. A lane has two lines,
- * which `half` chooses between. */
-template <uint32_t DIM, kv_type TYPE>
+/* A block's lines of a stint. DIM is what a warp has of the head, which is padded with zeros. A
+ * lane has two lines, which `half` chooses between. */
+template <uint32_t DIM, kv_type TYPE, bool LATENT>
 struct Lines {
-    static constexpr uint32_t CHUNKS = DIM * sizeof(uint16_t) / sizeof(uint4); /* of a key */
-    static constexpr uint32_t STAGE_CHUNKS = 2 * TILE_KEYS * CHUNKS;
+    static constexpr uint32_t BLOCK_LINES = LATENT ? WARP_LINES : WARPS * WARP_LINES;
+    static constexpr uint32_t KEY_DIM = LATENT ? WARPS * DIM : DIM;
+    static constexpr uint32_t CHUNKS = KEY_DIM * sizeof(uint16_t) / sizeof(uint4); /* of a key */
+    static constexpr uint32_t STAGE_ROWS = LATENT ? TILE_KEYS : 2 * TILE_KEYS;
+    static constexpr uint32_t STAGE_CHUNKS = STAGE_ROWS * CHUNKS;
+    static constexpr uint32_t SCORE_CHUNKS = LATENT ? THREADS * TILE_KEYS / 8 : 0; /* come first */
+    static_assert(CHUNKS % 8 == 0);
 
     const Job &job;
     const struct stint &stint; /* read again where it is needed, since registers are short */
@@ -191,7 +226,12 @@ struct Lines {
 
     static DEVICE uint32_t first_line_of_warp()
     {
-        return blockIdx.z * BLOCK_LINES + warp_index() * WARP_LINES;
+        return blockIdx.z * BLOCK_LINES + (LATENT ? 0 : warp_index() * WARP_LINES);
+    }
+
+    static DEVICE uint32_t first_dim_of_warp()
+    {
+        return LATENT ? warp_index() * DIM : 0;
     }
 
     static DEVICE uint32_t line_at(uint32_t half)
@@ -213,8 +253,9 @@ struct Lines {
     /* The chunks of a key are shuffled, so that eight keys' same chunk lies in different banks. */
     static DEVICE uint4 *chunk_at(uint32_t stage, bool of_values, uint32_t key, uint32_t chunk)
     {
-        return shared_memory<uint4>() + stage * STAGE_CHUNKS +
-               ((of_values ? TILE_KEYS : 0) + key) * CHUNKS + (chunk & ~7U) + ((chunk ^ key) & 7);
+        return shared_memory<uint4>() + SCORE_CHUNKS + stage * STAGE_CHUNKS +
+               ((of_values && !LATENT ? TILE_KEYS : 0) + key) * CHUNKS + (chunk & ~7U) +
+               ((chunk ^ key) & 7);
     }
 
     DEVICE uint32_t place_of_key(uint32_t key) const
@@ -222,12 +263,25 @@ struct Lines {
         return selection_place(&job.op.selection, stint.first_row, stint.place, key);
     }
 
+    /* Shares out `rows` rows of PIECES among the threads, and calls function(row, piece). A thread
+     * keeps to few pieces, and to one where it can. */
+    template <uint32_t PIECES, typename Function>
+    static DEVICE void for_pieces(uint32_t rows, Function function)
+    {
+        constexpr uint32_t ROW_THREADS = MIN(PIECES & (0 - PIECES), THREADS); /* divides both */
+        UNROLL_BY(1)
+        for (uint32_t row = threadIdx.x / ROW_THREADS; row < rows; row += THREADS / ROW_THREADS) {
+            UNROLL
+            for (uint32_t first = 0; first < PIECES; first += ROW_THREADS)
+                function(row, first + threadIdx.x % ROW_THREADS);
+        }
+    }
+
     /* Whatever lies past the last key or the head's size becomes zeros, since it may be NaN. */
     template <uint32_t BYTES>
     DEVICE void copy_tile(uint32_t first_key, uint32_t stage) const
     {
         constexpr uint32_t PIECE_VALUES = BYTES / sizeof(uint16_t);
-        constexpr uint32_t PIECES = DIM / PIECE_VALUES; /* of a key */
         const attention_op &op = job.op;
         auto find = [&](uint32_t place) {
             return job.cached<uint16_t>(0, stint.first_page, place, blockIdx.y, op.head_dim);
@@ -235,18 +289,18 @@ struct Lines {
         const uint16_t *first = find(first_key);
         bool gathers = stint.place != stint.start_token;
         uint32_t key_count = stint.start_token + stint.row_count - first_key;
-        uint32_t dim = threadIdx.x % PIECES * PIECE_VALUES;
-        UNROLL_BY(1)
-        for (uint32_t key = threadIdx.x / PIECES; key < TILE_KEYS; key += THREADS / PIECES) {
+        for_pieces<KEY_DIM / PIECE_VALUES>(TILE_KEYS, [&](uint32_t key, uint32_t piece) {
+            uint32_t dim = piece * PIECE_VALUES;
             bool zeros = key >= key_count || dim >= op.head_dim;
             const uint16_t *from = zeros     ? first
                                    : gathers ? find(place_of_key(first_key + key)) + dim
                                              : first + (key * op.kv_heads * op.head_dim + dim);
             auto *to = reinterpret_cast<uint16_t *>(chunk_at(stage, false, key, dim / 8)) + dim % 8;
             copy_to_shared<BYTES>(to, from + op.keys_offset / sizeof *from, zeros);
-            copy_to_shared<BYTES>(to + TILE_KEYS * DIM, from + op.values_offset / sizeof *from,
-                                  zeros);
-        }
+            if constexpr (!LATENT)
+                copy_to_shared<BYTES>(to + TILE_KEYS * DIM, from + op.values_offset / sizeof *from,
+                                      zeros);
+        });
     }
 
     /* Likewise for int8, which becomes f16 on the way. Keys and values take turns, since registers
@@ -254,9 +308,7 @@ struct Lines {
     DEVICE void widen_tile(uint32_t first_key, uint32_t stage) const
     {
         const attention_op &op = job.op;
-        uint32_t chunk = threadIdx.x % CHUNKS;
-        UNROLL_BY(1)
-        for (uint32_t i = threadIdx.x / CHUNKS; i < 2 * TILE_KEYS; i += THREADS / CHUNKS) {
+        for_pieces<CHUNKS>(STAGE_ROWS, [&](uint32_t i, uint32_t chunk) {
             uint32_t key = first_key + i % TILE_KEYS;
             bool of_values = i >= TILE_KEYS;
             uint4 halves = {};
@@ -270,7 +322,7 @@ struct Lines {
                 halves = widen(load_eight(head, chunk * 8, op.head_dim), scales[of_values]);
             }
             *chunk_at(stage, of_values, i % TILE_KEYS, chunk) = halves;
-        }
+        });
     }
 
     /* Loads their values from FIRST up to END. */
@@ -284,7 +336,7 @@ struct Lines {
             last_key[half] = stint.start_token + row;
             UNROLL
             for (uint32_t i = FIRST / 8; i < END / 8; i++) {
-                uint32_t dim = i * 8 + lane_index() % 4 * 2;
+                uint32_t dim = first_dim_of_warp() + i * 8 + lane_index() % 4 * 2;
                 float2 pair = dim < job.op.head_dim ? *reinterpret_cast<const float2 *>(query + dim)
                                                     : make_float2(0, 0);
                 queries[i / 2][i % 2 * 2 + half] = halves_from_floats(pair.x, pair.y);
@@ -318,11 +370,34 @@ struct Lines {
             UNROLL
             for (uint32_t eight = 0; eight < TILE_KEYS / 8; eight++) {
                 uint32_t keys[4];
-                load_matrices(keys, chunk_at(stage, false, eight * 8 + lane_index() % 8,
-                                             depth * 4 + lane_index() / 8));
+                load_matrices(keys,
+                              chunk_at(stage, false, eight * 8 + lane_index() % 8,
+                                       first_dim_of_warp() / 8 + depth * 4 + lane_index() / 8));
                 mma(scores[eight], queries[2 * depth], keys[0], keys[1]);
                 mma(scores[eight], queries[2 * depth + 1], keys[2], keys[3]);
             }
+        }
+    }
+
+    /* The pipeline's barriers keep one tile's parts from the next's. */
+    static DEVICE void join_scores(Scores &scores)
+    {
+        float4 *parts = shared_memory<float4>();
+        UNROLL
+        for (uint32_t eight = 0; eight < TILE_KEYS / 8; eight++) {
+            float(&own)[4] = scores[eight];
+            parts[eight * THREADS + threadIdx.x] = make_float4(own[0], own[1], own[2], own[3]);
+            own[0] = own[1] = own[2] = own[3] = 0;
+        }
+        __syncthreads();
+        UNROLL
+        for (uint32_t i = 0; i < TILE_KEYS / 8 * WARPS; i++) {
+            const float4 part = parts[i * WARP + lane_index()];
+            float(&sum)[4] = scores[i / WARPS];
+            sum[0] += part.x;
+            sum[1] += part.y;
+            sum[2] += part.z;
+            sum[3] += part.w;
         }
     }
 
@@ -364,11 +439,11 @@ struct Lines {
                 pairs[i] = halves_from_floats(eight[i % 2 * 2], eight[i % 2 * 2 + 1]);
             }
             UNROLL
-            for (uint32_t chunk = 0; chunk < CHUNKS; chunk += 2) {
+            for (uint32_t chunk = 0; chunk < DIM / 8; chunk += 2) {
                 uint32_t values[4];
-                load_matrices_transposed(values,
-                                         chunk_at(stage, true, sixteen * 16 + lane_index() % 16,
-                                                  chunk + lane_index() / 16));
+                load_matrices_transposed(
+                    values, chunk_at(stage, true, sixteen * 16 + lane_index() % 16,
+                                     first_dim_of_warp() / 8 + chunk + lane_index() / 16));
                 mma(sums[chunk], pairs, values[0], values[1]);
                 mma(sums[chunk + 1], pairs, values[2], values[3]);
             }
@@ -398,13 +473,18 @@ struct Lines {
         earlier.x = __shfl_sync(ALL_LANES, earlier.x, lane_index() / 4 * 4);
         float2 own = make_float2(highest[half], reduce_lanes<Sum>(weight[half], 4));
         const Fold fold(earlier, own);
-        if (keeps_total)
+        if constexpr (LATENT)
+            __syncthreads(); /* every warp has read the total that the first now replaces */
+        if (keeps_total && first_dim_of_warp() == 0)
             *total = is_first ? own : fold.total;
 
-        constexpr uint32_t BURST = 8; /* loads that overlap, since no store comes between them */
+        /* Loads that overlap, since no store comes between them. */
+        constexpr uint32_t BURST = DIM % 64 == 0 ? 8 : 4;
         UNROLL
         for (uint32_t first = 0; first < DIM / 8; first += BURST) {
-            auto place_of = [&](uint32_t i) { return (first + i) * 4 + lane_index() % 4; };
+            auto place_of = [&](uint32_t i) {
+                return first_dim_of_warp() / 2 + (first + i) * 4 + lane_index() % 4;
+            };
             auto exists = [&](uint32_t i) { return is_stored && place_of(i) < op.head_dim / 2; };
             float2 before[BURST];
             UNROLL
@@ -447,6 +527,8 @@ struct Lines {
                 return;
             Scores scores = {};
             score(scores, stage);
+            if constexpr (LATENT)
+                join_scores(scores);
             weigh(scores, 0, first_key + tile * TILE_KEYS);
             weigh(scores, 1, first_key + tile * TILE_KEYS);
             add_values(scores, stage);
@@ -459,14 +541,14 @@ struct Lines {
     }
 };
 
-template <uint32_t DIM, kv_type TYPE>
+template <uint32_t DIM, kv_type TYPE, bool LATENT>
 __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     attend_stints(const __grid_constant__ Job job)
 {
     begin_kernel();
     for (uint32_t index = blockIdx.x; index < *job.plan.stint_count; index += gridDim.x) {
-        Lines<DIM, TYPE> lines = {job, job.plan.stints[index], {}, {}, {}, {}, {}};
-        if (blockIdx.z * BLOCK_LINES < lines.line_count())
+        Lines<DIM, TYPE, LATENT> lines = {job, job.plan.stints[index], {}, {}, {}, {}, {}};
+        if (blockIdx.z * lines.BLOCK_LINES < lines.line_count())
             lines.attend();
     }
 }
@@ -505,17 +587,29 @@ __global__ void finish_lines(const Job job)
     *out = make_float2(finish(sums.x, dim), finish(sums.y, dim + 1));
 }
 
-template <uint32_t DIM>
+template <uint32_t DIM, bool LATENT = false>
 void launch_stints(const queue *queue, Job job)
 {
-    constexpr uint32_t STAGE_BYTES = Lines<DIM, KV_F16>::STAGE_CHUNKS * sizeof(uint4);
+    using Shape = Lines<DIM, KV_F16, LATENT>;
+    constexpr uint32_t STAGE_BYTES = Shape::STAGE_CHUNKS * sizeof(uint4);
     /* Bytes are not copied asynchronously, so a second buffer would gain them nothing. */
     job.stages = job.op.kv_type == KV_INT8 ? 1 : count_stages(queue, STAGE_BYTES, RESIDENT_BLOCKS);
     uint32_t lines = job.plan.stint_rows * (job.op.query_heads / job.op.kv_heads);
     launch(queue, "attention",
-           job.op.kv_type == KV_INT8 ? attend_stints<DIM, KV_INT8> : attend_stints<DIM, KV_F16>,
-           dim3(job.plan.stint_blocks, job.op.kv_heads, count_units(lines, BLOCK_LINES)), THREADS,
-           job.stages * STAGE_BYTES, job);
+           job.op.kv_type == KV_INT8 ? attend_stints<DIM, KV_INT8, LATENT>
+                                     : attend_stints<DIM, KV_F16, LATENT>,
+           dim3(job.plan.stint_blocks, job.op.kv_heads, count_units(lines, Shape::BLOCK_LINES)),
+           THREADS, Shape::SCORE_CHUNKS * sizeof(uint4) + job.stages * STAGE_BYTES, job);
+}
+
+void launch_latent_stints(const queue *queue, const Job &job)
+{
+    if (job.op.head_dim <= 32 * WARPS)
+        launch_stints<32, true>(queue, job);
+    else if (job.op.head_dim <= 128 * WARPS)
+        launch_stints<128, true>(queue, job);
+    else
+        launch_stints<count_units(MAX_LATENT_DIM, 32 * WARPS) * 32, true>(queue, job);
 }
 
 } // namespace
@@ -525,11 +619,13 @@ void launch_attention(const queue *queue, const batch *batch, const plan *plan,
 {
     const Job job = {*batch, *plan, *op, space, 0};
     launch(queue, "appending to the pages", append_rows,
-           dim3(batch->row_count, count_units(op->query_heads + op->kv_heads, THREADS / WARP)),
-           THREADS, 0, job);
+           dim3(batch->row_count, count_units(op->query_heads + op->kv_heads, WARPS)), THREADS, 0,
+           job);
     if (!op->out)
         return;
-    if (op->head_dim <= 64)
+    if (op->latent_dim > 0)
+        launch_latent_stints(queue, job);
+    else if (op->head_dim <= 64)
         launch_stints<64>(queue, job);
     else if (op->head_dim <= 128)
         launch_stints<128>(queue, job);

@@ -16,18 +16,21 @@ DEVICE float steps_of(position position, const rope &rope, uint32_t pair)
     return static_cast<float>(position.time + down + across);
 }
 
+/* With one warp. */
+DEVICE float head_norm_factor(const float *head, uint32_t dim, float epsilon)
+{
+    float squares = 0;
+    for (uint32_t i = lane_index(); i < dim; i += WARP)
+        squares = fmaf(head[i], head[i], squares);
+    return rsqrtf(reduce_lanes<Sum>(squares) / static_cast<float>(dim) + epsilon);
+}
+
 /* Norms and turns a head with one warp, and calls put(index, value) for each of its values. */
 template <typename Op, typename Put>
 DEVICE void turn_head(const Op &op, const float *head, const float *norm, position position,
                       Put put)
 {
-    float factor = 1;
-    if (norm) {
-        float squares = 0;
-        for (uint32_t i = lane_index(); i < op.head_dim; i += WARP)
-            squares = fmaf(head[i], head[i], squares);
-        factor = rsqrtf(reduce_lanes<Sum>(squares) / static_cast<float>(op.head_dim) + op.epsilon);
-    }
+    float factor = norm ? head_norm_factor(head, op.head_dim, op.epsilon) : 1;
     for (uint32_t pair = lane_index(); pair < op.head_dim / 2; pair += WARP) {
         bool turns = pair < op.rope.pair_count;
         bool apart = turns && !op.rope.adjacent;

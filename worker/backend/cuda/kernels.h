@@ -191,6 +191,7 @@ void launch_delta(const struct queue *queue, const struct batch *batch, const st
 void launch_stream_norm(const struct queue *queue, const struct stream_norm_op *op);
 void launch_merge(const struct queue *queue, const struct merge_op *op, struct rounded rounded);
 void launch_spread(const struct queue *queue, const struct spread_op *op);
+void launch_balance(const struct queue *queue, const struct balance_op *op);
 void launch_recall(const struct queue *queue, const struct recall_op *op);
 
 void launch_layer_norm(const struct queue *queue, const struct layer_norm_op *op,

@@ -205,6 +205,11 @@ static void cuda_spread(struct backend *backend, const struct spread_op *op)
     launch_spread(&begin(backend)->queue, op);
 }
 
+static void cuda_balance(struct backend *backend, const struct balance_op *op)
+{
+    launch_balance(&begin(backend)->queue, op);
+}
+
 static void cuda_recall(struct backend *backend, const struct recall_op *op)
 {
     launch_recall(&begin(backend)->queue, op);
@@ -308,6 +313,7 @@ void cuda_add_operations(struct backend_table *table)
     table->stream_norm = cuda_stream_norm;
     table->merge = cuda_merge;
     table->spread = cuda_spread;
+    table->balance = cuda_balance;
     table->recall = cuda_recall;
     table->layer_norm = cuda_layer_norm;
     table->bias = cuda_bias;

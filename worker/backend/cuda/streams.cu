@@ -75,6 +75,53 @@ __global__ void spread_branch(const spread_op op)
     }
 }
 
+/* One warp a row. Each MAX_STREAMS lanes have all the mixing, a column to a lane, and zeros past
+ * its edges. */
+__global__ void balance_rows(const balance_op op)
+{
+    begin_kernel();
+    uint32_t count = op.shape.count;
+    uint32_t own = lane_index() % MAX_STREAMS;
+    size_t row = blockIdx.x;
+    auto logit = [&](uint32_t line) {
+        uint32_t i = line * count + own;
+        float scale = op.scales[min(line, uint32_t{BALANCE_MIXING})];
+        return op.logits[row * (2 + count) * count + i] * scale + op.biases[i];
+    };
+    float column[MAX_STREAMS];
+    UNROLL
+    for (uint32_t i = 0; i < MAX_STREAMS; i++) {
+        bool exists = i < count && own < count;
+        float x = exists ? logit(BALANCE_MIXING + i) : -INFINITY;
+        float power = expf(x - reduce_lanes<Highest>(x, MAX_STREAMS));
+        float total = reduce_lanes<Sum>(power, MAX_STREAMS);
+        column[i] = exists ? power / total + op.epsilon : 0;
+    }
+    for (uint32_t round = 0; round < op.rounds; round++) {
+        float sum = 0;
+        UNROLL
+        for (uint32_t i = 0; i < MAX_STREAMS; i++) {
+            if (round > 0 && i < count)
+                column[i] =
+                    __fdividef(column[i], reduce_lanes<Sum>(column[i], MAX_STREAMS) + op.epsilon);
+            sum += column[i];
+        }
+        UNROLL
+        for (uint32_t i = 0; i < MAX_STREAMS; i++)
+            column[i] = __fdividef(column[i], sum + op.epsilon);
+    }
+
+    if (lane_index() >= count)
+        return;
+    op.weights[row * count + own] = sigmoid(logit(BALANCE_WEIGHTS)) + op.epsilon;
+    op.gates[row * count + own] = logit(BALANCE_GATES);
+    UNROLL
+    for (uint32_t i = 0; i < MAX_STREAMS; i++) {
+        if (i < count)
+            op.mixing[(row * count + i) * count + own] = column[i];
+    }
+}
+
 __global__ void __launch_bounds__(MAX_BLOCK_THREADS) recall_streams(const recall_op op)
 {
     begin_kernel();
@@ -122,6 +169,11 @@ void launch_spread(const queue *queue, const spread_op *op)
     launch(queue, "spreading over streams", spread_branch,
            dim3(op->shape.row_count, count_units(op->shape.width, SPREAD_THREADS)), SPREAD_THREADS,
            0, *op);
+}
+
+void launch_balance(const queue *queue, const balance_op *op)
+{
+    launch(queue, "balancing streams", balance_rows, op->shape.row_count, WARP, 0, *op);
 }
 
 void launch_recall(const queue *queue, const recall_op *op)

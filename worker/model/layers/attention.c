@@ -75,12 +75,13 @@ struct attention_op describe_attention_shape(struct loader *loader,
     return op;
 }
 
-static void describe_pages(struct loader *loader, struct attention_op *op)
+void describe_attention_pages(struct loader *loader, struct attention_op *op)
 {
     op->kv_type = loader->model->options.kv_type;
     size_t bytes = (size_t)op->kv_heads * op->head_dim * kv_value_bytes(op->kv_type);
     op->keys_offset = loader_segment(loader, "keys", SEGMENT_PAGED, bytes);
-    op->values_offset = loader_segment(loader, "values", SEGMENT_PAGED, bytes);
+    op->values_offset = op->latent_dim > 0 ? op->keys_offset
+                                           : loader_segment(loader, "values", SEGMENT_PAGED, bytes);
     if (op->kv_type == KV_INT8)
         op->scales_offset =
             loader_segment(loader, "scales", SEGMENT_PAGED, 2 * sizeof(float) * op->kv_heads);
@@ -108,6 +109,6 @@ void describe_attention(struct loader *loader, struct layer *layer, struct atten
         shape.key_norm = loader_norm(loader, NAME("self_attn.k_norm.weight", "attn_k_norm.weight"),
                                      shape.head_dim);
     }
-    describe_pages(loader, &shape);
+    describe_attention_pages(loader, &shape);
     mixer->attention = shape;
 }

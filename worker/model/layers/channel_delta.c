@@ -60,6 +60,11 @@ static void describe_inputs(struct loader *loader, struct channel_delta_mixer *m
     }
 }
 
+bool has_channel_delta(const struct loader *loader)
+{
+    return loader_find(loader, NAME("self_attn.A_log", "ssm_a"));
+}
+
 void describe_channel_delta(struct loader *loader, struct layer *layer, float decay_floor)
 {
     struct channel_delta_mixer *mixer = &layer->channel_delta;

@@ -186,10 +186,14 @@ static void describe_groups(struct loader *loader, struct route_op *route)
     route->open_groups = open;
 }
 
-void describe_sigmoid_experts(struct loader *loader, struct layer *layer, const char *gguf_norm)
+void describe_dense_or_sigmoid_experts(struct loader *loader, struct layer *layer)
 {
+    if (loader_find(loader, NAME("mlp.down_proj.weight", "ffn_down.weight"))) {
+        describe_feed_forward(loader, layer, "ffn_norm.weight");
+        return;
+    }
     struct route_op *route = &layer->mixture.route;
-    describe_experts(loader, layer, gguf_norm, false);
+    describe_experts(loader, layer, "ffn_norm.weight", false);
     route->sigmoid = true;
     route->bias = loader_vector(
         loader, NAME("mlp.gate.e_score_correction_bias", "exp_probs_b.bias"), route->count);

@@ -1,0 +1,38 @@
+/* Kimi Linear: the delta rule by channel, with latent attention in some layers, and experts in all
+ * but the first. A layer's tensors tell which it is. */
+#include "worker/model/family.h"
+
+static const struct alias aliases[] = {
+    {"max_position_embeddings", "model_max_length"},
+    {"num_experts_per_tok", "num_experts_per_token"},
+    {"norm_topk_prob", "moe_renormalize"},
+    {"n_group", "num_expert_group"},
+    {"n_shared_experts", "num_shared_experts"},
+    {"mlp.gate.weight", "block_sparse_moe.gate.weight"},
+    {"mlp.gate.e_score_correction_bias", "block_sparse_moe.gate.e_score_correction_bias"},
+    {"mlp.shared_expert", "block_sparse_moe.shared_experts"},
+    {"mlp.experts", "block_sparse_moe.experts"},
+    {"gate_proj", "w1"},
+    {"down_proj", "w2"},
+    {"up_proj", "w3"},
+    {0},
+};
+
+/* The norms of the latents do not take the model's. */
+#define LATENT_EPSILON 1e-6F
+
+static void describe(struct loader *loader)
+{
+    loader->aliases = aliases;
+    describe_trunk(loader);
+    for (uint32_t i = 0; i < loader->model->layer_count; i++) {
+        struct layer *layer = describe_layer(loader, i);
+        if (has_channel_delta(loader))
+            describe_channel_delta(loader, layer, 0);
+        else
+            describe_latent_attention(loader, layer, LATENT_EPSILON);
+        describe_dense_or_sigmoid_experts(loader, layer);
+    }
+}
+
+const struct family family_kimi_linear = {"kimi_linear", "kimi-linear", describe};
