@@ -209,6 +209,7 @@ static void close_gateway(struct gateway *gateway)
 {
     listener_close(gateway->listener);
     helpers_destroy(gateway->calls.helpers);
+    journal_free(&gateway->calls.journal);
     response_store_destroy(gateway->calls.responses);
     router_destroy(gateway->calls.router);
     access_close(&gateway->access);

@@ -1,4 +1,5 @@
 subdir('prompt')
+subdir('ui')
 
 # All that serves requests.
 serving_deps = [prompt, proto, libevent, systemd, sqlite]
@@ -6,6 +7,7 @@ serving = declare_dependency(
   link_with: static_library('serving',
     'api/admin.c',
     'api/admin_listing.c',
+    'api/admin_tree.c',
     'api/answer.c',
     'api/anthropic/history.c',
     'api/anthropic/output.c',
@@ -23,6 +25,7 @@ serving = declare_dependency(
     'api/helpers.c',
     'api/images.c',
     'api/inquiry.c',
+    'api/journal.c',
     'api/metrics.c',
     'api/openai.c',
     'api/openai_chat.c',
@@ -60,6 +63,8 @@ serving = declare_dependency(
     'route/placement.c',
     'route/router.c',
     'route/served_model.c',
+    'ui/page.c',
+    page_assets,
     dependencies: serving_deps),
   dependencies: serving_deps)
 

@@ -4,6 +4,7 @@
 
 #include "gateway/api/dialect.h"
 #include "gateway/api/helpers.h"
+#include "gateway/api/journal.h"
 #include "gateway/api/tally.h"
 #include "gateway/http/exchange.h"
 #include "gateway/route/router.h"
@@ -26,6 +27,7 @@ struct calls {
     LIST_HEAD(, call) open;
     size_t held_bytes;
     bool stopping;
+    struct journal journal;
     struct tally tally;
 };
 

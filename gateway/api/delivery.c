@@ -144,6 +144,7 @@ static void conclude(struct call *call)
 {
     call_count(call, FATE_COMPLETE);
     log_generation(call, "complete", "");
+    journal_record(call, END_COMPLETE);
     if (call->completion.stream && !call->reading.keeps_answer) {
         end_stream(call);
         return;
@@ -161,6 +162,7 @@ static void on_update(void *context, const struct update *update)
     } else if (update->kind == UPDATE_FAILURE) {
         call_count(call, FATE_FAILED);
         log_generation(call, "failed: ", update->failure->message);
+        journal_record(call, END_FAILED);
         break_off(call, update->failure);
     } else if (call->completion.stream) {
         send_update(call, update);
@@ -187,6 +189,7 @@ static void on_closed(void *context)
         generation_cancel(&call->generation);
         call_count(call, FATE_ABANDONED);
         log_generation(call, "the client hung up", "");
+        journal_record(call, END_CANCELLED);
         delivery_wind_up(call, call->completion.stream);
     } else if (call->stage == STAGE_IN_LOBBY) {
         lobby_leave(router_lobby(call->calls->router), &call->guest);

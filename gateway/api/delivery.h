@@ -1,5 +1,5 @@
-/* The second half of a call's life, for call.c alone: all that its client is sent, and what
- * follows.
+/* The second half of a call's life, for call.c and the journal: all that its client is sent, and
+ * what follows.
  *
  * While a call's task is out, the loop touches only its exchange and `abandoned`. Every call ends
  * through delivery_wind_up, whose task frees it, so no callback finds its call freed beneath it. */

@@ -1,0 +1,165 @@
+/* The worker tells the tree's shape. Where each checkpoint is held comes from the holdings that
+ * routing keeps, which are complete, and cover the other workers' devices too. */
+#include "gateway/api/admin_tree.h"
+
+#include <event2/http.h>
+#include <event2/keyvalq_struct.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "gateway/api/inquiry.h"
+#include "gateway/api/writer.h"
+
+struct survey {
+    struct exchange *exchange;
+    struct orders *orders;
+    struct tour tour;
+    struct buffer out;
+};
+
+static void write_copy(struct buffer *out, const struct worker *worker, struct key key,
+                       enum tier tier)
+{
+    if (worker->state != WORKER_READY || !holdings_have(&worker->holdings, key, tier))
+        return;
+    write_object(out, NULL);
+    write_string(out, "tier", tier_name(tier));
+    write_string(out, "worker", tier == TIER_DEVICE ? worker->name : NULL);
+    write_object_end(out);
+}
+
+static void write_checkpoint(struct buffer *out, const struct worker *worker,
+                             const struct waypoint *waypoint)
+{
+    char id[2 * sizeof waypoint->conversation + 1];
+    snprintf(id, sizeof id, "%016" PRIx64, waypoint->conversation);
+    write_object(out, "checkpoint");
+    write_string(out, "kind", checkpoint_kind_name(waypoint->checkpoint));
+    write_string(out, "conversation", id);
+    write_count(out, "used_at", waypoint->used_ms / 1000);
+    write_array(out, "copies");
+    FOR_WORKERS (each, worker->fleet)
+        write_copy(out, each, waypoint->key, TIER_DEVICE);
+    write_copy(out, worker, waypoint->key, TIER_POOL);
+    write_copy(out, worker, waypoint->key, TIER_DISK);
+    write_array_end(out);
+    write_object_end(out);
+}
+
+static void write_node(struct buffer *out, const struct worker *worker,
+                       const struct waypoint *waypoint)
+{
+    write_object(out, NULL);
+    if (waypoint->position > 0)
+        write_count(out, "parent", waypoint->parent);
+    else
+        write_null(out, "parent");
+    write_count(out, "tokens", waypoint->position);
+    if (waypoint->checkpoint != CHECKPOINT_NONE)
+        write_checkpoint(out, worker, waypoint);
+    else
+        write_null(out, "checkpoint");
+    write_object_end(out);
+}
+
+static void on_report(void *context, const struct worker *worker, const struct order_report *report)
+{
+    struct survey *survey = context;
+    struct buffer *out = &survey->out;
+    write_object(out, NULL);
+    write_string(out, "worker", worker->name);
+    write_bool(out, "partial", report->partial);
+    write_array(out, "nodes");
+    for (uint32_t i = 0; i < report->waypoint_count; i++)
+        write_node(out, worker, &report->waypoints[i]);
+    write_array_end(out);
+    write_object_end(out);
+}
+
+static void free_survey(void *context)
+{
+    struct survey *survey = context;
+    orders_cancel(survey->orders, &survey->tour);
+    buffer_free(&survey->out);
+    free(survey);
+}
+
+static void on_done(void *context, const struct error *error)
+{
+    struct survey *survey = context;
+    if (error) {
+        struct failure failure;
+        failure_from_error(&failure, NULL, error);
+        call_refuse(survey->exchange, &OPENAI_CHAT, &failure);
+    } else {
+        call_reply(survey->exchange, HTTP_OK, JSON_TYPE, &survey->out);
+    }
+    free_survey(survey);
+}
+
+/* With no name, the first that is ready. */
+static bool find_worker(struct worker **found, const struct fleet *fleet, const char *name,
+                        struct failure *failure)
+{
+    FOR_WORKERS (worker, fleet) {
+        if (worker->state == WORKER_READY && (!name || strcmp(worker->name, name) == 0)) {
+            *found = worker;
+            return true;
+        }
+    }
+    if (name)
+        return failure_set(failure, FAILURE_NOT_FOUND, "worker", "none of that name is ready");
+    return failure_set(failure, FAILURE_UNAVAILABLE, NULL, "no worker is ready");
+}
+
+static bool choose_worker(struct worker **worker, const struct exchange *exchange,
+                          const struct fleet *fleet, struct failure *failure)
+{
+    struct evkeyvalq query;
+    if (evhttp_parse_query_str(exchange_query(exchange), &query) != 0)
+        return failure_set(failure, FAILURE_INVALID, NULL, "the query must be NAME=VALUE pairs");
+    bool found = find_worker(worker, fleet, evhttp_find_header(&query, "worker"), failure);
+    evhttp_clear_headers(&query);
+    return found;
+}
+
+static bool start_survey(struct exchange *exchange, struct router *router, struct failure *failure)
+{
+    struct worker *worker;
+    if (!choose_worker(&worker, exchange, router_fleet(router), failure))
+        return false;
+    struct survey *survey = malloc(sizeof *survey);
+    if (!survey)
+        return failure_no_memory(failure);
+    *survey = (struct survey){
+        .exchange = exchange,
+        .orders = router_orders(router),
+        .tour = {.order = {.action = ORDER_OUTLINE,
+                           .tiers = 1 << TIER_DEVICE | 1 << TIER_POOL | 1 << TIER_DISK},
+                 .on_report = on_report,
+                 .on_done = on_done,
+                 .context = survey,
+                 .only = worker},
+    };
+    struct error error;
+    if (!orders_send(survey->orders, &survey->tour, &error)) {
+        free(survey);
+        return failure_from_error(failure, NULL, &error);
+    }
+    exchange_watch(exchange, (struct exchange_watcher){.closed = free_survey, .context = survey});
+    return true;
+}
+
+static void answer_tree(struct exchange *exchange, struct calls *calls,
+                        const struct admission *admission UNUSED)
+{
+    struct failure failure;
+    if (!start_survey(exchange, calls->router, &failure))
+        call_refuse(exchange, &OPENAI_CHAT, &failure);
+}
+
+void admin_tree(struct exchange *exchange, struct calls *calls, const struct caller *caller UNUSED)
+{
+    inquiry_begin(exchange, calls, NEED_FLEET, (struct text){0}, answer_tree);
+}

@@ -1,0 +1,10 @@
+/* The files in gateway/ui/page/, which the build turns into C. */
+#pragma once
+
+struct asset {
+    const char *name;
+    const char *content;
+};
+
+/* Ends with a row that has no name. */
+extern const struct asset ASSETS[];

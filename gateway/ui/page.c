@@ -1,0 +1,39 @@
+#include "gateway/ui/page.h"
+
+#include "gateway/ui/assets.h"
+
+/* Nothing comes from elsewhere or goes there, and no script may turn a string into markup. */
+static const char POLICY[] =
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'";
+
+static const char *media_type(const char *name)
+{
+    const char *suffix = strrchr(name, '.');
+    if (strcmp(suffix, ".js") == 0)
+        return "text/javascript; charset=utf-8";
+    if (strcmp(suffix, ".css") == 0)
+        return "text/css; charset=utf-8";
+    return strcmp(suffix, ".svg") == 0 ? "image/svg+xml" : "text/html; charset=utf-8";
+}
+
+void page_serve(struct exchange *exchange, struct calls *calls UNUSED,
+                const struct caller *caller UNUSED)
+{
+    const char *path = exchange_path(exchange);
+    const char *name = strcmp(path, "/") == 0 ? "index.html" : path + strlen("/ui/");
+    const struct asset *asset = ASSETS;
+    while (asset->name && strcmp(asset->name, name) != 0)
+        asset++;
+    if (!asset->name) {
+        struct failure failure;
+        failure_format(&failure, FAILURE_NOT_FOUND, NULL, "the web page has no such file");
+        call_refuse(exchange, &OPENAI_CHAT, &failure);
+        return;
+    }
+    exchange_add_header(exchange, "Content-Security-Policy", POLICY);
+    exchange_add_header(exchange, "Referrer-Policy", "no-referrer");
+    exchange_add_header(exchange, "Cache-Control", "no-cache"); /* or an upgrade mixes releases */
+    exchange_reply(exchange, HTTP_OK, media_type(name), text_of(asset->content));
+}

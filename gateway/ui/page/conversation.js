@@ -1,0 +1,73 @@
+// A conversation is a tree of messages, of which the path to one, its leaf, is shown. Editing and
+// regenerating add a sibling, so nothing is ever lost. Each change is stored.
+
+import * as store from "./store.js";
+
+const TITLE_LENGTH = 80;
+
+// crypto.randomUUID is missing from a page that is served over plain HTTP to another machine.
+const randomId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
+
+const titleOf = (text) =>
+  [...text.trim().slice(0, 2 * TITLE_LENGTH)].slice(0, TITLE_LENGTH).join("");
+
+export class Conversation {
+  running = null; // the reply that is being written: { message, stop }
+  #messages; // by id, the oldest first
+  #removed = false;
+
+  constructor(summary = { id: randomId(), title: "", leaf: null }, messages = []) {
+    this.summary = summary;
+    messages.sort((a, b) => a.created - b.created);
+    this.#messages = new Map(messages.map((message) => [message.id, message]));
+  }
+
+  // Undefined if there is none.
+  static async load(id) {
+    const summary = await store.loadSummary(id);
+    return summary && new Conversation(summary, await store.loadMessages(id));
+  }
+
+  pathTo(id) {
+    const path = [];
+    for (let at = this.#messages.get(id); at; at = this.#messages.get(at.parent)) path.push(at);
+    return path.reverse();
+  }
+
+  childrenOf(id) {
+    return [...this.#messages.values()].filter(({ parent }) => parent === id);
+  }
+
+  // The message becomes the leaf.
+  add(parent, fields) {
+    const place = { id: randomId(), conversation: this.summary.id, parent, created: Date.now() };
+    const message = { content: "", reasoning: "", images: [], ...fields, ...place };
+    this.#messages.set(message.id, message);
+    this.summary.title ||= titleOf(message.content) || "An image";
+    this.summary.leaf = message.id;
+    this.save(message);
+    return message;
+  }
+
+  endAt(id) {
+    this.summary.leaf = id;
+    store.save(this.summary);
+  }
+
+  // Shows the message, and the newest branch that goes on from it.
+  follow(id) {
+    for (let next; (next = this.childrenOf(id).at(-1)); ) id = next.id;
+    this.endAt(id);
+  }
+
+  async save(message) {
+    this.summary.updated = Date.now();
+    if (!this.#removed) await store.save(this.summary, message);
+  }
+
+  async remove() {
+    this.#removed = true;
+    this.running?.stop();
+    await store.remove(this.summary.id);
+  }
+}
