@@ -83,11 +83,14 @@ struct key identity_of_file(const struct mapping *file, const char *cache_dir)
 
     const struct stat *status = &file->status;
     char folder[PATH_MAX];
-    char path[PATH_MAX + 40];
+    char host[HOST_NAME_MAX + 1] = "";
+    char path[PATH_MAX + 2 * HOST_NAME_MAX];
     struct key digest;
     struct error error;
     snprintf(folder, sizeof folder, "%s/digests", cache_dir);
-    snprintf(path, sizeof path, "%s/%jx-%jx", folder, (uintmax_t)status->st_dev,
+    /* Hosts may share the folder, and each numbers its devices and inodes for itself. */
+    gethostname(host, sizeof host);
+    snprintf(path, sizeof path, "%s/%s-%jx-%jx", folder, host, (uintmax_t)status->st_dev,
              (uintmax_t)status->st_ino);
     if (recall(&digest, path, status))
         return digest;

@@ -28,3 +28,6 @@ executable('operations', operations_sources, dependencies: [cmocka, worker])
 if cuda_found
   executable('fragments', compile_cuda.process('../gpu/fragments.cu'), dependencies: worker)
 endif
+
+shared_module('distant_volume', 'distant_volume.c', name_prefix: '',
+  dependencies: cc.find_library('dl'))

@@ -1,5 +1,6 @@
 #include "worker/cache/parked/catalog.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 
 static struct key key_at_end(const struct page_record *page)
@@ -33,6 +34,7 @@ bool catalog_add(struct catalog *catalog, struct listed *listed)
         return false;
     }
 
+    listed->used_ms = listed->item.used_ms;
     LIST_INSERT_HEAD(&catalog->entries, listed, link);
     index_insert(&catalog->entries_by_id, &listed->by_id, listed->item.id);
     for (uint32_t i = 0; i < entry->page_count; i++) {
@@ -66,6 +68,17 @@ void catalog_remove(struct catalog *catalog, struct listed *listed)
     index_remove(&catalog->entries_by_id, &listed->by_id);
     catalog->used_bytes -= listed->space_bytes;
     listed_free(listed);
+}
+
+bool catalog_note_use(struct catalog *catalog, struct listed *listed, uint64_t used_ms)
+{
+    for (uint64_t known_ms = listed->used_ms; known_ms < used_ms;) {
+        if (atomic_compare_exchange_weak(&listed->used_ms, &known_ms, used_ms)) {
+            catalog->version++;
+            return true;
+        }
+    }
+    return false;
 }
 
 void catalog_free(struct catalog *catalog)
@@ -222,7 +235,7 @@ bool catalog_make_parcel(const struct catalog *catalog, const struct listed_page
                          struct parcel *parcel)
 {
     uint32_t last = listed_pages_before(page);
-    *parcel = (struct parcel){.end = page->owner->entry, .used_ms = page->owner->item.used_ms};
+    *parcel = (struct parcel){.end = page->owner->entry, .used_ms = page->owner->used_ms};
     struct arena *arena = &parcel->arena;
     struct entry *end = &parcel->end;
     parcel->pages = arena_alloc(arena, last + 1, sizeof *parcel->pages);

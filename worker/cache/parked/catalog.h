@@ -21,7 +21,7 @@ struct listed_page {
 struct listed {
     LIST_ENTRY(listed) link;
     struct index_node by_id;
-    struct shelf_item item;
+    struct shelf_item item; /* as it was when it was loaded */
     uint64_t space_bytes;
     size_t head_bytes;
     struct entry entry;
@@ -29,7 +29,8 @@ struct listed {
     bool damaged;              /* then nothing finds it but its id */
     bool seen;                 /* scratch */
     struct resident *resident; /* a census's scratch */
-    uint64_t offered_ms;       /* its time of use when the next tier was last asked to take it */
+    _Atomic uint64_t used_ms;
+    _Atomic uint64_t offered_ms; /* used_ms, when the next tier was last asked to take it */
     struct arena arena;
 };
 
@@ -49,6 +50,8 @@ struct catalog {
 bool catalog_add(struct catalog *catalog, struct listed *listed);
 void catalog_condemn(struct catalog *catalog, struct listed *listed);
 void catalog_remove(struct catalog *catalog, struct listed *listed);
+/* False if a later use is known. Needs no lock but what keeps `listed` in the catalog. */
+bool catalog_note_use(struct catalog *catalog, struct listed *listed, uint64_t used_ms);
 void catalog_free(struct catalog *catalog);
 void listed_free(struct listed *listed);
 

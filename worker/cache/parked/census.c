@@ -25,13 +25,15 @@ static int compare_residents(const void *left, const void *right)
 static struct resident describe(struct listed *listed)
 {
     const struct entry *entry = &listed->entry;
+    struct shelf_item item = listed->item;
+    item.used_ms = listed->used_ms;
     struct resident resident = {
-        .item = listed->item,
+        .item = item,
         .space_bytes = listed->space_bytes,
         .kind = entry->kind,
         .conversation = entry->conversation,
         .pages_before = entry->pages_before,
-        .offered = listed->offered_ms == listed->item.used_ms,
+        .offered = listed->offered_ms == item.used_ms,
         .listed = listed,
     };
     if (entry->kind == ENTRY_CHECKPOINT)
@@ -39,7 +41,7 @@ static struct resident describe(struct listed *listed)
             .kind = entry->checkpoint_kind,
             .position = entry_position(entry),
             .rounds = entry->rounds,
-            .hits = listed->item.used_ms > entry->created_ms,
+            .hits = item.used_ms > entry->created_ms,
             .state_tokens =
                 MAX((double)entry->state_bytes / (double)MAX(entry->token_bytes, 1), PAGE_TOKENS),
         };

@@ -1,5 +1,6 @@
 /* The tiers' insides, shared by their threads. The parker copies from the device (park.c), the
- * loaders to it (restore.c), and the scribe looks after the stores (scribe.c, errand.c). */
+ * loaders to it (restore.c), the scribe looks after the stores (scribe.c, errand.c), and two watch
+ * what others do to the disk (lookout.c). */
 #pragma once
 
 #include "worker/cache/parked/deposit.h"
@@ -27,6 +28,8 @@ struct tiers {
 
     struct hand parker;
     struct hand scribe;
+    struct hand lookout;
+    struct hand surveyor;
     struct hand loaders[MAX_LOADERS];
 
     /* The engine's. */
@@ -34,7 +37,7 @@ struct tiers {
     struct parks receipts;
 
     pthread_mutex_t mutex; /* guards the rest */
-    pthread_cond_t for_parker, for_loaders, for_scribe, for_engine;
+    pthread_cond_t for_parker, for_loaders, for_scribe, for_watchers, for_engine;
     bool closing;
     struct parks parks;
     struct parks ended_parks;
@@ -59,6 +62,8 @@ void tiers_wake_engine(struct tiers *tiers);
 void *parker_run(void *context);
 void *loader_run(void *context);
 void *scribe_run(void *context);
+void *lookout_run(void *context);
+void *surveyor_run(void *context);
 
 /* Once the parker has stopped. */
 void parks_free(struct tiers *tiers);

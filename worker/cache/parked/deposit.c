@@ -299,10 +299,8 @@ void deposit_tidy(struct store *store, uint8_t *scratch)
         return;
     for (size_t i = 0; i < census.count; i++)
         untidy |= census_is_junk(&census.residents[i], store->shelf->max_age_ms);
-    pthread_mutex_lock(&store->mutex);
     untidy |= store->catalog.used_bytes > MAX(store->capacity_bytes, census.bookmarked_bytes) ||
               store->seen_unfinished;
-    pthread_mutex_unlock(&store->mutex);
     census_free(&census);
 
     struct writer writer;

@@ -1,5 +1,8 @@
 /* The disk: a folder with a file for each entry, named by its id. A file is written under another
- * name, synced and renamed, and its time of modification is the time of its last use. */
+ * name, synced and renamed, and its time of modification is the time of its last use.
+ *
+ * Hosts may share the folder, so a file is known by its name and size alone, and is never mapped.
+ */
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -78,7 +81,6 @@ static bool describe(struct shelf_item *item, DIR *folder, const char *name)
             0 ||
         fstatat(dirfd(folder), name, &status, 0) != 0 || !S_ISREG(status.st_mode))
         return false;
-    item->serial = status.st_ino;
     item->bytes = (uint64_t)status.st_size;
     item->used_ms =
         (uint64_t)status.st_mtim.tv_sec * 1000 + (uint64_t)status.st_mtim.tv_nsec / 1000000;
@@ -105,7 +107,8 @@ static bool disk_list(struct shelf *shelf, struct shelf_items *items, struct err
 
 static bool disk_holds(struct shelf *shelf, const struct shelf_item *item)
 {
-    return file_exists(path_of(shelf, item).text);
+    struct stat status;
+    return stat(path_of(shelf, item).text, &status) == 0 && (uint64_t)status.st_size == item->bytes;
 }
 
 static void set_time(const char *path, uint64_t used_ms)
@@ -178,12 +181,9 @@ static void sync_folder(const struct shelf *shelf)
 static bool disk_publish(struct shelf *shelf, struct shelf_cursor *cursor, struct error *error)
 {
     struct path incoming = path_to(shelf, INCOMING);
-    struct stat status;
     set_time(incoming.text, cursor->item.used_ms);
-    if (fsync(cursor->fd) != 0 || fstat(cursor->fd, &status) != 0 ||
-        rename(incoming.text, path_of(shelf, &cursor->item).text) != 0)
+    if (fsync(cursor->fd) != 0 || rename(incoming.text, path_of(shelf, &cursor->item).text) != 0)
         return failed(error, "finish a file");
-    cursor->item.serial = status.st_ino;
     sync_folder(shelf);
     /* A faster tier has these bytes, and mapped weights have better use for the page cache. */
     posix_fadvise(cursor->fd, 0, 0, POSIX_FADV_DONTNEED);
@@ -239,6 +239,7 @@ static bool set_up(struct disk *disk, const struct settings *settings, struct er
     shelf->daily_written_bytes = size_or(settings->disk_write_limit, whole_bytes / DAILY_SHARE);
     shelf->max_age_ms = settings->disk_max_age_ms;
     shelf->unit_bytes = UNIT_BYTES;
+    shelf->journalled = true;
     shelf->table = &disk_table;
     return true;
 }

@@ -8,7 +8,7 @@ static bool list(struct errand *errand, struct store *store, struct error *error
 {
     struct census census;
     store_doubt(store);
-    pthread_mutex_lock(&store->mutex);
+    pthread_mutex_lock(&store->changing);
     bool listed = census_take(&census, &store->catalog);
     for (size_t i = 0; listed && i < census.count; i++) {
         const struct resident *resident = &census.residents[i];
@@ -28,7 +28,7 @@ static bool list(struct errand *errand, struct store *store, struct error *error
         };
         listed = inventory_add(&errand->inventory, part);
     }
-    pthread_mutex_unlock(&store->mutex);
+    pthread_mutex_unlock(&store->changing);
     census_free(&census);
     return listed || error_no_memory(error);
 }

@@ -64,7 +64,7 @@ static void search_stores(struct lead *lead, struct tiers *tiers, const struct p
 
 void tiers_update_lead(struct tiers *tiers, struct lead *lead, const struct prefix *prefix)
 {
-    /* Another worker may have parked it a moment ago. The scribe does the same for the disk. */
+    /* Another worker may have parked it a moment ago. The lookout does the same for the disk. */
     if (tiers->pool)
         store_refresh(tiers->pool);
     uint64_t version = 0;
@@ -104,9 +104,9 @@ struct text tiers_find_note(struct tiers *tiers, uint64_t key, struct text endin
         pthread_mutex_lock(&store->mutex);
         LIST_FOREACH (listed, &store->catalog.entries, link) {
             struct note note = {listed->entry.note_key, listed->entry.note};
-            if (!note_matches(&note, key, ending) || listed->item.used_ms <= latest_ms)
+            if (!note_matches(&note, key, ending) || listed->used_ms <= latest_ms)
                 continue;
-            latest_ms = listed->item.used_ms;
+            latest_ms = listed->used_ms;
             found = arena_keep(arena, &note.content) ? note.content : (struct text){0};
         }
         pthread_mutex_unlock(&store->mutex);

@@ -74,7 +74,7 @@ static bool load(struct stretch *stretch)
      */
     if (error.kind != ERROR_INPUT) {
         log_info("a restore from the %s failed: %s", store_name(store), error.message);
-        store_doubt(store);
+        store_doubt_parcel(store, &lead->parcel);
     }
     return false;
 }

@@ -1,6 +1,6 @@
-/* The scribe: it keeps the catalogs current and the stores tidy, writes the pool's conversations to
- * disk when they are due, and runs errands. Every worker has one, and whichever comes first to a
- * shared pool does the work. */
+/* The scribe: it keeps the pool's catalog current and the stores tidy, writes the pool's
+ * conversations to disk when they are due, and runs errands. Every worker has one, and whichever
+ * comes first to a shared pool does the work. */
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -8,7 +8,7 @@
 #include "common/thread.h"
 #include "worker/cache/parked/crew.h"
 
-enum { ROUND_MS = 100, TIDY_MS = 1000, QUIET_TIDY_MS = 10000 };
+enum { ROUND_MS = 100, TIDY_MS = 1000, QUIET_TIDY_MS = 10000, RELIST_MS = 10000 };
 
 enum urgency {
     WHEN_IDLE,
@@ -90,6 +90,7 @@ struct agenda {
     double period_ms;
     double idle_ms;
     double tidy_ms;
+    double relist_ms;
     uint64_t written_version;
     uint64_t tidied_version;
 };
@@ -112,15 +113,26 @@ static void write_on_time(struct hand *hand, struct agenda *agenda, double now_m
                                         hand->mover.scratch);
 }
 
+/* Times of use change no stamp. */
+static void refresh_pool(struct store *pool, struct agenda *agenda, double now_ms)
+{
+    if (now_ms < agenda->relist_ms) {
+        store_refresh(pool);
+    } else {
+        store_doubt(pool);
+        agenda->relist_ms = now_ms + RELIST_MS;
+    }
+}
+
 static void do_round(struct hand *hand, struct agenda *agenda)
 {
     struct tiers *tiers = hand->tiers;
     double now_ms = clock_now_ms();
     uint64_t version = 0;
-    FOR_STORES (store, tiers) {
-        store_refresh(store);
+    if (tiers->pool)
+        refresh_pool(tiers->pool, agenda, now_ms);
+    FOR_STORES (store, tiers)
         version += store->catalog.version;
-    }
     if (now_ms - agenda->tidy_ms >= (version != agenda->tidied_version ? TIDY_MS : QUIET_TIDY_MS)) {
         FOR_STORES (store, tiers)
             deposit_tidy(store, hand->mover.scratch);

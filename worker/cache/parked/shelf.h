@@ -17,7 +17,7 @@ enum { WINDOW_BYTES = MIB };
 struct shelf_item {
     struct key id;
     uint64_t place;  /* the shelf's own */
-    uint64_t serial; /* differs for an entry that was written again */
+    uint64_t serial; /* differs for an entry that was written again, if the shelf can tell */
     uint64_t bytes;
     uint64_t used_ms; /* since 1970 */
 };
@@ -42,6 +42,7 @@ struct shelf {
     size_t unit_bytes;            /* an entry takes a multiple of these */
     uint64_t daily_written_bytes; /* at most; UINT64_MAX is no limit */
     uint64_t max_age_ms;          /* 0 is none */
+    bool journalled;              /* its items have no place and no serial */
 };
 
 struct shelf_table {

@@ -9,9 +9,6 @@
 #include "worker/cache/checksum.h"
 #include "worker/cache/parked/ledger.h"
 
-/* Times of use, and whatever is done by hand, change no stamp. */
-enum { RELIST_MS = 10000 };
-
 struct store *store_create(struct shelf *shelf, enum tier tier, const _Atomic double *deadline_ms,
                            struct error *error)
 {
@@ -24,10 +21,9 @@ struct store *store_create(struct shelf *shelf, enum tier tier, const _Atomic do
     store->shelf = shelf;
     store->deadline_ms = deadline_ms;
     store->catalog.tier = tier;
-    store->listed_ms = -RELIST_MS;
-    pthread_mutex_init(&store->refreshing, NULL);
+    pthread_mutex_init(&store->changing, NULL);
     pthread_mutex_init(&store->mutex, NULL);
-    store_refresh(store);
+    store_doubt(store);
     return store;
 }
 
@@ -37,7 +33,7 @@ void store_destroy(struct store *store)
         return;
     catalog_free(&store->catalog);
     store->shelf->table->destroy(store->shelf);
-    pthread_mutex_destroy(&store->refreshing);
+    pthread_mutex_destroy(&store->changing);
     pthread_mutex_destroy(&store->mutex);
     free(store);
 }
@@ -54,6 +50,7 @@ static void report_damage(struct store *store, struct key id, const struct error
 
 static void condemn(struct store *store, const struct shelf_item *item, const struct error *error)
 {
+    pthread_mutex_lock(&store->changing);
     pthread_mutex_lock(&store->mutex);
     struct listed *listed = catalog_item(&store->catalog, item);
     if (listed && !listed->damaged) {
@@ -61,6 +58,7 @@ static void condemn(struct store *store, const struct shelf_item *item, const st
         catalog_condemn(&store->catalog, listed);
     }
     pthread_mutex_unlock(&store->mutex);
+    pthread_mutex_unlock(&store->changing);
 }
 
 /* What was read from an entry that has since gone proves nothing, whether it passed or not. */
@@ -128,6 +126,8 @@ void store_check_head(struct store *store, const struct shelf_item *item)
 
 bool store_load(struct store *store, const struct shelf_item *item, struct error *error)
 {
+    if (catalog_item(&store->catalog, item))
+        return true;
     struct listed *listed = calloc(1, sizeof *listed);
     if (!listed)
         return error_no_memory(error);
@@ -150,103 +150,23 @@ bool store_load(struct store *store, const struct shelf_item *item, struct error
     return added || error_no_memory(error);
 }
 
-/* Forgets what has gone, and leaves in `items` only what is new. */
-static void reconcile(struct catalog *catalog, struct shelf_items *items)
+void store_forget(struct store *store, struct listed *listed)
 {
-    uint64_t now_ms = clock_wall_ms();
-    size_t new_count = 0;
-    for (size_t i = 0; i < items->count; i++) {
-        struct shelf_item item = items->items[i];
-        struct listed *listed = catalog_item(catalog, &item);
-        /* No checksum covers the time, and one in the future would keep an entry for ever. */
-        if (item.used_ms > now_ms)
-            item.used_ms = listed ? listed->item.used_ms : now_ms;
-        if (listed) {
-            listed->seen = true;
-            catalog->version += listed->item.used_ms != item.used_ms;
-            listed->item.used_ms = item.used_ms;
-        } else {
-            items->items[new_count++] = item;
-        }
-    }
-    items->count = new_count;
-    for (struct listed *listed = LIST_FIRST(&catalog->entries), *next; listed; listed = next) {
-        next = LIST_NEXT(listed, link);
-        if (listed->seen)
-            listed->seen = false;
-        else
-            catalog_remove(catalog, listed);
-    }
-}
-
-static bool list_again(struct store *store, struct error *error)
-{
-    struct shelf *shelf = store->shelf;
-    struct shelf_items items = {0};
-    bool listed = shelf->table->list(shelf, &items, error);
-    if (listed) {
-        pthread_mutex_lock(&store->mutex);
-        reconcile(&store->catalog, &items);
-        pthread_mutex_unlock(&store->mutex);
-        for (size_t i = 0; i < items.count; i++) {
-            struct error trouble;
-            if (!store_load(store, &items.items[i], &trouble)) {
-                listed = false;
-                *error = trouble;
-            }
-        }
-    }
-    free(items.items);
-    return listed;
-}
-
-bool store_catch_up(struct store *store, uint64_t stamp, struct error *error)
-{
-    double now_ms = clock_now_ms();
-    if (stamp != store->seen_stamp || stamp % 2 == 1 || now_ms - store->listed_ms >= RELIST_MS) {
-        store->listed_ms = -RELIST_MS;
-        if (!list_again(store, error))
-            return false;
-        store->seen_stamp = stamp;
-        store->listed_ms = now_ms;
-    }
-    store->capacity_bytes = store->shelf->table->capacity(store->shelf, store->catalog.used_bytes);
     pthread_mutex_lock(&store->mutex);
-    store->seen_unfinished = stamp % 2 == 1;
+    if (listed)
+        catalog_remove(&store->catalog, listed);
     pthread_mutex_unlock(&store->mutex);
-    return true;
-}
-
-void store_refresh(struct store *store)
-{
-    struct error error;
-    pthread_mutex_lock(&store->refreshing);
-    if (!store->writing) {
-        int fd = store->shelf->table->open_ledger(store->shelf, false, &error);
-        store_catch_up(store, fd >= 0 ? ledger_read(fd).stamp : 0, &error);
-        if (fd >= 0)
-            close(fd);
-    }
-    pthread_mutex_unlock(&store->refreshing);
-}
-
-void store_doubt(struct store *store)
-{
-    pthread_mutex_lock(&store->refreshing);
-    store->listed_ms = -RELIST_MS;
-    pthread_mutex_unlock(&store->refreshing);
-    store_refresh(store);
 }
 
 /* Looking things up */
 
 bool store_census(struct store *store, struct census *census)
 {
-    pthread_mutex_lock(&store->mutex);
+    pthread_mutex_lock(&store->changing);
     bool taken = census_take(census, &store->catalog);
     if (taken)
         store->bookmarked_bytes = census->bookmarked_bytes;
-    pthread_mutex_unlock(&store->mutex);
+    pthread_mutex_unlock(&store->changing);
     return taken;
 }
 
@@ -267,13 +187,11 @@ void store_touch(struct store *store, struct key id, uint64_t used_ms)
     struct shelf_item item = {0};
     pthread_mutex_lock(&store->mutex);
     struct listed *listed = catalog_entry(&store->catalog, id);
-    if (listed && listed->item.used_ms < used_ms) {
-        listed->item.used_ms = used_ms;
+    bool later = listed && catalog_note_use(&store->catalog, listed, used_ms);
+    if (later)
         item = listed->item;
-        store->catalog.version++;
-    }
     pthread_mutex_unlock(&store->mutex);
-    if (item.used_ms > 0)
+    if (later)
         store->shelf->table->touch(store->shelf, &item, used_ms);
 }
 

@@ -12,17 +12,22 @@ struct store {
     struct store *below;               /* takes what this one must drop, or NULL */
     const _Atomic double *deadline_ms; /* for writing */
 
-    pthread_mutex_t refreshing; /* before `mutex`; guards the next three */
+    /* Entries enter and leave the catalog under both locks, so either will do for reading it. What
+     * takes long, such as a census, has only the first, and the engine's lookups only the second.
+     */
+    pthread_mutex_t changing; /* guards the next three, and the catalog's scratch */
     uint64_t seen_stamp;
-    double listed_ms;
+    uint64_t seen_changes; /* of the journal */
     bool writing; /* a thread has the writer's lock, and keeps the catalog right by itself */
 
-    pthread_mutex_t mutex; /* guards the next four; no I/O under it */
+    pthread_mutex_t mutex; /* no I/O under it; guards the next three */
     struct catalog catalog;
-    bool seen_unfinished; /* a writer was at work, or had died at it */
     uint64_t announced_version;
     struct error trouble; /* of the latest write; the message is empty if that went well */
 
+    _Atomic uint64_t doubts;         /* reasons to list the shelf, so far */
+    _Atomic uint64_t settled_doubts; /* as the latest listing began */
+    atomic_bool seen_unfinished;     /* a writer was at work, or had died at it */
     _Atomic uint64_t capacity_bytes;
     _Atomic uint64_t bookmarked_bytes;
     _Atomic uint64_t written_bytes;
@@ -44,14 +49,21 @@ static inline bool store_out_of_time(const struct store *store)
     return clock_now_ms() > *store->deadline_ms;
 }
 
-/* Learns what others have done to the shelf. Quick if they have done nothing. */
+/* Learns what the journal tells of others' changes. It never lists the shelf. */
+void store_follow(struct store *store);
+/* Also lists the shelf, if they have done more than that. */
 void store_refresh(struct store *store);
 /* The same, trusting nothing that it remembers. */
 void store_doubt(struct store *store);
-/* For the holder of the writer's lock, who has `refreshing`: makes the catalog exact. */
-bool store_catch_up(struct store *store, uint64_t stamp, struct error *error);
-/* Enters an item in the catalog, as damaged if it is. */
+/* Forgets the parcel's entries that have gone, and leaves the listing to the next refresh. */
+void store_doubt_parcel(struct store *store, const struct parcel *parcel);
+/* For the holder of the writer's lock on the ledger `fd`: makes the catalog exact. */
+bool store_catch_up(struct store *store, int fd, struct error *error);
+
+/* Under `changing`. Enters an item in the catalog unless it is there, as damaged if it is. */
 bool store_load(struct store *store, const struct shelf_item *item, struct error *error);
+/* Under `changing`. `listed` may be NULL. */
+void store_forget(struct store *store, struct listed *listed);
 /* Reads the item's header again, as store_pour does its payload. */
 void store_check_head(struct store *store, const struct shelf_item *item);
 

@@ -69,6 +69,15 @@ static void stop_hand(struct hand *hand)
     mover_close(&hand->mover);
 }
 
+/* It moves no bytes, so it has no mover. */
+static bool start_watcher(struct tiers *tiers, struct hand *hand, const char *name,
+                          void *(*run)(void *), struct error *error)
+{
+    hand->tiers = tiers;
+    hand->running = thread_start(&hand->thread, name, run, hand, error);
+    return hand->running;
+}
+
 static bool set_up(struct tiers *tiers, struct error *error)
 {
     if (tiers->wake_fd < 0)
@@ -84,6 +93,9 @@ static bool set_up(struct tiers *tiers, struct error *error)
                  store->shelf->path);
     bool started = start_hand(tiers, &tiers->parker, "park", parker_run, error) &&
                    start_hand(tiers, &tiers->scribe, "scribe", scribe_run, error);
+    if (tiers->disk)
+        started = started && start_watcher(tiers, &tiers->lookout, "lookout", lookout_run, error) &&
+                  start_watcher(tiers, &tiers->surveyor, "surveyor", surveyor_run, error);
     /* Even one core is better off with two, since a disk then has a read to do during a copy. */
     uint32_t loader_count = MIN(MAX(machine_cores(), 2), MAX_LOADERS);
     for (uint32_t i = 0; started && i < loader_count; i++)
@@ -109,6 +121,7 @@ struct tiers *tiers_create(const struct settings *settings, struct cache *cache,
         .for_parker = PTHREAD_COND_INITIALIZER,
         .for_loaders = PTHREAD_COND_INITIALIZER,
         .for_scribe = PTHREAD_COND_INITIALIZER,
+        .for_watchers = PTHREAD_COND_INITIALIZER,
         .for_engine = PTHREAD_COND_INITIALIZER,
         .parks = STAILQ_HEAD_INITIALIZER(tiers->parks),
         .ended_parks = STAILQ_HEAD_INITIALIZER(tiers->ended_parks),
@@ -131,10 +144,13 @@ void tiers_destroy(struct tiers *tiers)
     tiers->closing = true;
     pthread_cond_signal(&tiers->for_parker);
     pthread_cond_signal(&tiers->for_scribe);
+    pthread_cond_broadcast(&tiers->for_watchers);
     pthread_cond_broadcast(&tiers->for_loaders);
     pthread_mutex_unlock(&tiers->mutex);
     stop_hand(&tiers->parker);
     stop_hand(&tiers->scribe);
+    stop_hand(&tiers->lookout);
+    stop_hand(&tiers->surveyor);
     for (size_t i = 0; i < MAX_LOADERS; i++)
         stop_hand(&tiers->loaders[i]);
 
@@ -174,7 +190,7 @@ void tiers_acknowledge(struct tiers *tiers)
 void tiers_take_news(struct tiers *tiers, struct holdings *news, bool afresh)
 {
     FOR_STORES (store, tiers) {
-        /* The engine must not wait for a census. The scribe wakes it while there is news. */
+        /* The engine need not wait for the lock. The scribe wakes it while there is news. */
         if ((afresh ? pthread_mutex_lock : pthread_mutex_trylock)(&store->mutex) != 0)
             continue;
         if (afresh)

@@ -6,19 +6,21 @@
 
 enum { DAY_MS = 24 * 60 * 60 * 1000 };
 
-/* Whoever sees an odd stamp lists the shelf again, so nothing is missed if this writer dies. */
+/* If this writer dies the stamp stays odd, and the next one has everybody list the shelf. */
 static bool start_writing(struct writer *writer, struct error *error)
 {
     struct store *store = writer->store;
     struct ledger *ledger = &writer->ledger;
     uint64_t today = clock_wall_ms() / DAY_MS;
     *ledger = ledger_read(writer->fd);
+    if (!journal_read(&writer->journal, writer->fd) || writer->journal.stamp != ledger->stamp)
+        journal_restart(&writer->journal);
     store->shelf->table->tidy(store->shelf);
 
-    pthread_mutex_lock(&store->refreshing);
-    store->writing = store_catch_up(store, ledger->stamp, error);
-    bool caught_up = store->writing;
-    pthread_mutex_unlock(&store->refreshing);
+    bool caught_up = store_catch_up(store, writer->fd, error);
+    pthread_mutex_lock(&store->changing);
+    store->writing = caught_up;
+    pthread_mutex_unlock(&store->changing);
 
     ledger->stamp |= 1;
     if (ledger->day != today)
@@ -51,13 +53,17 @@ void writer_end(struct writer *writer)
 {
     struct store *store = writer->store;
     struct error ignored;
-    writer->ledger.stamp++;
+    writer->journal.stamp = ++writer->ledger.stamp;
+    if (store->shelf->journalled)
+        journal_write(writer->fd, &writer->journal, &ignored);
     ledger_write(writer->fd, &writer->ledger, &ignored);
-    pthread_mutex_lock(&store->refreshing);
-    if (store->writing)
+    pthread_mutex_lock(&store->changing);
+    if (store->writing) {
         store->seen_stamp = writer->ledger.stamp;
+        store->seen_changes = writer->journal.count;
+    }
     store->writing = false;
-    pthread_mutex_unlock(&store->refreshing);
+    pthread_mutex_unlock(&store->changing);
     close(writer->fd);
     census_free(&writer->census);
 }
@@ -67,11 +73,10 @@ bool writer_remove(struct writer *writer, const struct resident *resident, struc
     struct store *store = writer->store;
     if (!store->shelf->table->remove(store->shelf, &resident->item, error))
         return false;
-    pthread_mutex_lock(&store->mutex);
-    struct listed *listed = catalog_item(&store->catalog, &resident->item);
-    if (listed)
-        catalog_remove(&store->catalog, listed);
-    pthread_mutex_unlock(&store->mutex);
+    journal_add(&writer->journal, (struct change){.id = resident->item.id});
+    pthread_mutex_lock(&store->changing);
+    store_forget(store, catalog_item(&store->catalog, &resident->item));
+    pthread_mutex_unlock(&store->changing);
     return true;
 }
 
@@ -138,6 +143,17 @@ static bool append(void *context, UNUSED uint32_t index, UNUSED size_t offset, c
                                error);
 }
 
+static bool enter(struct writer *writer, const struct shelf_item *item, struct error *error)
+{
+    struct store *store = writer->store;
+    journal_add(&writer->journal, (struct change){item->id, item->bytes, item->used_ms});
+    pthread_mutex_lock(&store->changing);
+    bool loaded = store_load(store, item, error);
+    pthread_mutex_unlock(&store->changing);
+    store->doubts += !loaded;
+    return loaded;
+}
+
 bool writer_add(struct writer *writer, struct shelf_item item, struct text head,
                 const struct payload *payload, struct error *error)
 {
@@ -158,5 +174,5 @@ bool writer_add(struct writer *writer, struct shelf_item item, struct text head,
 
     writer->ledger.written_bytes += writing.offset;
     store->written_bytes += writing.offset;
-    return added && store_load(store, &writing.cursor.item, error);
+    return added && enter(writer, &writing.cursor.item, error);
 }

@@ -2,6 +2,7 @@
  * exact, so the budget holds whoever else writes there. Background threads only: it may wait. */
 #pragma once
 
+#include "worker/cache/parked/journal.h"
 #include "worker/cache/parked/ledger.h"
 #include "worker/cache/parked/store.h"
 
@@ -9,6 +10,7 @@ struct writer {
     struct store *store;
     int fd;
     struct ledger ledger;
+    struct journal journal;
     struct census census; /* as of writer_begin or the latest writer_sweep */
 };
 

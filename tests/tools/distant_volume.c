@@ -1,0 +1,35 @@
+/* Preloaded into a worker, this makes its disk tier behave like a volume on a far server. Inode
+ * numbers change at every look, and a listing stalls for as long as the file $STALL_FILE exists. A
+ * listing that has stalled makes that file one byte longer. */
+#include <dirent.h>
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { RETRY_US = 5000 };
+
+DIR *opendir(const char *name)
+{
+    DIR *(*real)(const char *) = dlsym(RTLD_NEXT, "opendir");
+    const char *stall = getenv("STALL_FILE");
+    struct stat status;
+    if (stall && strstr(name, "conversations-v1") && stat(stall, &status) == 0 &&
+        truncate(stall, status.st_size + 1) == 0) {
+        while (access(stall, F_OK) == 0)
+            usleep(RETRY_US);
+    }
+    return real(name);
+}
+
+/* Meson has every file use the 64-bit calls, so this defines fstatat64. */
+int fstatat(int fd, const char *file, struct stat *buf, int flag)
+{
+    static _Atomic ino_t looks;
+    int (*real)(int, const char *, struct stat *, int) = dlsym(RTLD_NEXT, "fstatat64");
+    int result = real(fd, file, buf, flag);
+    buf->st_ino = ++looks;
+    return result;
+}
