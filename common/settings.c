@@ -72,8 +72,6 @@ static const struct option table[] = {
            "requests that may wait for a place on a worker", .preset = "1024", .most = 1 << 20),
     OPTION("failover-wait", TIME, failover_wait_ms, FOR_GATEWAY, "TIME",
            "how long a request waits for a worker that is loading", .preset = "10m"),
-    OPTION("drain-limit", TIME, drain_limit_ms, FOR_GATEWAY, "TIME",
-           "how long running replies may go on after SIGTERM", .preset = "30s"),
 
     OPTION("url", STRING, url, FOR_CLIENTS, "URL",
            "the server's (default: from --host and --port)"),
@@ -158,6 +156,8 @@ static const struct option table[] = {
            "a worker that makes no progress this long is hung; 0 never is", .preset = "60s"),
     OPTION("log-format", CHOICE, log_format, FOR_ALL, "plain|json",
            "lines of text, or one JSON object a line", .preset = "plain"),
+    OPTION("drain-limit", TIME, drain_limit_ms, FOR_ALL, "TIME",
+           "how long running replies may go on after SIGTERM", .preset = "30s"),
     OPTION("verbose", FLAG, verbose, FOR_ALL, NULL, "log more"),
 };
 

@@ -25,6 +25,9 @@ enum message_kind {
         7, /* to the gateway: every PULSE_MS after a welcome, whatever the engine does */
     MESSAGE_ORDER = 8,  /* to a worker: lists or changes what its tiers hold */
     MESSAGE_REPORT = 9, /* to the gateway: one for each order */
+    /* To the gateway: the worker is to stop, and wants no more requests. */
+    MESSAGE_DRAINING = 10,
+    MESSAGE_DISMISSAL = 11, /* to a draining worker: the gateway has all that it waited for */
     MESSAGE_KIND_COUNT,
 };
 

@@ -46,6 +46,9 @@ def test_a_stream_moves_to_another_worker_unchanged(cluster, zoo, blow):
         victim = workers[name]
         victim.killed = blow == signal.SIGKILL
         victim.process.send_signal(blow)
+        if blow == signal.SIGTERM:
+            victim.wait_for_log("draining")
+            victim.process.send_signal(blow)
         cluster.callback(victim.process.send_signal, signal.SIGCONT)
         wait_for(lambda: gateway.metric("failovers_total") > 0, "the failover")
         wait_for(lambda: gateway.metric("generated_tokens_total") > 0, "the next token")

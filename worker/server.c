@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <math.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -11,6 +12,7 @@
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
 
+#include "common/clock.h"
 #include "common/hub.h"
 #include "common/log.h"
 #include "common/paths.h"
@@ -19,6 +21,12 @@
 #include "worker/pulse.h"
 #include "worker/worker.h"
 
+enum {
+    SHORTEST_DRAIN_MS = 1000, /* for the gateway to hear that this is no death */
+    DRAIN_GLANCE_MS = 20,
+    SPARE_MS = 30000, /* beyond the limits, before the service manager kills */
+};
+
 struct server {
     struct worker worker;
     struct link *link;
@@ -26,6 +34,8 @@ struct server {
     bool greeted;
     uint64_t epoch;
     struct statistics reported;
+    bool draining;
+    double stop_ms; /* INFINITY until a signal comes */
 };
 
 static int stop_fd = -1;
@@ -51,8 +61,15 @@ static void send_events(struct server *server, struct events events)
     send_message(server, &(struct message){.kind = MESSAGE_EVENTS, .events = events});
 }
 
+static void end_drain(struct server *server)
+{
+    if (server->draining)
+        server->stop_ms = 0;
+}
+
 static void forget_gateway(struct server *server)
 {
+    end_drain(server);
     server->greeted = false;
     server->pulse.epoch = 0;
     engine_cancel_all(server->worker.engine);
@@ -69,6 +86,8 @@ static void greet(struct server *server, uint64_t epoch)
     const struct worker *worker = &server->worker;
     const struct budget *budget = engine_budget(worker->engine);
     forget_gateway(server);
+    if (server->draining)
+        return;
     server->greeted = true;
     server->epoch = epoch;
     struct welcome welcome = pulse_introduction(worker->settings);
@@ -147,6 +166,8 @@ static void take_message(struct server *server, const struct message *message)
         engine_cancel(server->worker.engine, message->cancel_id);
     else if (message->kind == MESSAGE_ORDER && current)
         take_order(server, &message->order);
+    else if (message->kind == MESSAGE_DISMISSAL && current)
+        end_drain(server);
 }
 
 static void take_news(void *context)
@@ -165,6 +186,25 @@ static void take_news(void *context)
     } while (news != LINK_QUIET);
 }
 
+/* Only the gateway knows that no request is on its way here, and that no token is on its way
+ * there. So it says when the drain is over, unless the limit or another signal comes first. */
+static void take_stop_signal(struct server *server)
+{
+    const struct settings *settings = server->worker.settings;
+    uint64_t drain_ms = MAX(settings->drain_limit_ms, SHORTEST_DRAIN_MS);
+    eventfd_t count = 0;
+    eventfd_read(stop_fd, &count);
+    sd_notifyf(false, "STOPPING=1\nEXTEND_TIMEOUT_USEC=%" PRIu64,
+               (drain_ms + settings->flush_limit_ms + SPARE_MS) * 1000);
+    bool waits = server->greeted && !server->draining && count == 1;
+    server->draining = true;
+    server->stop_ms = waits ? clock_now_ms() + (double)drain_ms : 0;
+    if (waits) {
+        log_info("draining");
+        send_message(server, &(struct message){.kind = MESSAGE_DRAINING});
+    }
+}
+
 /* False when it is time to stop. */
 static bool await_work(struct server *server)
 {
@@ -177,9 +217,12 @@ static bool await_work(struct server *server)
     /* A slow disk is no hang while no request waits for it. */
     server->pulse.working =
         server->reported.running_requests + server->reported.waiting_requests > 0;
-    poll(watched, COUNT_OF(watched), busy ? 0 : -1);
+    int patience_ms = server->draining ? DRAIN_GLANCE_MS : -1;
+    poll(watched, COUNT_OF(watched), busy ? 0 : patience_ms);
     server->pulse.working = true;
-    return !watched[0].revents;
+    if (watched[0].revents)
+        take_stop_signal(server);
+    return clock_now_ms() < server->stop_ms;
 }
 
 static void serve(struct server *server)
@@ -205,9 +248,6 @@ static void close_link(struct server *server)
  * takes them over finds them. */
 static void stop(struct server *server)
 {
-    enum { SPARE_MS = 30000 };
-    sd_notifyf(false, "STOPPING=1\nEXTEND_TIMEOUT_USEC=%" PRIu64,
-               (server->worker.settings->flush_limit_ms + SPARE_MS) * 1000);
     engine_stop(server->worker.engine);
     close_link(server);
     engine_flush(server->worker.engine);
@@ -241,7 +281,7 @@ static bool load_and_serve(struct server *server, struct settings *settings,
 
 bool server_run(struct settings *settings, struct error *error)
 {
-    struct server server = {0};
+    struct server server = {.stop_ms = INFINITY};
     const char *path =
         arena_format(&settings->arena, "%s/%s" LINK_SUFFIX, settings->runtime_dir, settings->name);
     if (!path)

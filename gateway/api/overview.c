@@ -133,14 +133,10 @@ static void write_work(struct buffer *out, const struct worker *worker)
 
 static void write_worker(struct buffer *out, const struct worker *worker)
 {
-    static const char *const states[] = {
-        [WORKER_ABSENT] = "absent", [WORKER_GREETED] = "connected", [WORKER_LOADING] = "loading",
-        [WORKER_READY] = "ready",   [WORKER_HUNG] = "hung",         [WORKER_UNUSABLE] = "unusable",
-    };
     const struct profile *profile = &worker->profile;
     write_object(out, NULL);
     write_string(out, "name", worker->name);
-    write_string(out, "state", states[worker->state]);
+    write_string(out, "state", worker_state_name(worker));
     write_text(out, "model", profile->model_name);
     write_text(out, "version", profile->version);
     write_text(out, "device", profile->device);

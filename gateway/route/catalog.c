@@ -56,7 +56,7 @@ struct served_model *catalog_model(const struct fleet *fleet, struct text name)
         if (!worker->model || !has_name(worker, name) || !worker_is_expected(worker))
             continue;
         size_t count =
-            worker->state == WORKER_READY ? catalog_ready_count(fleet, worker->model) : 0;
+            worker_takes_requests(worker) ? catalog_ready_count(fleet, worker->model) : 0;
         if (!best || count > best_count ||
             (count == best_count && worker->changed_ms > best->changed_ms)) {
             best = worker;
@@ -70,7 +70,7 @@ size_t catalog_ready_count(const struct fleet *fleet, const struct served_model 
 {
     size_t count = 0;
     FOR_WORKERS (worker, fleet)
-        count += worker->state == WORKER_READY && worker_has_model(worker, model);
+        count += worker_takes_requests(worker) && worker_has_model(worker, model);
     return count;
 }
 

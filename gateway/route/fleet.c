@@ -21,6 +21,20 @@ enum {
 
 /* One worker */
 
+bool worker_takes_requests(const struct worker *worker)
+{
+    return worker->state == WORKER_READY && !worker->draining;
+}
+
+const char *worker_state_name(const struct worker *worker)
+{
+    static const char *const names[] = {
+        [WORKER_ABSENT] = "absent", [WORKER_GREETED] = "connected", [WORKER_LOADING] = "loading",
+        [WORKER_READY] = "ready",   [WORKER_HUNG] = "hung",         [WORKER_UNUSABLE] = "unusable",
+    };
+    return worker->draining ? "draining" : names[worker->state];
+}
+
 bool worker_is_expected(const struct worker *worker)
 {
     if (worker->state == WORKER_ABSENT || worker->state == WORKER_HUNG)
@@ -73,6 +87,7 @@ static void set_state(struct worker *worker, enum worker_state state)
         worker->unread_tokens = 0;
         holdings_free(&worker->holdings);
         watcher->lost(watcher->context, worker);
+        worker->draining = false;
     }
     watcher->changed(watcher->context);
 }
@@ -180,6 +195,23 @@ static void on_events(struct worker *worker, const struct events *events)
         watcher->event(watcher->context, worker, &events->items[i]);
 }
 
+static void on_draining(struct worker *worker)
+{
+    const struct fleet_watcher *watcher = &worker->fleet->watcher;
+    log_info("worker %s is draining", worker->name);
+    worker->draining = true;
+    watcher->draining(watcher->context, worker);
+    watcher->changed(watcher->context);
+}
+
+static void dismiss_if_drained(struct worker *worker)
+{
+    struct error error;
+    if (worker->draining && worker->open_requests == 0 &&
+        !worker_send(worker, (struct message){.kind = MESSAGE_DISMISSAL}, &error))
+        log_warning("cannot dismiss worker %s: %s", worker->name, error.message);
+}
+
 static void on_message(struct worker *worker, const struct message *message, struct arena *arena)
 {
     const struct fleet_watcher *watcher = &worker->fleet->watcher;
@@ -201,6 +233,10 @@ static void on_message(struct worker *worker, const struct message *message, str
         on_events(worker, &message->events);
     else if (kind == MESSAGE_REPORT && state == WORKER_READY)
         watcher->report(watcher->context, worker, &message->report);
+    else if (kind == MESSAGE_DRAINING && state == WORKER_READY)
+        on_draining(worker);
+    /* It pulses until it has stopped, so this also follows a request that its client has left. */
+    dismiss_if_drained(worker);
 
     /* Its holdings follow its welcome. */
     if (worker->newcomer && (kind == MESSAGE_LOADING || kind == MESSAGE_EVENTS)) {
@@ -218,7 +254,9 @@ static void on_connected(struct worker *worker)
 
 static void on_lost(struct worker *worker)
 {
-    if (worker->state == WORKER_READY || worker->state == WORKER_LOADING)
+    if (worker->draining)
+        log_info("worker %s has stopped", worker->name);
+    else if (worker->state == WORKER_READY || worker->state == WORKER_LOADING)
         log_warning("lost worker %s", worker->name);
     worker->epoch = 0;
     worker->profile.process_id = 0; /* it may soon be another's */
@@ -395,6 +433,6 @@ size_t fleet_ready_count(const struct fleet *fleet)
 {
     size_t count = 0;
     FOR_WORKERS (worker, fleet)
-        count += worker->state == WORKER_READY;
+        count += worker_takes_requests(worker);
     return count;
 }

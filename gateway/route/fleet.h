@@ -45,6 +45,7 @@ struct worker {
 
     /* These hold while it is ready. */
     uint64_t epoch;
+    bool draining; /* it is to stop: it finishes the requests that it has, and takes no more */
     struct statistics statistics;
     struct holdings holdings;
     uint64_t unread_tokens; /* as it reported, and what the router has sent since */
@@ -61,6 +62,7 @@ struct worker {
 struct fleet_watcher {
     /* After any change of state, and several times a second as time passes. */
     void (*changed)(void *context);
+    void (*draining)(void *context, struct worker *worker);
     void (*lost)(void *context, struct worker *worker); /* only of one that was ready */
     void (*event)(void *context, struct worker *worker, const struct request_event *event);
     void (*report)(void *context, struct worker *worker, const struct order_report *report);
@@ -90,8 +92,13 @@ struct fleet {
 bool fleet_open(struct fleet *fleet, struct error *error);
 void fleet_close(struct fleet *fleet);
 
+/* Of those that take requests. */
 size_t fleet_ready_count(const struct fleet *fleet);
 
+/* Whether it is ready and not draining. */
+bool worker_takes_requests(const struct worker *worker);
+/* As the API spells it. */
+const char *worker_state_name(const struct worker *worker);
 /* Whether it is ready, or may soon be. */
 bool worker_is_expected(const struct worker *worker);
 /* Whether it could take over that model's requests, once it is ready. */

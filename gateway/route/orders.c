@@ -66,7 +66,9 @@ static void plan_stops(struct tour *tour, const struct fleet *fleet)
 
 bool orders_send(struct orders *orders, struct tour *tour, struct error *error)
 {
-    size_t ready_count = fleet_ready_count(orders->fleet);
+    size_t ready_count = 0;
+    FOR_WORKERS (worker, orders->fleet)
+        ready_count += worker->state == WORKER_READY; /* one that drains still has its cache */
     if (ready_count == 0)
         return error_system(error, "no worker is ready, and only workers can reach the cache");
     tour->stops = calloc(2 * ready_count, sizeof *tour->stops);

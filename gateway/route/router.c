@@ -1,5 +1,6 @@
 /* A job that was running at two deaths is a suspect. It is tried on a worker that runs nothing
- * else, so that a third death proves its guilt and harms no other job. */
+ * else, so that a third death proves its guilt and harms no other job. A worker that said that it
+ * was draining has not died. */
 #include "gateway/route/router.h"
 
 #include <stdlib.h>
@@ -177,7 +178,7 @@ static bool suits(const struct worker *worker, const struct job *job)
 
 static bool can_take(const struct worker *worker, const struct job *job)
 {
-    return worker->state == WORKER_READY && suits(worker, job);
+    return worker_takes_requests(worker) && suits(worker, job);
 }
 
 /* How many workers, but for `except`, could take the job now. */
@@ -322,6 +323,23 @@ static void on_fleet_changed(void *context)
     lobby_review(router->lobby);
 }
 
+/* Jobs that have yet to start there need not wait for those that have. */
+static void on_worker_draining(void *context, struct worker *worker)
+{
+    struct router *router = context;
+    struct job *first_waiting = TAILQ_FIRST(&router->waiting);
+    struct job *next;
+    for (struct job *job = TAILQ_FIRST(&router->running); job; job = next) {
+        next = TAILQ_NEXT(job, siblings);
+        if (job->worker == worker && !job->started && count_takers(router, job, worker) > 0) {
+            withdraw_from_worker(job);
+            enqueue(router, job, first_waiting);
+        }
+    }
+    if (worker == router->court)
+        end_trial(router);
+}
+
 static void on_worker_lost(void *context, struct worker *worker)
 {
     struct router *router = context;
@@ -333,7 +351,8 @@ static void on_worker_lost(void *context, struct worker *worker)
         if (job->worker != worker)
             continue;
         /* A worker starts jobs in order, and may have died before it could say so. */
-        if (job_count++ < worker->profile.parallel || job->started) {
+        bool ran = job_count++ < worker->profile.parallel || job->started;
+        if (ran && !worker->draining) {
             job->deaths++;
             job->death_tokens = job->request.reply_count;
         }
@@ -405,7 +424,8 @@ struct router *router_create(struct event_base *base, const struct router_option
         .chat_template = options->chat_template,
         .wait_ms = options->worker_wait_ms,
         .hang_limit_ms = options->hang_limit_ms,
-        .watcher = {on_fleet_changed, on_worker_lost, on_worker_event, on_worker_report, router},
+        .watcher = {on_fleet_changed, on_worker_draining, on_worker_lost, on_worker_event,
+                    on_worker_report, router},
     };
     orders_init(&router->orders, &router->fleet);
     router->lobby = lobby_create(&router->fleet, options->max_queue);

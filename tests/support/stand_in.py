@@ -19,6 +19,7 @@ import msgpack
 from support.servers import PATIENCE_S
 
 HELLO, WELCOME, REQUEST, CANCEL, EVENTS, LOADING, PULSE, ORDER, REPORT = range(1, 10)
+DRAINING, DISMISSAL = 10, 11
 STARTED, TOKEN, FINISHED, FAILED, PROGRESS = range(1, 6)
 DEVICE, POOL, DISK = range(1, 4)
 LIST, DROP, VERIFY, PURGE = range(1, 5)
@@ -209,6 +210,7 @@ class StandIn:
         self.connection = None
         self.sending = threading.RLock()
         self.dead = threading.Event()
+        self.dismissed = threading.Event()
 
         self.path.unlink(missing_ok=True)
         self.listener = socket.socket(socket.AF_UNIX)
@@ -232,6 +234,9 @@ class StandIn:
                 end.shutdown(socket.SHUT_RDWR)
         self.thread.join()
         self.listener.close()
+
+    def drain(self):
+        self.send(kind=DRAINING)
 
     def says(self, reply, reason=STOP):
         self.script = lambda request: request.start().say(reply).finish(reason)
@@ -296,6 +301,8 @@ class StandIn:
             self.orders.append(message["order"])
             if (report := self.obey(message["order"])) is not None:
                 self.send(kind=REPORT, report={"id": message["order"]["id"]} | report)
+        elif message["kind"] == DISMISSAL:
+            self.dismissed.set()
         elif message["kind"] == CANCEL:
             self.by_id[message["cancel_id"]].cancelled.set()
         elif message["kind"] == REQUEST:
