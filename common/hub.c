@@ -91,7 +91,8 @@ static bool require_shards(const struct search *search, struct error *error)
 
 static const char *choose_folder(const struct search *search, struct error *error)
 {
-    static const char *const required[] = {"config.json", "tokenizer.json"};
+    bool ranked = !find_file(search, "tokenizer.json") && find_file(search, "tiktoken.model");
+    const char *const required[] = {"config.json", ranked ? "tiktoken.model" : "tokenizer.json"};
     static const char *const optional[] = {
         "generation_config.json",  "tokenizer_config.json",
         "special_tokens_map.json", "chat_template.jinja",

@@ -79,7 +79,7 @@ static bool pack_tokens(struct vocabulary *vocabulary, const struct vocabulary_d
     for (size_t id = 0; id < count; id++) {
         const struct draft_token *token = &draft->tokens[id];
         kinds[id] = (uint8_t)token->kind;
-        if (token->kind == TOKEN_ADDED || token->kind == TOKEN_CONTROL)
+        if (draft->ranked || token->kind == TOKEN_ADDED || token->kind == TOKEN_CONTROL)
             buffer_append(&bytes, token->spelling.bytes, token->spelling.length);
         else if (token->kind == TOKEN_ORDINARY && !append_unspelled(&bytes, token->spelling))
             kinds[id] = TOKEN_UNUSED; /* no text leads to it */
@@ -140,6 +140,35 @@ static bool pack_merges(struct vocabulary *vocabulary, const json_t *list, struc
     return !failed || error_no_memory(error);
 }
 
+static void append_halves(struct buffer *merges, const struct token_index *index, struct text whole)
+{
+    for (size_t cut = 1; cut < whole.length; cut++) {
+        struct merge merge = {
+            token_index_find(index, (struct text){whole.bytes, cut}),
+            token_index_find(index, (struct text){whole.bytes + cut, whole.length - cut}),
+        };
+        if (merge.left != TOKEN_NONE && merge.right != TOKEN_NONE)
+            buffer_append(merges, &merge, sizeof merge);
+    }
+}
+
+static bool derive_merges(struct vocabulary *vocabulary, struct arena *arena, struct error *error)
+{
+    struct token_index index;
+    if (!token_index_build(&index, vocabulary, error))
+        return false;
+    struct buffer merges = {0};
+    for (uint32_t token = 0; token < vocabulary->token_count; token++) {
+        if (vocabulary->kinds[token] == TOKEN_ORDINARY)
+            append_halves(&merges, &index, vocabulary_text(vocabulary, token));
+    }
+    vocabulary->merge_count = (uint32_t)(merges.length / sizeof(struct merge));
+    vocabulary->merges = merges.failed ? NULL : arena_copy(arena, merges.bytes, merges.length);
+    buffer_free(&merges);
+    token_index_free(&index);
+    return vocabulary->merges || error_no_memory(error);
+}
+
 static bool pack_splits(struct vocabulary *vocabulary, const struct vocabulary_draft *draft,
                         struct arena *arena, struct error *error)
 {
@@ -161,7 +190,8 @@ bool vocabulary_pack(struct vocabulary *vocabulary, const struct vocabulary_draf
                      struct arena *arena, struct error *error)
 {
     return pack_tokens(vocabulary, draft, arena, error) &&
-           pack_merges(vocabulary, draft->merges, arena, error) &&
+           (draft->ranked ? derive_merges(vocabulary, arena, error)
+                          : pack_merges(vocabulary, draft->merges, arena, error)) &&
            pack_splits(vocabulary, draft, arena, error);
 }
 

@@ -7,6 +7,20 @@
 #define GPT2_SPLIT                                                                                 \
     "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
 
+/* Kimi's pattern, as published and as PCRE2 needs it. That has no intersections of classes, and its
+ * bare \p{Han} also takes the punctuation that Han shares with other scripts. */
+#define KIMI_UPPER "\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}"
+#define KIMI_LOWER "\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}"
+#define KIMI_WORD(letters) "|[^\\r\\n\\p{L}\\p{N}]?" letters "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+#define KIMI_REST "|\\p{N}{1,3}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+#define KIMI_PATTERN(han, upper, lower)                                                            \
+    han "+" KIMI_WORD(upper "*" lower "+") KIMI_WORD(upper "+" lower "*") KIMI_REST
+#define KIMI_PUBLISHED_SPLIT                                                                       \
+    KIMI_PATTERN("[\\p{Han}]", "[" KIMI_UPPER "&&[^\\p{Han}]]", "[" KIMI_LOWER "&&[^\\p{Han}]]")
+#define KIMI_SPLIT                                                                                 \
+    KIMI_PATTERN("\\p{sc=Han}", "(?:(?!\\p{sc=Han})[" KIMI_UPPER "])",                             \
+                 "(?:(?!\\p{sc=Han})[" KIMI_LOWER "])")
+
 enum { MAX_TOKENS = 1 << 22, MAX_SPLITS = 8 };
 
 struct draft_token {
@@ -20,6 +34,9 @@ struct vocabulary_draft {
     size_t token_count;
     size_t token_capacity;
     const json_t *merges; /* an array of "left right" or ["left", "right"] */
+    /* As in tiktoken's files: spellings are raw bytes, and in place of `merges`, any two tokens
+     * join that make another, the lowest id first. */
+    bool ranked;
     struct text splits[MAX_SPLITS];
     uint32_t split_count;
 };

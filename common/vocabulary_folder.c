@@ -1,5 +1,6 @@
-/* Reads a vocabulary from tokenizer.json and the files beside it. A setting that would change the
- * ids, and that the tokenizer does not implement, is refused by name. */
+/* Reads a vocabulary from tokenizer.json or tiktoken.model, and the files beside it. A setting that
+ * would change the ids, and that the tokenizer does not implement, is refused by name. */
+#include <sodium.h>
 #include <stdlib.h>
 
 #include "common/vocabulary_draft.h"
@@ -9,6 +10,7 @@ struct reader {
     struct vocabulary_draft draft;
     bool byte_level; /* the pre-tokenizer has had its ByteLevel step */
     struct arena *arena;
+    struct arena scratch;
     struct error *error;
 };
 
@@ -71,6 +73,10 @@ static bool read_split(struct reader *reader, const json_t *step)
     const char *pattern = string_at(json_object_get(step, "pattern"), "Regex");
     if (!*pattern)
         return error_input(reader->error, "a Split without a Regex is not supported");
+    if (strcmp(pattern, KIMI_PUBLISHED_SPLIT) == 0)
+        return add_split(reader, KIMI_SPLIT);
+    if (strstr(pattern, "&&["))
+        return error_input(reader->error, "a Regex that intersects classes is not supported");
     return add_split(reader, pattern);
 }
 
@@ -200,6 +206,50 @@ static bool read_tokenizer(struct reader *reader, const json_t *tokenizer, json_
            check_unknown_token(reader, model);
 }
 
+/* A line is a token's bytes in base64, a space, and its id. */
+static bool read_ranks(struct reader *reader, const char *text)
+{
+    for (size_t line = 1; *text; line++) {
+        size_t length = strcspn(text, " \n");
+        char *bytes = arena_alloc(&reader->scratch, length + 1, 1);
+        if (!bytes)
+            return error_no_memory(reader->error);
+        char *end;
+        unsigned long id = strtoul(text + length, &end, 10);
+        if (text[length] != ' ' || end == text + length || (*end && *end != '\n') ||
+            sodium_base642bin((uint8_t *)bytes, length, text, length, NULL, &length, NULL,
+                              sodium_base64_VARIANT_ORIGINAL) != 0)
+            return error_input(reader->error, "line %zu of tiktoken.model is not a token", line);
+        if (!vocabulary_draft_token(&reader->draft, (uint32_t)MIN(id, TOKEN_NONE),
+                                    (struct text){bytes, length}, TOKEN_ORDINARY, reader->error))
+            return false;
+        text = end + strspn(end, "\n");
+    }
+    return true;
+}
+
+/* The file has no pattern. That is in a Python module beside it, and only Kimi's is known. */
+static bool read_tiktoken(struct reader *reader, const struct model_files *files, json_t *config)
+{
+    const json_t *classes = json_object_get(json_object_get(config, "auto_map"), "AutoTokenizer");
+    const char *class = json_string_value(json_array_get(classes, 0));
+    if (!class || !strstr(class, "tokenization_kimi."))
+        return error_input(reader->error, "tokenizer.json is missing");
+    const char *path = arena_format(&reader->scratch, "%s/tiktoken.model", files->path);
+    if (!path)
+        return error_no_memory(reader->error);
+
+    struct buffer text = {0};
+    reader->draft.ranked = true;
+    reader->vocabulary->whole_words = true;
+    bool read = file_read_text(&text, path, reader->error) &&
+                read_ranks(reader, buffer_text(&text).bytes) && add_split(reader, KIMI_SPLIT) &&
+                read_added_tokens(reader, NULL, config) &&
+                vocabulary_pack(reader->vocabulary, &reader->draft, reader->arena, reader->error);
+    buffer_free(&text);
+    return read;
+}
+
 /* A token is named by its text, or by an object that holds its text. */
 static uint32_t named_token(const struct vocabulary *vocabulary, const json_t *config,
                             const json_t *older_config, const char *key)
@@ -220,16 +270,17 @@ bool vocabulary_read_folder(struct vocabulary *vocabulary, const struct model_fi
     json_t *config = NULL;
     json_t *names = NULL;
     bool read = vocabulary_read_json(&tokenizer, files, "tokenizer.json", arena, error) &&
-                (tokenizer || error_input(error, "tokenizer.json is missing")) &&
                 vocabulary_read_json(&config, files, "tokenizer_config.json", arena, error) &&
                 vocabulary_read_json(&names, files, "special_tokens_map.json", arena, error) &&
-                read_tokenizer(&reader, tokenizer, config);
+                (tokenizer ? read_tokenizer(&reader, tokenizer, config)
+                           : read_tiktoken(&reader, files, config));
     if (read) {
         if (!vocabulary->add_bos)
             vocabulary->bos_token = named_token(vocabulary, config, names, "bos_token");
         vocabulary->eos_token = named_token(vocabulary, config, names, "eos_token");
     }
     free(reader.draft.tokens);
+    arena_free(&reader.scratch);
     json_decref(names);
     json_decref(config);
     json_decref(tokenizer);

@@ -14,7 +14,8 @@ static const struct family {
     const char *splits[2];
     bool nfc;
     bool whole_words;
-    bool add_bos; /* unless the file says */
+    bool add_bos;      /* unless the file says */
+    const char *shown; /* starts the tokens that replies must show, or NULL */
 } families[] = {
     {.names = {"gpt-2", "gpt2", "phi-2"}, .splits = {GPT2_SPLIT}},
     {.names = {"mpt", "olmo"}, .splits = {GPT2_SPLIT}, .nfc = true},
@@ -30,6 +31,7 @@ static const struct family {
     {.names = {"glm4", "chatglm-bpe", "smaug-bpe"},
      .splits = {WORD_SPLIT("\\p{L}", "\\p{N}{1,3}")},
      .whole_words = true},
+    {.names = {"kimi-k2"}, .splits = {KIMI_SPLIT}, .whole_words = true, .shown = "<|tool_call"},
     {.names = {"dbrx"}, .splits = {WORD_SPLIT("\\p{L}", "\\p{N}{1,3}")}},
 };
 
@@ -78,6 +80,18 @@ static bool draft_tokens(struct vocabulary_draft *draft, const json_t *metadata,
     return true;
 }
 
+/* Conversion makes control tokens of all Kimi's added ones, and those never reach a reply's parser.
+ */
+static void show_tokens(struct vocabulary_draft *draft, struct text start)
+{
+    for (size_t id = 0; id < draft->token_count; id++) {
+        struct draft_token *token = &draft->tokens[id];
+        if (token->kind == TOKEN_CONTROL && token->spelling.length >= start.length &&
+            memcmp(token->spelling.bytes, start.bytes, start.length) == 0)
+            token->kind = TOKEN_ADDED;
+    }
+}
+
 static bool check_features(const json_t *metadata, struct error *error)
 {
     const char *model = json_string_value(json_object_get(metadata, "tokenizer.ggml.model"));
@@ -120,8 +134,10 @@ bool vocabulary_read_gguf(struct vocabulary *vocabulary, const json_t *metadata,
     struct vocabulary_draft draft = {0};
     for (size_t i = 0; i < COUNT_OF(family->splits) && family->splits[i]; i++)
         draft.splits[draft.split_count++] = text_of(family->splits[i]);
-    bool read =
-        draft_tokens(&draft, metadata, error) && vocabulary_pack(vocabulary, &draft, arena, error);
+    bool read = draft_tokens(&draft, metadata, error);
+    if (family->shown)
+        show_tokens(&draft, text_of(family->shown));
+    read = read && vocabulary_pack(vocabulary, &draft, arena, error);
     free(draft.tokens);
     return read;
 }

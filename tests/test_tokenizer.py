@@ -1,15 +1,17 @@
 """The tokenizer against the `tokenizers` library, and the model card in both layouts."""
 
+import base64
 import json
 import random
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
+import tiktoken
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from support import prompts
+from support import models, prompts
 from support.prompts import BOS, CONTROL, EOS, FAMILIES, SAMPLES, TAGS, WORDS, Prompter, trained
 
 MEGABYTE = 1 << 20
@@ -37,6 +39,38 @@ def test_ids_equal_the_librarys(tmp_path, family, write):
     with Prompter(write(tmp_path / "model", family)) as prompter:
         assert prompter.card["token_count"] == oracle.get_vocab_size()
         assert_same_ids(prompter, oracle, awkward_texts())
+
+
+def write_ranked_folder(path, lines, added=()):
+    """As Kimi's are published."""
+    config = {
+        "auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]},
+        "added_tokens_decoder": {id: {"content": text, "special": True} for text, id in added},
+    }
+    folder = prompts.write_folder(
+        path, files={"tiktoken.model": lines, "tokenizer_config.json": config}
+    )
+    (folder / "tokenizer.json").unlink()
+    return folder
+
+
+def test_ranks_give_tiktokens_ids(tmp_path):
+    spelt = trained("kimi-k2").get_vocab(with_added_tokens=False)
+    ranks = {bytes(map(models.LETTERS.index, text)): id for text, id in spelt.items()}
+    added = {text: len(ranks) + 2 * index for index, text in enumerate(CONTROL)}
+    oracle = tiktoken.Encoding(
+        "kimi", pat_str=prompts.kimi_split(), mergeable_ranks=ranks, special_tokens=added
+    )
+    lines = "".join(f"{base64.b64encode(raw).decode()} {id}\r\n" for raw, id in ranks.items())
+    with Prompter(write_ranked_folder(tmp_path, lines, added.items())) as prompter:
+        for text in awkward_texts():
+            assert prompter.tokens(text=text) == oracle.encode(text, allowed_special="all"), text
+
+
+@pytest.mark.parametrize("line", ["Yg==", "Yg== ", "Yg 1", "Yg== 1x"])
+def test_a_wrong_rank_is_named(tmp_path, line):
+    with Prompter(write_ranked_folder(tmp_path, f"YQ== 0\n{line}\n")) as prompter:
+        assert "line 2 of tiktoken.model" in prompter.card["error"]
 
 
 @pytest.mark.slow
@@ -82,6 +116,7 @@ SPLIT = ("pre_tokenizer", "pretokenizers", 0)
         (("pre_tokenizer", "pretokenizers", 1, "add_prefix_space"), True, "add_prefix_space"),
         ((*SPLIT, "behavior"), "MergedWithNext", "MergedWithNext"),
         ((*SPLIT, "pattern", "Regex"), "(a", "missing closing parenthesis"),
+        ((*SPLIT, "pattern", "Regex"), "[a-z&&[^b]]", "intersects classes"),
         (("post_processor",), {"type": "BertProcessing"}, "BertProcessing"),
         (("added_tokens", 1, "rstrip"), True, "rstrip on the added token <|im_start|>"),
     ],

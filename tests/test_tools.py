@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from support import models, prompts, scripted
-from support.call_forms import FORMS, TEMPLATES, spell
+from support.call_forms import FORMS, SECTION_TEMPLATE, TEMPLATES, spell, spell_section
 from support.scripted import CHAT, HI, add_worker, assistant, deltas, settle, start
 from support.servers import Cluster
 from support.stand_in import KINDS, LENGTH, READ_AHEAD, SPELLINGS, card, pack_ids
@@ -91,6 +91,21 @@ def test_the_sdk_completes_a_tool_loop_that_reads_only_its_results(form, gateway
     choice = streamed(gateway, [*HI, message, *results_for(message)], tools=TOOLS)
     assert (choice["message"]["content"], choice["finish_reason"]) == ("Done.", "stop")
     assert worker.take().prompt[: len(ahead.prompt)] == ahead.prompt
+
+
+def test_numbered_calls_read_back_as_the_model_wrote_them(cluster):
+    gateway, worker = start(cluster, template=SECTION_TEMPLATE)
+    messages, known = [*HI], ""
+    for number in 0, 2:
+        said = "On it." + spell_section(CALLS, number)
+        worker.script = lambda request, said=said: request.start().spell(said).finish()
+        message = streamed(gateway, messages, tools=TOOLS)["message"]
+        assert (message["content"], calls_of(message)) == ("On it.", CALLS)
+        sent = worker.take().text
+        assert sent.startswith(known)
+        known = f"{sent}{said}<|end|><|turn|>tool\nfunctions.read:{number + 1}ok<|end|>"
+        known += f"<|turn|>tool\nfunctions.write:{number}ok<|end|>"
+        messages += [message, *reversed(results_for(message))]
 
 
 def test_the_sdk_takes_progress_and_then_nothing_but_calls(form, gateway, worker):

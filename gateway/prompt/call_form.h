@@ -2,19 +2,33 @@
  * table, and a template's form is the one in which it renders a call from the history. */
 #pragma once
 
-enum call_form { CALL_FORM_NONE, CALL_FORM_XML, CALL_FORM_JSON, CALL_FORM_GLM, CALL_FORM_COUNT };
+#include <stdbool.h>
+
+enum call_form {
+    CALL_FORM_NONE,
+    CALL_FORM_XML,
+    CALL_FORM_JSON,
+    CALL_FORM_GLM,
+    CALL_FORM_KIMI,
+    CALL_FORM_COUNT
+};
 
 #define CALL_OPENER "<tool_call>"
 #define CALL_CLOSER "</tool_call>"
+#define CALL_NAMESPACE "functions."
 
-/* A call is: CALL_OPENER before_name NAME after_name ARGUMENTS after_arguments CALL_CLOSER.
+/* A call is: opener before_name NAME after_name ARGUMENTS after_arguments closer.
  *
- * In the JSON form the arguments are an object. In the others each is: before_key KEY after_key
- * VALUE after_value, where a string is bare and any other value is JSON. */
+ * In the JSON and Kimi forms the arguments are an object. In the others each is: before_key KEY
+ * after_key VALUE after_value, where a string is bare and any other value is JSON. */
 struct call_markers {
+    const char *opener;
+    const char *closer;
+    const char *section_closer; /* if not NULL, one opener serves all the calls up to this */
+    bool numbered; /* NAME is an id: CALL_NAMESPACE, the name, a colon, and a count of calls */
     const char *before_name;
     const char *after_name;
-    const char *before_key; /* these three are NULL in the JSON form */
+    const char *before_key; /* these three are NULL where the arguments are an object */
     const char *after_key;
     const char *after_value;
     const char *after_arguments;
@@ -22,22 +36,36 @@ struct call_markers {
 };
 
 static const struct call_markers CALL_MARKERS[CALL_FORM_COUNT] = {
-    [CALL_FORM_XML] = {.before_name = "\n<function=",
+    [CALL_FORM_XML] = {.opener = CALL_OPENER,
+                       .closer = CALL_CLOSER,
+                       .before_name = "\n<function=",
                        .after_name = ">\n",
                        .before_key = "<parameter=",
                        .after_key = ">\n",
                        .after_value = "\n</parameter>\n",
                        .after_arguments = "</function>\n",
                        .between_calls = "\n"},
-    [CALL_FORM_JSON] = {.before_name = "\n{\"name\": \"",
+    [CALL_FORM_JSON] = {.opener = CALL_OPENER,
+                        .closer = CALL_CLOSER,
+                        .before_name = "\n{\"name\": \"",
                         .after_name = "\", \"arguments\": ",
                         .after_arguments = "}\n",
                         .between_calls = "\n"},
-    [CALL_FORM_GLM] = {.before_name = "",
+    [CALL_FORM_GLM] = {.opener = CALL_OPENER,
+                       .closer = CALL_CLOSER,
+                       .before_name = "",
                        .after_name = "",
                        .before_key = "<arg_key>",
                        .after_key = "</arg_key><arg_value>",
                        .after_value = "</arg_value>",
                        .after_arguments = "",
                        .between_calls = ""},
+    [CALL_FORM_KIMI] = {.opener = "<|tool_calls_section_begin|>",
+                        .closer = "<|tool_call_end|>",
+                        .section_closer = "<|tool_calls_section_end|>",
+                        .numbered = true,
+                        .before_name = "<|tool_call_begin|>",
+                        .after_name = "<|tool_call_argument_begin|>",
+                        .after_arguments = "",
+                        .between_calls = ""},
 };

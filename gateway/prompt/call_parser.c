@@ -112,10 +112,16 @@ static bool set_name(struct call_parser *parser, struct text name)
 
 static bool step_closer(struct call_parser *parser)
 {
-    return parser->name[0] ? CHOOSE(parser, {CALL_CLOSER, CALL_WHOLE}) : break_call(parser);
+    return parser->name[0] ? CHOOSE(parser, {markers_of(parser)->closer, CALL_WHOLE})
+                           : break_call(parser);
 }
 
-/* The JSON form, whose members may come in either order. */
+/* Arguments as an object. In the JSON form, they and the name may come in either order. */
+
+static enum call_place after_member(const struct call_parser *parser)
+{
+    return parser->toolbox.form == CALL_FORM_JSON ? CALL_AFTER_MEMBER : CALL_AT_CLOSER;
+}
 
 static bool step_member(struct call_parser *parser)
 {
@@ -129,7 +135,7 @@ static bool step_arguments_start(struct call_parser *parser)
     if (parser->arguments.length > 0)
         return break_call(parser);
     bool moved = CHOOSE(parser, {"{", CALL_IN_ARGUMENTS}, {"\"", CALL_IN_QUOTED_ARGUMENTS},
-                        {"null", CALL_AFTER_MEMBER});
+                        {"null", after_member(parser)});
     if (parser->place == CALL_IN_ARGUMENTS || parser->place == CALL_IN_QUOTED_ARGUMENTS)
         move(parser, parser->read_bytes - 1, parser->place); /* the byte belongs to the value */
     return moved;
@@ -148,7 +154,7 @@ static bool step_arguments(struct call_parser *parser, char byte)
     if (!copy_arguments(parser, &parser->scanner, byte))
         return break_call(parser);
     bool whole = json_scanner_is_whole(&parser->scanner);
-    return move(parser, parser->read_bytes + 1, whole ? CALL_AFTER_MEMBER : parser->place);
+    return move(parser, parser->read_bytes + 1, whole ? after_member(parser) : parser->place);
 }
 
 /* Some models write the arguments as OpenAI's API does, as a string that holds JSON. */
@@ -179,7 +185,7 @@ static bool step_quoted(struct call_parser *parser, char byte,
     parser->failed |= !json && json_error_code(&problem) == json_error_out_of_memory;
     bool taken = json_is_string(json) && set(parser, text_of(json_string_value(json)));
     json_decref(json);
-    return taken ? move(parser, parser->read_bytes, CALL_AFTER_MEMBER) : break_call(parser);
+    return taken ? move(parser, parser->read_bytes, after_member(parser)) : break_call(parser);
 }
 
 /* The forms that spell each argument between markers. */
@@ -198,15 +204,29 @@ static enum match match_word(const struct call_parser *parser, size_t *at, const
     return word->length > 0 ? match(parser, at, marker) : MATCH_NO;
 }
 
+/* A model may leave out either part around the name. */
+static struct text name_in_id(struct text id)
+{
+    size_t skipped = strlen(CALL_NAMESPACE);
+    if (id.length > skipped && memcmp(id.bytes, CALL_NAMESPACE, skipped) == 0)
+        id = (struct text){id.bytes + skipped, id.length - skipped};
+    size_t end = id.length;
+    while (end > 0 && isdigit((unsigned char)id.bytes[end - 1]))
+        end--;
+    return end > 0 && id.bytes[end - 1] == ':' ? (struct text){id.bytes, end - 1} : id;
+}
+
 static bool step_name(struct call_parser *parser)
 {
+    const struct call_markers *markers = markers_of(parser);
     size_t at = parser->read_bytes;
     struct text name;
-    enum match found = match_word(parser, &at, markers_of(parser)->after_name, &name);
+    enum match found = match_word(parser, &at, markers->after_name, &name);
     if (found == MATCH_MAYBE)
         return false;
-    return found == MATCH_YES && set_name(parser, name) ? move(parser, at, CALL_BETWEEN_ARGUMENTS)
-                                                        : break_call(parser);
+    if (found == MATCH_NO || !set_name(parser, markers->numbered ? name_in_id(name) : name))
+        return break_call(parser);
+    return move(parser, at, markers->before_key ? CALL_BETWEEN_ARGUMENTS : CALL_AT_ARGUMENTS);
 }
 
 static bool step_key(struct call_parser *parser)
@@ -342,7 +362,7 @@ static enum match match_value_end(const struct call_parser *parser, size_t *at)
     enum match found = match(parser, at, markers->after_value);
     if (found != MATCH_YES)
         return found;
-    const char *last = markers->after_arguments[0] ? markers->after_arguments : CALL_CLOSER;
+    const char *last = markers->after_arguments[0] ? markers->after_arguments : markers->closer;
     enum match by_key = match_both(parser, *at, markers->before_key, "");
     enum match by_end = match_both(parser, *at, last, "");
     return MAX(by_key, by_end);
@@ -367,8 +387,9 @@ static bool step(struct call_parser *parser, char byte)
     const struct call_markers *markers = markers_of(parser);
     switch (parser->place) {
     case CALL_AT_HEAD:
-        return markers->before_key ? CHOOSE(parser, {markers->before_name, CALL_AT_NAME})
-                                   : CHOOSE(parser, {"{", CALL_AT_MEMBER});
+        return parser->toolbox.form == CALL_FORM_JSON
+                   ? CHOOSE(parser, {"{", CALL_AT_MEMBER})
+                   : CHOOSE(parser, {markers->before_name, CALL_AT_NAME});
     case CALL_AT_CLOSER:
         return step_closer(parser);
     case CALL_AT_MEMBER:

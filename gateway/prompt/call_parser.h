@@ -20,15 +20,16 @@ struct toolbox {
 enum call_place {
     CALL_AT_HEAD,
     CALL_AT_CLOSER,
-    /* In the JSON form. */
-    CALL_AT_MEMBER,
+    CALL_AT_NAME,
+    /* Where the arguments are an object. */
     CALL_AT_ARGUMENTS,
     CALL_IN_ARGUMENTS,
     CALL_IN_QUOTED_ARGUMENTS,
+    /* In the JSON form. */
+    CALL_AT_MEMBER,
     CALL_IN_QUOTED_NAME,
     CALL_AFTER_MEMBER,
-    /* In the others. */
-    CALL_AT_NAME,
+    /* Where each argument stands between markers. */
     CALL_BETWEEN_ARGUMENTS,
     CALL_AT_KEY,
     CALL_AT_VALUE,
@@ -47,7 +48,7 @@ struct call_parser {
     const struct tool *tool;            /* NULL if the toolbox has none of that name */
     struct buffer arguments;
 
-    struct buffer source;   /* all that was fed, after CALL_OPENER */
+    struct buffer source;   /* all that was fed, after the opener */
     size_t read_bytes;      /* of the source; in a broken call, the rest is no part of it */
     size_t converted_bytes; /* of those, which the name and the arguments stand for */
 
@@ -56,11 +57,11 @@ struct call_parser {
     bool failed;
 };
 
-/* Starts on the call after a CALL_OPENER. The parser is zeroed, or has read another call. */
+/* Starts on the call after an opener. The parser is zeroed, or has read another call. */
 void call_parser_start(struct call_parser *parser, const struct toolbox *toolbox);
 /* Only until the call has ended. */
 void call_parser_feed(struct call_parser *parser, char byte);
-/* Ends the call. If the model chose to stop, it may leave out CALL_CLOSER. */
+/* Ends the call. If the model chose to stop, it may leave out the closer. */
 void call_parser_finish(struct call_parser *parser, bool cut_off);
 void call_parser_free(struct call_parser *parser);
 

@@ -88,7 +88,7 @@ static struct text render_call(struct prober *prober, const struct tool *tool, j
                                          .ending = ENDING_CLOSED});
 }
 
-/* Whether the text starts, after CALL_OPENER, with the probe's call in the toolbox's form. */
+/* Whether the text starts, after an opener, with the probe's call in the toolbox's form. */
 static bool reads_back(struct prober *prober, const struct toolbox *toolbox, struct text text)
 {
     struct call_parser parser = {0};
@@ -103,16 +103,26 @@ static bool reads_back(struct prober *prober, const struct toolbox *toolbox, str
     return read;
 }
 
-/* The form in which the reply's parser reads back what the template wrote. */
-static enum call_form find_form(struct prober *prober, const struct tool *tool, struct text text)
+/* Whether the reply's parser reads back, in this form, what the template writes. */
+static bool writes_form(struct prober *prober, const struct toolbox *toolbox, json_t *arguments)
 {
-    for (const char *opener; (opener = find(text, CALL_OPENER));) {
-        const char *call = opener + strlen(CALL_OPENER);
+    const char *marker = CALL_MARKERS[toolbox->form].opener;
+    prober->unadapted.call_form = toolbox->form;
+    struct text text = render_call(prober, toolbox->tools, arguments);
+    for (const char *opener; (opener = find(text, marker));) {
+        const char *call = opener + strlen(marker);
         text = (struct text){call, text.length - (size_t)(call - text.bytes)};
-        for (enum call_form form = CALL_FORM_NONE + 1; form < CALL_FORM_COUNT; form++) {
-            if (reads_back(prober, &(struct toolbox){form, tool, 1}, text))
-                return form;
-        }
+        if (reads_back(prober, toolbox, text))
+            return true;
+    }
+    return false;
+}
+
+static enum call_form find_form(struct prober *prober, const struct tool *tool, json_t *arguments)
+{
+    for (enum call_form form = CALL_FORM_NONE + 1; form < CALL_FORM_COUNT; form++) {
+        if (writes_form(prober, &(struct toolbox){form, tool, 1}, arguments))
+            return form;
     }
     return CALL_FORM_NONE;
 }
@@ -129,7 +139,7 @@ static void probe_tools(struct prober *prober, struct chat_format *format)
 
     format->shows_tools = find(render(prober, &offer), TOOL_NAME);
     format->shows_text_arguments = find(render_call(prober, &tool, string), "unparsed");
-    format->call_form = find_form(prober, &tool, render_call(prober, &tool, object));
+    format->call_form = find_form(prober, &tool, object);
     json_decref(tool.parameters);
     json_decref(string);
     json_decref(object);

@@ -109,8 +109,9 @@ enum call_form prompter_call_form(const struct prompter *prompter)
 
 uint32_t prompter_call_opener(const struct prompter *prompter)
 {
-    const struct passage whole = {strlen(CALL_OPENER), TRUST_MODEL};
-    const struct marked_text input = {text_of(CALL_OPENER), &whole, 1};
+    const char *opener = CALL_MARKERS[prompter->format.call_form].opener ?: CALL_OPENER;
+    const struct passage whole = {strlen(opener), TRUST_MODEL};
+    const struct marked_text input = {text_of(opener), &whole, 1};
     struct added_match match =
         added_tokens_find(tokenizer_added_tokens(prompter->tokenizer), &input, 0, 1);
     return match.end == whole.end ? match.token : TOKEN_NONE;

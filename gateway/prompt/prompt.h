@@ -30,7 +30,7 @@ void prompter_destroy(struct prompter *prompter);
 /* Whether the template shows tools, and spells calls in a form that can be read. */
 bool prompter_check_tools(const struct prompter *prompter, struct error *error);
 enum call_form prompter_call_form(const struct prompter *prompter);
-/* TOKEN_NONE unless CALL_OPENER is one token. */
+/* TOKEN_NONE unless the opener of the template's calls is one token. */
 uint32_t prompter_call_opener(const struct prompter *prompter);
 
 /* Only the template's own text can yield control tokens. The result lives in `arena`. */

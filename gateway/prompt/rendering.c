@@ -3,6 +3,8 @@
  * template from trimming the whitespace before it. */
 #include "gateway/prompt/rendering.h"
 
+#include <stdio.h>
+
 #include "gateway/prompt/prompt_images.h"
 
 /* Where the placeholder goes in a message that is continued. */
@@ -139,10 +141,52 @@ static struct chat_message awaited_message(const struct chat *chat)
 /* The messages as the template is given them. */
 struct transcript {
     struct list messages;
-    bool past_preamble; /* a message that is not the system's has come */
+    const struct chat_message *caller; /* the latest that has calls, or NULL */
+    size_t call_count;                 /* up to the end of that one */
+    bool past_preamble;                /* a message that is not the system's has come */
     enum role last_role;
     bool last_was_system; /* whatever role it was given */
 };
+
+/* The id that the model itself wrote for one of the caller's calls. */
+static struct value numbered_id(struct sandbox *sandbox, const struct transcript *transcript,
+                                size_t index, uint32_t origin)
+{
+    const struct chat_message *caller = transcript->caller;
+    char number[sizeof ":18446744073709551615"];
+    snprintf(number, sizeof number, ":%zu",
+             transcript->call_count - caller->tool_call_count + index);
+    struct string id = {0};
+    string_append_text(sandbox, &id, text_of(CALL_NAMESPACE), origin);
+    string_append_text(sandbox, &id, caller->tool_calls[index].name, origin);
+    string_append_text(sandbox, &id, text_of(number), origin);
+    return value_string(id);
+}
+
+/* In a numbered form the id is all that names the tool, so a client's ids would not do. */
+static void number_calls(struct sandbox *sandbox, struct transcript *transcript,
+                         const struct chat_message *message, struct dict *described,
+                         uint32_t origin)
+{
+    if (message->tool_call_count > 0) {
+        transcript->caller = message;
+        transcript->call_count += message->tool_call_count;
+    }
+    const struct chat_message *caller = transcript->caller;
+    const struct value *calls = dict_find(sandbox, described, literal(sandbox, "tool_calls"));
+    for (size_t i = 0; caller && i < caller->tool_call_count; i++) {
+        if (calls) {
+            dict_set_named(sandbox, list_at(calls->list, i).dict, "id",
+                           numbered_id(sandbox, transcript, i, origin));
+        } else if (message->role == ROLE_TOOL &&
+                   text_equals(id_or_default(message->tool_call_id),
+                               id_or_default(caller->tool_calls[i].id))) {
+            dict_set_named(sandbox, described, "tool_call_id",
+                           numbered_id(sandbox, transcript, i, origin));
+            return;
+        }
+    }
+}
 
 static void add_message(const struct renderer *renderer, struct transcript *transcript,
                         const struct chat_message *message, size_t index)
@@ -162,6 +206,8 @@ static void add_message(const struct renderer *renderer, struct transcript *tran
 
     uint32_t origin = index < chat->message_count ? ORIGIN_MESSAGES + index : ORIGIN_UNKNOWN;
     struct dict *described = describe_message(renderer, message, role, origin);
+    if (CALL_MARKERS[format->call_form].numbered)
+        number_calls(sandbox, transcript, message, described, origin);
     described->written_at = &renderer->result->messages[index].turn;
     if (chat->ending == ENDING_CONTINUE && index + 1 == chat->message_count)
         leave_open(renderer, described, index);

@@ -174,15 +174,24 @@ static bool step_padding(struct reply *reply, enum reply_place next)
     return true;
 }
 
+static const struct call_markers *markers_of(const struct reply *reply)
+{
+    return &CALL_MARKERS[reply->toolbox.form];
+}
+
 /* Where a line of the held reasoning starts with a call, or may; else its length. */
 static size_t find_call_in_reasoning(const struct reply *reply)
 {
     struct text held = buffer_text(&reply->held);
     if (reply->toolbox.form == CALL_FORM_NONE)
         return held.length;
-    if (reply->reasoning.length == 0 && find_start(held, 0, text_of(CALL_OPENER)) == 0)
+    struct text opener = text_of(markers_of(reply)->opener);
+    size_t at = find_start(held, 0, opener);
+    if (at == 0 && reply->reasoning.length == 0)
         return 0;
-    return find_start(held, 0, text_of("\n" CALL_OPENER));
+    while (at < held.length && (at == 0 || held.bytes[at - 1] != '\n'))
+        at = find_start(held, at + 1, opener);
+    return at > 0 && held.bytes[at - 1] == '\n' ? at - 1 : at;
 }
 
 /* Models draft calls while they reason, but they also forget to close the block before a real one.
@@ -193,7 +202,8 @@ static bool step_reasoning(struct reply *reply, enum supply supply)
     size_t closer = find_start(held, reply->searched_bytes, text_of(REASONING_CLOSER));
     bool closed = held.length - closer >= strlen(REASONING_CLOSER);
     size_t call = closed ? held.length : find_call_in_reasoning(reply);
-    bool calls = supply == SUPPLY_ENDED && held.length - call > strlen(CALL_OPENER);
+    bool calls = supply == SUPPLY_ENDED && call < held.length &&
+                 held.length - call > strlen(markers_of(reply)->opener);
 
     size_t end = MIN(closer, call);
     while (end > 0 && held.bytes[end - 1] == '\n')
@@ -208,6 +218,15 @@ static bool step_reasoning(struct reply *reply, enum supply supply)
     return closed || calls;
 }
 
+static void open_call(struct reply *reply, const char *opener)
+{
+    drop_front(&reply->held, strlen(opener));
+    call_parser_start(&reply->call, &reply->toolbox);
+    reply->call_opener = opener;
+    reply->call_shown = false;
+    reply->place = REPLY_CALL;
+}
+
 static bool step_content(struct reply *reply, enum supply supply)
 {
     struct text held = buffer_text(&reply->held);
@@ -216,8 +235,9 @@ static bool step_content(struct reply *reply, enum supply supply)
         buffer_truncate(&reply->held, 0);
         return false;
     }
-    size_t opener = find_start(held, 0, text_of(CALL_OPENER));
-    bool opened = held.length - opener >= strlen(CALL_OPENER);
+    const char *marker = markers_of(reply)->opener;
+    size_t opener = find_start(held, 0, text_of(marker));
+    bool opened = held.length - opener >= strlen(marker);
     if (!opened && supply != SUPPLY_OPEN)
         opener = held.length;
     size_t end = opener;
@@ -228,13 +248,33 @@ static bool step_content(struct reply *reply, enum supply supply)
         add_content(reply, front_of(&reply->held, end), false);
     }
     buffer_append(&reply->padding, held.bytes + end, opener - end);
-    drop_front(&reply->held, opened ? opener + strlen(CALL_OPENER) : opener);
-    if (opened) {
-        call_parser_start(&reply->call, &reply->toolbox);
-        reply->call_shown = false;
-        reply->place = REPLY_CALL;
-    }
+    drop_front(&reply->held, opener);
+    if (opened)
+        open_call(reply, marker);
     return opened;
+}
+
+static bool step_section(struct reply *reply, enum supply supply)
+{
+    size_t padding = strspn(buffer_text(&reply->held).bytes, " \n");
+    buffer_append(&reply->padding, buffer_text(&reply->held).bytes, padding);
+    drop_front(&reply->held, padding);
+
+    struct text held = buffer_text(&reply->held);
+    struct text closer = text_of(markers_of(reply)->section_closer);
+    struct text head = text_of(markers_of(reply)->before_name);
+    bool may_close = find_start(held, 0, closer) == 0;
+    bool may_call = find_start(held, 0, head) == 0;
+    if (may_call && held.length >= head.length) {
+        open_call(reply, "");
+        return true;
+    }
+    if (may_close && held.length >= closer.length)
+        drop_front(&reply->held, closer.length);
+    else if ((may_close || may_call) && supply == SUPPLY_OPEN)
+        return false;
+    reply->place = REPLY_CONTENT;
+    return true;
 }
 
 static void show_call(struct reply *reply)
@@ -270,7 +310,7 @@ static void recover_text(struct reply *reply)
         end_part(reply);
     } else {
         release_padding(reply);
-        add_content(reply, text_of(CALL_OPENER), false);
+        add_content(reply, text_of(reply->call_opener), false);
     }
     add_content(reply, (struct text){source + start, call->read_bytes - start}, false);
 
@@ -309,7 +349,8 @@ static bool step_call(struct reply *reply, enum supply supply)
         end_part(reply);
         reply->over = reply->single_call;
     }
-    reply->place = REPLY_CONTENT;
+    bool in_section = call->place == CALL_WHOLE && markers_of(reply)->section_closer;
+    reply->place = in_section ? REPLY_SECTION : REPLY_CONTENT;
     return true;
 }
 
@@ -328,6 +369,8 @@ static bool step(struct reply *reply, enum supply supply)
         return step_content(reply, supply);
     case REPLY_CALL:
         return step_call(reply, supply);
+    case REPLY_SECTION:
+        return step_section(reply, supply);
     }
     return false;
 }

@@ -17,6 +17,7 @@ enum reply_place {
     REPLY_CONTENT_START,
     REPLY_CONTENT,
     REPLY_CALL,
+    REPLY_SECTION, /* after a call, in a form where another may follow with no opener */
 };
 
 /* A call is held back until it is whole, so that a malformed one can come back as content. A stream
@@ -67,7 +68,8 @@ struct reply {
     struct buffer padding;   /* whitespace that is dropped if a call follows */
     struct buffer unstopped; /* content that may be the start of a stop string */
     struct call_parser call;
-    bool call_shown; /* as the last part */
+    const char *call_opener; /* that stood before it, which may be empty */
+    bool call_shown;         /* as the last part */
 };
 
 /* Both are false when memory ran out. */

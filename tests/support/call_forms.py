@@ -43,6 +43,20 @@ CALLS = {
     + "<arg_key>{{ key }}</arg_key><arg_value>{{ value }}</arg_value>{% endfor %}",
 }
 TEMPLATES = {form: FRAME.replace("CALL", call) for form, call in CALLS.items()}
+# As Kimi's, it shows nothing of a call's name but its id.
+SECTION_TEMPLATE = """\
+{%- if tools %}{{ '<|turn|>tools\\n' + tools | tojson + '<|end|>' }}{% endif %}
+{%- for message in messages %}
+  {{- '<|turn|>' + message.role + '\\n' + (message.tool_call_id or '') + message.content }}
+  {%- for call in message.tool_calls or [] %}
+    {%- if loop.first %}<|tool_calls_section_begin|>{% endif %}
+    {{- '<|tool_call_begin|>' + call.id + '<|tool_call_argument_begin|>' }}
+    {{- call.function.arguments | tojson + '<|tool_call_end|>' }}
+    {%- if loop.last %}<|tool_calls_section_end|>{% endif %}
+  {%- endfor %}
+  {{- '<|end|>' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|turn|>assistant\\n' }}{% endif %}"""
 # Those of published templates, by their names.
 FORMS = {
     "Qwen3.5-0.8B": "xml",
@@ -66,3 +80,12 @@ def spell(form, name, arguments):
     else:
         call = f"\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n"
     return f"\n<tool_call>{call}</tool_call>"
+
+
+def spell_section(calls, first_number):
+    spelt = (
+        f"<|tool_call_begin|>functions.{name}:{number}<|tool_call_argument_begin|>"
+        f"{json.dumps(arguments, ensure_ascii=False)}<|tool_call_end|>"
+        for number, (name, arguments) in enumerate(calls, first_number)
+    )
+    return f"<|tool_calls_section_begin|>{''.join(spelt)}<|tool_calls_section_end|>"

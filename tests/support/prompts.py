@@ -53,6 +53,17 @@ def word_split(letters: str, number: str) -> str:
     )
 
 
+def kimi_split() -> str:
+    upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+    lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+    words = [
+        rf"[^\r\n\p{{L}}\p{{N}}]?{letters}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+        for letters in (f"{upper}*{lower}+", f"{upper}+{lower}*")
+    ]
+    rest = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    return "|".join([r"[\p{Han}]+", *words, rest])
+
+
 @dataclass(frozen=True)
 class Family:
     pattern: str | None = None  # otherwise GPT-2's, which is built into ByteLevel
@@ -70,6 +81,7 @@ FAMILIES = {
     "qwen35": Family(word_split(r"\p{L}\p{M}", r"\p{N}"), nfc=True),
     "llama-bpe": Family(word_split(r"\p{L}", r"\p{N}{1,3}"), whole_words=True, add_bos=True),
     "glm4": Family(word_split(r"\p{L}", r"\p{N}{1,3}"), whole_words=True),
+    "kimi-k2": Family(kimi_split(), whole_words=True),
 }
 
 

@@ -13,6 +13,9 @@
 #define ARG(key, value) "<parameter=" key ">\n" value "\n</parameter>\n"
 #define JSON(arguments) "<tool_call>\n{\"name\": \"f\", \"arguments\": " arguments "}\n</tool_call>"
 #define GLM(body) "<tool_call>f" body "</tool_call>"
+#define SECTION(calls) "<|tool_calls_section_begin|>" calls "<|tool_calls_section_end|>"
+#define KIMI(id, arguments)                                                                        \
+    "<|tool_call_begin|>" id "<|tool_call_argument_begin|>" arguments "<|tool_call_end|>"
 #define PAIR(key, value) "<arg_key>" key "</arg_key><arg_value>" value "</arg_value>"
 
 #define X4(text) text text text text
@@ -128,6 +131,23 @@ static const struct example GLM_EXAMPLES[] = {
     {.said = "<tool_call>not a name</tool_call>"},
 };
 
+static const struct example KIMI_EXAMPLES[] = {
+    {"So:" SECTION(KIMI("functions.f:0", "{}") KIMI("functions.a:1:12", "{\"s\": \"<|}\"}")),
+     .outline = "T[So:]f[{}]a:1[{\"s\": \"<|}\"}]"},
+    {SECTION("\n" KIMI(" f ", " {\"n\": 1} ") "\n" KIMI("f:1", "\"{}\"") "\n") "Done.",
+     .outline = "f[{\"n\": 1}]f[{}]T[\nDone.]"},
+    {"<|tool_calls_section_begin|>" KIMI("functions.f:0", "{}") "<|tool",
+     .outline = "f[{}]T[<|tool]"},
+    {SECTION(KIMI("f:0", "{}") KIMI("f:1", "[]")),
+     .outline = "f[{}]T[" KIMI("f:1", "[]") "<|tool_calls_section_end|>]"},
+    {SECTION(KIMI("f:0", "{}") KIMI("f:1", "{}")), .outline = "f[{}]", .single_call = true},
+    {"<think>a\n" SECTION(KIMI("f:0", "{}")), .outline = "R[a]f[{}]"},
+    {.said = SECTION("")},
+    {.said = SECTION(KIMI("functions.:0", "{}"))},
+    {.said = KIMI("f:0", "{}")},
+    {.said = JSON("{}")},
+};
+
 static void write_outline(struct buffer *outline, const struct reply *reply)
 {
     buffer_truncate(outline, 0);
@@ -209,6 +229,11 @@ static void the_json_form_is_read_at_any_cut(void **state UNUSED)
 static void the_glm_form_is_read_at_any_cut(void **state UNUSED)
 {
     check_examples(CALL_FORM_GLM, GLM_EXAMPLES, COUNT_OF(GLM_EXAMPLES));
+}
+
+static void the_kimi_form_is_read_at_any_cut(void **state UNUSED)
+{
+    check_examples(CALL_FORM_KIMI, KIMI_EXAMPLES, COUNT_OF(KIMI_EXAMPLES));
 }
 
 static void without_tools_a_call_is_content(void **state UNUSED)
@@ -301,6 +326,7 @@ static void damaged_calls_give_valid_json_or_text(void **state UNUSED)
     check_mutants(CALL_FORM_XML, XML_EXAMPLES, COUNT_OF(XML_EXAMPLES));
     check_mutants(CALL_FORM_JSON, JSON_EXAMPLES, COUNT_OF(JSON_EXAMPLES));
     check_mutants(CALL_FORM_GLM, GLM_EXAMPLES, COUNT_OF(GLM_EXAMPLES));
+    check_mutants(CALL_FORM_KIMI, KIMI_EXAMPLES, COUNT_OF(KIMI_EXAMPLES));
 }
 
 static void the_scanner_agrees_with_jansson(void **state UNUSED)
@@ -332,6 +358,7 @@ int main(void)
         cmocka_unit_test(the_xml_form_is_read_at_any_cut),
         cmocka_unit_test(the_json_form_is_read_at_any_cut),
         cmocka_unit_test(the_glm_form_is_read_at_any_cut),
+        cmocka_unit_test(the_kimi_form_is_read_at_any_cut),
         cmocka_unit_test(without_tools_a_call_is_content),
         cmocka_unit_test(long_arguments_stream_as_they_come),
         cmocka_unit_test(damaged_calls_give_valid_json_or_text),

@@ -198,6 +198,8 @@ static void huge_schemas_are_refused(UNUSED void **state)
 #define GLM(arguments) "<tool_call>f" arguments "</tool_call>"
 #define GLM_PAIR(key, value) "<arg_key>" key "</arg_key><arg_value>" value "</arg_value>"
 #define JSON(arguments) "<tool_call>\n{'name': 'f', 'arguments': " arguments "}\n</tool_call>"
+#define SECTION(calls) "<|tool_calls_section_begin|>" calls "<|tool_calls_section_end|>"
+#define KIMI(id) "<|tool_call_begin|>" id "<|tool_call_argument_begin|>{'s': 'a'}<|tool_call_end|>"
 
 static void calls_are_forced_in_each_form(UNUSED void **state)
 {
@@ -217,6 +219,10 @@ static void calls_are_forced_in_each_form(UNUSED void **state)
     TEXTS(compile_call(NULL, CALL_FORM_JSON, TOOL_CHOICE_NAMED, true), "+" JSON("{}"),
           "-" JSON("{'a': 1}"));
     TEXTS(compile_call(NULL, CALL_FORM_XML, TOOL_CHOICE_NAMED, true), "+" XML(""));
+    TEXTS(compile_call(TOOL, CALL_FORM_KIMI, TOOL_CHOICE_REQUIRED, true),
+          "+" SECTION(KIMI("functions.f:9") KIMI("functions.f:10")), "-" SECTION(""),
+          "-" SECTION(KIMI("functions.f:")), "-" SECTION(KIMI("functions.g:0")),
+          "-<|tool_calls_section_begin|>" KIMI("functions.f:0"));
 }
 
 static void text_is_free_until_a_strict_call_opens(UNUSED void **state)

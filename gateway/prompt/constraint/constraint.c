@@ -5,7 +5,7 @@
 #include "gateway/prompt/constraint/schema.h"
 #include "gateway/prompt/reply.h"
 
-enum { MAX_PADDING_NEWLINES = 2 };
+enum { MAX_PADDING_NEWLINES = 2, MAX_NUMBER_DIGITS = 5 };
 
 static bool offers_calls(const struct constraint *constraint)
 {
@@ -44,6 +44,17 @@ static bool compile_arguments(uint32_t *rule, const struct schema_compiler *comp
     return *rule != NODE_FAIL;
 }
 
+static uint32_t build_name(struct builder *builder, const struct call_markers *markers,
+                           struct text name, uint32_t next)
+{
+    next = build_string(builder, markers->after_name, next);
+    if (!markers->numbered)
+        return build_text(builder, name, next);
+    uint32_t digit = build_range(builder, '0', '9', NODE_RETURN);
+    next = build_string(builder, ":", build_repeat(builder, digit, 1, MAX_NUMBER_DIGITS, next));
+    return build_string(builder, CALL_NAMESPACE, build_text(builder, name, next));
+}
+
 /* From just after the first call's opener to the end of the reply. */
 static bool compile_calls(uint32_t *calls, const struct schema_compiler *compiler,
                           const struct constraint *constraint, struct error *error)
@@ -59,19 +70,20 @@ static bool compile_calls(uint32_t *calls, const struct schema_compiler *compile
         if (!compile_arguments(&rule, compiler, &tools[i], error))
             return error_context(error, "the parameters of the tool \"%.*s\"",
                                  (int)MIN(tools[i].name.length, 64), tools[i].name.bytes);
-        rule = build_string(builder, markers->after_name, rule);
-        names = build_either(builder, names, build_text(builder, tools[i].name, rule));
+        names = build_either(builder, names, build_name(builder, markers, tools[i].name, rule));
     }
 
     uint32_t after = build_hole(builder);
-    uint32_t end =
-        build_string(builder, markers->after_arguments, build_string(builder, CALL_CLOSER, after));
+    uint32_t end = build_string(builder, markers->after_arguments,
+                                build_string(builder, markers->closer, after));
     *calls = build_string(builder, markers->before_name, build_call(builder, names, end));
+    const char *next_opener = markers->section_closer ? "" : markers->opener;
     uint32_t another = NODE_FAIL;
     if (!named && !demands->single_call)
         another = build_string(builder, markers->between_calls,
-                               build_string(builder, CALL_OPENER, *calls));
-    builder_fill(builder, after, build_either(builder, another, NODE_ACCEPT));
+                               build_string(builder, next_opener, *calls));
+    uint32_t last = build_string(builder, markers->section_closer ?: "", NODE_ACCEPT);
+    builder_fill(builder, after, build_either(builder, another, last));
     return true;
 }
 
@@ -100,7 +112,7 @@ static bool compile_answer(uint32_t *answer, const struct schema_compiler *compi
     if (offers_calls(constraint)) {
         if (!compile_calls(answer, compiler, constraint, error))
             return false;
-        *answer = build_marker(builder, text_of(CALL_OPENER), *answer);
+        *answer = build_marker(builder, text_of(compiler->markers->opener), *answer);
     }
     if (value != NODE_FAIL)
         *answer = build_either(builder, *answer, build_call(builder, value, NODE_ACCEPT));
