@@ -12,7 +12,7 @@ from support import models, vision
 from support.chats import DEFAULTS, Pair
 from support.devices import CARD, EMULATED, GPUS, Device
 from support.engine import run_suite
-from support.families import FAMILIES
+from support.families import FAMILIES, QwenExperts
 from support.oracle import assert_close, assert_identical, random_tokens
 from support.parked import EXACT, OPTIONS, Host, tier_of
 from support.scripted import user, wait_for_state
@@ -180,24 +180,26 @@ def test_experts_on_the_host_are_other_arithmetic(twins, zoo):
             assert ("; experts below layer 1 cpu" in host.worker.log()) == bool(options)
 
 
-def test_the_cpu_can_take_some_layers(twins, zoo):
-    model, tokens, card = zoo.folder("hybrid"), random_tokens(12), first_of(twins)
-    joined = replace(card, name=f"cpu+{card.name}")
-    logits = joined.logits(model, tokens, "1,11", options=cut_at(2, HYBRID))
-    assert_close(logits, card.logits(model, tokens, options=ONE_THREAD), card.float_tolerance)
+@pytest.mark.parametrize("order", [1, -1], ids=["cpu-first", "cpu-last"])
+def test_the_cpu_can_join_a_card(twins, zoo, order):
+    """The two round differently, so the reference is the one with all but the last layer."""
+    model, tokens = zoo.folder("hybrid"), random_tokens(12)
+    joined = replace(twins, name="+".join(["cpu", first_of(twins).name][::order]))
+    logits = joined.logits(model, tokens, "1,11", options=cut_at(3, HYBRID))
+    expected = first_of(joined).logits(model, tokens, options=ONE_THREAD)
+    assert_close(logits, expected, twins.float_tolerance)
 
 
 # Plans
 
-# 8 layers of 6 MiB on a card, nearly all experts, and 16 MiB for a context.
-LARGE = replace(FAMILIES["qwen3_5_moe"], layers=8, width=128, experts=64, expert_inner=128)
-LARGE = replace(LARGE, attention_every=2, kv_heads=2, head_dim=16, context=32768)
+# Its file is small, but a card pads each layer's experts to 6 MiB. A context takes 16 MiB.
+LARGE = QwenExperts("qwen3_5_moe", width=8, layers=8, context=32768, experts=128, expert_inner=8)
 SMALL_BATCHES = ("--chunk", "16", "--parallel", "1", *ONE_THREAD)
 
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    return models.write_folder(tmp_path_factory.mktemp("large") / "model", LARGE, dtype="BF16")
+    return models.write_folder(tmp_path_factory.mktemp("large") / "model", LARGE)
 
 
 def ask(model, *options):
@@ -226,7 +228,8 @@ def test_a_dry_run_prints_the_plan_that_a_start_follows(large, monkeypatch):
     assert f"contexts of up to {LARGE.context} " in plan[3]
 
     with serve(large, *options, worker=EMULATED[0].worker) as gateway:
-        assert re.findall(r"plan: (.*)", gateway.cluster.workers[0].log())[1:] == plan
+        _, *cards, _, context = re.findall(r"plan: (.*)", gateway.cluster.workers[0].log())
+        assert (cards, context) == (plan[:2], plan[3])  # the host's free memory varies
         planned_mib = sum(float(line.split()[-1]) for line in plan[:2])
         assert gateway.metric("cache_budget_bytes") / 2**20 == pytest.approx(planned_mib, abs=0.3)
         assert gateway.complete(prompt=[1], **DEFAULTS | {"max_tokens": 1})["choices"]
@@ -239,7 +242,7 @@ def test_a_dry_run_prints_the_plan_that_a_start_follows(large, monkeypatch):
         ("90:128,90:128", (), ["cuda:0", "cuda:1"], "the fewest cards that hold"),
         ("90:56,90:128,90:56", (), ["cuda:1", "cuda:0+cuda:2"], "a cache of 32768 tokens"),
         ("90:56,90:56,90:40", (), ["cuda:0+cuda:1"], "cuda:2 stays idle"),
-        ("90:56,90:56", ("--max-context", "512"), ["cuda:0+cuda:1"], "a cache of 512 tokens"),
+        ("90:56,90:56", ("--max-context", "512"), ["cuda:0", "cuda:1"], "a cache of 512 tokens"),
         ("90:56,90:56", ("--cpu-experts", "8"), ["cuda:0", "cuda:1"], "the fewest"),
         ("90:24,61:256,90:24", (), ["cuda:0+cuda:2"], "too little for"),
     ],

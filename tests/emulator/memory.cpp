@@ -13,8 +13,9 @@ namespace
 {
 
 constexpr size_t GUARD_BYTES = 256; /* also the alignment of allocations */
-/* Guards and gaps take address space, but do not count as used. */
-constexpr size_t SPACE_BYTES = 2 * Memory::MOST_BYTES;
+/* Guards and gaps take address space, but do not count as used. A card may claim to be larger than
+ * this, which serves for plans. */
+constexpr size_t SPACE_BYTES = 512 * MIB;
 
 const Memory *memories[Memory::MOST_COUNT];
 size_t memory_count;
@@ -66,7 +67,7 @@ Memory::Memory(size_t total) : total_bytes(total)
 {
     void *space =
         mmap(nullptr, SPACE_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (space == MAP_FAILED || memory_count == COUNT_OF(memories) || total > MOST_BYTES)
+    if (space == MAP_FAILED || memory_count == COUNT_OF(memories))
         fail("no room for a device's memory");
     madvise(space, SPACE_BYTES, MADV_HUGEPAGE); /* only makes `protect` faster */
     base = static_cast<uint8_t *>(space);

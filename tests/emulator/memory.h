@@ -20,7 +20,6 @@ bool ranges_overlap(const Ranges &ranges, const void *address, size_t bytes);
 class Memory
 {
   public:
-    static constexpr size_t MOST_BYTES = size_t{256} << 20;
     static constexpr size_t MOST_COUNT = 4;
 
     explicit Memory(size_t total_bytes);

@@ -102,7 +102,8 @@ static void offload(struct fit *fit, const struct footprint *footprint, const ch
              "weights and a cache of %u tokens%s",
              fit->host_layers, divide_up(fit_host_bytes(footprint, fit->host_layers), MIB), devices,
              footprint->page_count * PAGE_TOKENS,
-             fit_holds(fit, footprint) ? "" : "; that is not enough, but no more can go");
+             fit_holds(fit, footprint) ? " (see --max-context)"
+                                       : "; that is not enough, but no more can go");
 }
 
 static bool fit_layers(struct split *split, const uint32_t *shares, const struct wish *wish,
