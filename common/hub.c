@@ -8,6 +8,7 @@
 #include "common/file.h"
 #include "common/hub_cache.h"
 #include "common/log.h"
+#include "common/model_files.h"
 
 #define WEIGHTS "model.safetensors"
 #define WEIGHTS_INDEX "model.safetensors.index.json"
@@ -17,6 +18,8 @@
 struct search {
     const char *repository;
     const char *quant; /* or NULL */
+    bool wants_tower;
+    const char *tower; /* the local path of the mmproj file, or NULL */
     struct arena *arena;
     struct hub_cache cache;
     struct hub_client *client; /* NULL offline */
@@ -191,10 +194,38 @@ static bool require_parts(const struct search *search, const char *first, struct
     return true;
 }
 
-static const char *choose_gguf(const struct search *search, struct error *error)
+/* The first precision that any has. NULL if there is none, or if there are several models'. */
+static const char *find_tower(const struct search *search)
+{
+    static const char *const best_first[] = {"*[-._]f16*", "*[-._]bf16*", "*[-._]f32*", "*"};
+    const char *found = NULL;
+    for (size_t p = 0; !found && p < COUNT_OF(best_first); p++) {
+        for (size_t i = 0; i < search->listing.count; i++) {
+            const char *path = search->listing.files[i].path;
+            if (!matches("*mmproj*.gguf", path) || !matches(best_first[p], path))
+                continue;
+            if (found) {
+                log_warning("%s has several mmproj files: for images, give one to --mmproj",
+                            search->repository);
+                return NULL;
+            }
+            found = path;
+        }
+    }
+    return found;
+}
+
+static bool require_tower(struct search *search, struct error *error)
+{
+    const char *path = search->wants_tower ? find_tower(search) : NULL;
+    search->tower = path ? local_path(search, path, error) : NULL;
+    return !path || (search->tower && require_file(search, path, error));
+}
+
+static const char *choose_gguf(struct search *search, struct error *error)
 {
     const char *path = NULL;
-    if (!find_model(search, &path, error))
+    if (!find_model(search, &path, error) || !require_tower(search, error))
         return NULL;
     bool complete =
         is_part(path) ? require_parts(search, path, error) : require_file(search, path, error);
@@ -203,8 +234,9 @@ static const char *choose_gguf(const struct search *search, struct error *error)
 
 /* Online and offline */
 
-static const char *choose(const struct search *search, struct error *error)
+static const char *choose(struct search *search, struct error *error)
 {
+    search->tower = NULL;
     bool is_folder =
         !search->quant && (find_file(search, WEIGHTS) || find_file(search, WEIGHTS_INDEX));
     return is_folder ? choose_folder(search, error) : choose_gguf(search, error);
@@ -266,17 +298,31 @@ static const char *resolve(struct search *search, const struct hub_settings *set
     return path;
 }
 
+/* Nobody asked for this file, so one of another kind must not keep the model from serving text. */
+static bool is_usable_tower(const char *path)
+{
+    struct model_files files;
+    struct error ignored;
+    bool usable = model_files_open(&files, path, &ignored) && model_files_hold_tower(&files);
+    model_files_close(&files);
+    if (!usable)
+        log_warning("images are off: %s is not a supported vision tower", path);
+    return usable;
+}
+
 const char *hub_resolve(const char *model, struct settings *settings, struct error *error)
 {
     if (strncmp(model, HUB_PREFIX, strlen(HUB_PREFIX)) != 0)
         return model;
 
-    struct search search = {.arena = &settings->arena};
+    struct search search = {.wants_tower = hub_wants_tower(settings), .arena = &settings->arena};
     const char *path = parse_name(&search, model + strlen(HUB_PREFIX), error)
                            ? resolve(&search, &settings->hub, error)
                            : NULL;
     free(search.listing.files);
     if (!path)
         error_context(error, "%s", model);
+    else if (search.tower && is_usable_tower(search.tower))
+        settings->mmproj = search.tower;
     return path;
 }

@@ -102,3 +102,9 @@ void model_files_release(const struct tensor *tensor)
     size_t into_page = (uintptr_t)tensor->data % (size_t)getpagesize();
     madvise((void *)(tensor->data - into_page), into_page + tensor->bytes, MADV_DONTNEED);
 }
+
+bool model_files_hold_tower(const struct model_files *files)
+{
+    const char *kind = json_string_value(json_object_get(files->config, "clip.projector_type"));
+    return kind && strcmp(kind, "qwen3vl_merger") == 0;
+}

@@ -28,5 +28,7 @@ void model_files_close(struct model_files *files);
 
 /* NULL if there is none. */
 const struct tensor *model_files_tensor(const struct model_files *files, const char *name);
+/* Whether these are an mmproj file with a kind of vision tower that a worker can run. */
+bool model_files_hold_tower(const struct model_files *files);
 /* Says that a tensor has been copied, so that its pages stop counting as this process's memory. */
 void model_files_release(const struct tensor *tensor);

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import hf_hub_download, scan_cache_dir
 
+from support import vision
 from support.hub import REPOSITORY, Hub, digest
 from support.servers import program
 
@@ -44,8 +45,8 @@ class Client:
         sanitizers = {name: value for name, value in os.environ.items() if "SAN_OPTIONS" in name}
         self.environment = sanitizers | {"HF_HOME": str(home), "HF_ENDPOINT": hub.url() + "/"}
 
-    def start(self, model=f"hf:{REPOSITORY}", stderr=subprocess.PIPE, **variables):
-        command = [program("tests/tools/resolve_model"), "--model", model]
+    def start(self, model=f"hf:{REPOSITORY}", *options, stderr=subprocess.PIPE, **variables):
+        command = [program("tests/tools/resolve_model"), "--model", model, *options]
         environment = self.environment | variables
         return subprocess.Popen(
             command, env=environment, stdout=subprocess.PIPE, stderr=stderr, text=True
@@ -55,7 +56,8 @@ class Client:
         process = self.start(*arguments, **variables)
         output, self.log = process.communicate(timeout=60)
         assert process.returncode == 0, self.log
-        return Path(output.rstrip("\n"))
+        model, *self.towers = map(Path, output.splitlines())
+        return model
 
     def failure(self, *arguments, status=78, **variables):
         process = self.start(*arguments, **variables)
@@ -131,7 +133,8 @@ def test_chooses_gguf_files(hub, client, quant, paths):
     found = client.resolve(f"hf:{REPOSITORY}{quant}")
     snapshot = client.blobs.parent / "snapshots" / hub.commit
     assert found == snapshot / paths[0]
-    assert contents(snapshot) == {path: GGUF[path] for path in paths}
+    assert contents(snapshot) == {path: GGUF[path] for path in [*paths, "mmproj-F16.gguf"]}
+    assert "images are off" in client.log
     assert client.resolve(f"hf:{REPOSITORY}{quant}", HF_HUB_OFFLINE="1") == found
 
 
@@ -227,6 +230,25 @@ def test_an_update_takes_effect_only_when_it_is_whole(hub, client):
     assert contents(new) == NEEDED | {WEIGHTS: b"newer"}
     assert hub.downloads == [(WEIGHTS, 0)]
     assert client.resolve(HF_HUB_OFFLINE="1") == new
+
+
+@pytest.mark.parametrize(
+    ("offered", "options", "taken"),
+    [
+        (["mmproj-BF16.gguf", "mmproj-F32.gguf", "mmproj-F16.gguf"], [], ["mmproj-F16.gguf"]),
+        (["m.mmproj-Q8_0.gguf"], [], ["m.mmproj-Q8_0.gguf"]),
+        (["mmproj-a-f16.gguf", "mmproj-b-f16.gguf"], [], []),
+        (["mmproj-F16.gguf"], ["--no-images"], []),
+        (["mmproj-F16.gguf"], ["--mmproj", "own.gguf"], ["own.gguf"]),
+    ],
+)
+def test_a_gguf_model_comes_with_its_tower(hub, client, tmp_path, offered, options, taken):
+    tower = vision.write_mmproj(tmp_path / "tower.gguf", vision.Tower()).read_bytes()
+    hub.files = {"m.gguf": b"m"} | dict.fromkeys(offered, tower)
+    for offline in ("0", "1"):
+        model = client.resolve(f"hf:{REPOSITORY}", *options, HF_HUB_OFFLINE=offline)
+        assert [path.name for path in client.towers] == taken
+    assert set(contents(model.parent)) == {"m.gguf", *taken} - {"own.gguf"}
 
 
 def test_finds_a_file_in_an_older_snapshot(hub, client):

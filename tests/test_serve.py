@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from support import vision
 from support.hub import REPOSITORY, Hub
 from support.servers import program, wait_for
 from support.service import Services, options_of
@@ -98,6 +99,18 @@ def test_two_cpu_workers_share_a_download(serve, zoo, tmp_path, monkeypatch):
     for name in ("cpu", "cpu.2"):
         assert Path(options_of(service.pid_of(f"worker {name}"))["model"]).is_relative_to(tmp_path)
     assert answer(service)[1] == 0
+
+
+def test_a_downloaded_tower_reaches_every_worker(serve, tmp_path, monkeypatch):
+    model = vision.write_gguf(tmp_path / "m.gguf")
+    tower = vision.write_mmproj(tmp_path / "mmproj-F16.gguf", vision.Tower())
+    with Hub() as hub:
+        hub.files = {path.name: path.read_bytes() for path in (model, tower)}
+        monkeypatch.setenv("HF_ENDPOINT", hub.url())
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+        service = serve(f"hf:{REPOSITORY}", "--devices=cpu,cpu")
+    service.wait_for_repeat("images: up to", 2)
 
 
 def test_a_broken_model_stops_the_service(services, tmp_path):

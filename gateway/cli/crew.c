@@ -72,12 +72,16 @@ static bool fetch_models(struct settings *workers, size_t count, struct error *e
 {
     for (size_t i = 0; i < count; i++) {
         const char *named = workers[i].model;
+        bool wants_tower = hub_wants_tower(&workers[i]);
         const char *path = hub_resolve(named, &workers[i], error);
         if (!path)
             return false;
-        for (size_t later = i; later < count; later++) {
-            if (strcmp(workers[later].model, named) == 0)
-                workers[later].model = path;
+        workers[i].model = path;
+        for (struct settings *later = workers + i + 1; later < workers + count; later++) {
+            if (strcmp(later->model, named) != 0 || (hub_wants_tower(later) && !wants_tower))
+                continue;
+            later->model = path;
+            later->mmproj = hub_wants_tower(later) ? workers[i].mmproj : later->mmproj;
         }
     }
     return true;

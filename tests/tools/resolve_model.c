@@ -1,4 +1,4 @@
-/* Takes a worker's options, and prints the local path of its --model. */
+/* Takes a worker's options, and prints the local path of its --model, and then any --mmproj. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -13,6 +13,8 @@ int main(int count, char **arguments)
         path = hub_resolve(settings.model, &settings, &error);
     if (path)
         puts(path);
+    if (path && settings.mmproj)
+        puts(settings.mmproj);
     settings_free(&settings);
     return path ? EXIT_SUCCESS : error_report(&error);
 }

@@ -48,8 +48,7 @@ static struct layer_norm describe_norm(struct loader *loader, struct name stem, 
 
 static void refuse_unknown_features(struct loader *loader)
 {
-    const json_t *kind = loader_setting(loader, NAME(NULL, "projector_type"));
-    if (loader->gguf && !text_is(text_from_json(kind), "qwen3vl_merger"))
+    if (loader->gguf && !model_files_hold_tower(loader->files))
         loader_fail(loader, "this is not an mmproj file with the projector qwen3vl_merger");
     const json_t *activation = loader_setting(loader, NAME("vision_config.hidden_act", NULL));
     if (activation && !text_is(text_from_json(activation), "gelu_pytorch_tanh"))
