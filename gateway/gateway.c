@@ -12,6 +12,7 @@
 #include "gateway/api/responses/store.h"
 #include "gateway/bounds.h"
 #include "gateway/http/listener.h"
+#include "gateway/prompt/unicode.h"
 #include "gateway/timeval.h"
 
 enum {
@@ -147,6 +148,14 @@ static bool start_loop(struct gateway *gateway, struct error *error)
     return gateway->drain_end || error_no_memory(error);
 }
 
+/* Blanks after a template's last statement are an editor's, and would end every prompt. */
+static void trim_template(struct buffer *source)
+{
+    size_t end = unicode_skip_space_back(buffer_text(source), source->length);
+    if (end >= 2 && memcmp(source->bytes + end - 2, "%}", 2) == 0)
+        buffer_truncate(source, end);
+}
+
 static bool read_files(struct gateway *gateway, const struct settings *settings,
                        struct error *error)
 {
@@ -158,6 +167,7 @@ static bool read_files(struct gateway *gateway, const struct settings *settings,
         return error_context(error, "--chat-template");
     if (gateway->chat_template.length == 0)
         return error_input(error, "--chat-template: %s is empty", settings->chat_template);
+    trim_template(&gateway->chat_template);
     return prompt_check_template(buffer_text(&gateway->chat_template), error) ||
            error_context(error, "--chat-template: %s", settings->chat_template);
 }

@@ -1,4 +1,4 @@
-"""Help, suggestions, manual pages, completion, `dogear status` and the bar while a model loads."""
+"""Help, suggestions, manual pages, completion, `dogear status`, and what starting shows."""
 
 import json
 import re
@@ -191,3 +191,16 @@ def test_loading_shows_a_bar_among_plain_lines_on_a_terminal(cluster, zoo, form)
     assert (
         (shares == sorted(shares) and shares[0] < 100) if form == "plain" else "\x1b" not in shown
     )
+
+
+@pytest.mark.parametrize(
+    ("ending", "rendered"),
+    [("{% if true %}A:{% endif %} \r\n\r\n\t\n", "A:"), ("A: \n", "A: ")],
+)
+def test_a_template_file_loses_only_the_blanks_that_an_editor_left(cluster, ending, rendered):
+    path = cluster.directory / "template.jinja"
+    path.write_text("{{ messages[0].content }}" + ending)
+    gateway, worker = start(cluster, "--chat-template", path)
+    worker.says("")
+    gateway.chat(HI)
+    assert worker.take().text == "Hi" + rendered
