@@ -222,8 +222,9 @@ def test_both_sdks_learn_the_id_that_the_worker_and_the_log_have(cluster):
 
 
 def test_every_process_logs_json(monkeypatch, zoo):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with Services(monkeypatch) as services:
-        options = ["--model", zoo.gguf("tiny"), "--devices=cpu", "--port=0", "--log-format=json"]
+        options = ["--model", zoo.gguf("tiny"), "--port=0", "--log-format=json"]
         name = b'--model-name=a"\\\n\xff\xc2\x9b'.decode(errors="surrogateescape")
         service = services.start([program("gateway/dogear"), "serve"], *options, name)
         service.connect()
@@ -235,7 +236,12 @@ def test_every_process_logs_json(monkeypatch, zoo):
         service.stop()
         entries = [json.loads(line) for line in service.log().splitlines()]
 
-    assert {entry["source"] for entry in entries} == {"serve", "gateway", "worker cpu"}
+    assert {entry["source"] for entry in entries} == {
+        "serve",
+        "dogear-worker",
+        "gateway",
+        "worker cpu",
+    }
     assert all(
         abs(datetime.fromisoformat(e["time"]).timestamp() - time.time()) < 600 for e in entries
     )

@@ -9,6 +9,7 @@
 
 static bool run(struct settings *settings, struct error *error)
 {
+    settings_start_log(settings, "dogear-worker");
     if (settings->list_devices)
         return worker_list_devices(stdout, settings, error);
     const char *source = arena_format(&settings->arena, "worker %s", settings->name);
