@@ -40,6 +40,7 @@ struct gateway {
     struct event_base *base;
     struct event *signals[COUNT_OF(SIGNALS)];
     struct event *watchdog;
+    struct guest herald; /* tells the service manager when the workers have been heard */
     struct event *drain_end;
     uint64_t drain_limit_ms;
     bool draining;
@@ -74,6 +75,7 @@ static void begin_drain(struct gateway *gateway)
 {
     struct timeval limit = timeval_of_ms(gateway->drain_limit_ms);
     gateway->draining = true;
+    lobby_leave(router_lobby(gateway->calls.router), &gateway->herald);
     sd_notifyf(false, "STOPPING=1\nEXTEND_TIMEOUT_USEC=%" PRIu64,
                (gateway->drain_limit_ms + EXIT_MS) * 1000);
     event_add(gateway->drain_end, &limit);
@@ -98,6 +100,13 @@ static void on_watchdog(evutil_socket_t fd UNUSED, short what UNUSED, void *cont
     sd_notify(false, "WATCHDOG=1");
 }
 
+/* No sooner, because an upgrade restarts a worker next. If we had not met it, requests for its
+ * model would not wait for it. */
+static void on_fleet_heard(void *context UNUSED, const struct admission *admission UNUSED)
+{
+    sd_notify(false, "READY=1");
+}
+
 static bool tell_ready(struct gateway *gateway, struct error *error)
 {
     uint64_t period_us;
@@ -107,7 +116,8 @@ static bool tell_ready(struct gateway *gateway, struct error *error)
         if (!gateway->watchdog || event_add(gateway->watchdog, &period) != 0)
             return error_no_memory(error);
     }
-    sd_notify(false, "READY=1");
+    gateway->herald = (struct guest){.need = NEED_FLEET, .on_answer = on_fleet_heard};
+    lobby_enter(router_lobby(gateway->calls.router), &gateway->herald);
     return true;
 }
 
@@ -217,6 +227,8 @@ static void free_event(struct event *event)
 /* Closing the connections ends the last calls, whose tasks in turn need the router. */
 static void close_gateway(struct gateway *gateway)
 {
+    if (gateway->calls.router)
+        lobby_leave(router_lobby(gateway->calls.router), &gateway->herald);
     listener_close(gateway->listener);
     helpers_destroy(gateway->calls.helpers);
     journal_free(&gateway->calls.journal);

@@ -132,3 +132,10 @@ def test_a_successor_takes_the_connections_that_came_during_the_drain(cluster):
     worker.says("b")
     Activated(cluster, listener, "second")
     assert read_response(late)[0] == 200
+
+
+def test_a_gateway_is_ready_only_once_it_has_met_the_workers(cluster):
+    cluster.enter_context(StandIn(cluster.runtime_dir, deaf_hellos=2))
+    gateway = Activated(cluster, cluster.enter_context(socket.create_server(("127.0.0.1", 0))), "a")
+    wait_for(lambda: gateway.next_notice() == "READY=1", "the notice")
+    assert "worker stand-in is ready" in gateway.log()

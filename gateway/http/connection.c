@@ -50,7 +50,7 @@ struct connection {
     enum connection_stage stage;
     double since_ms;
     size_t received_bytes; /* of the request that is arriving */
-    bool used;
+    bool used;             /* before any drain */
 
     void (*closed)(void *context);
     void *context;
@@ -247,7 +247,9 @@ static void on_replied(struct evhttp_request *request UNUSED, void *context)
 {
     struct connection *connection = context;
     bool pipelined = evbuffer_get_length(bufferevent_get_input(connection->socket)) > 0;
-    connection->used = true;
+    /* A stream that began before the drain could not say that it was the last, and its client may
+     * ask again once it has read it all. */
+    connection->used = !connection_is_closing(connection);
     set_stage(connection, pipelined ? STAGE_RECEIVING : STAGE_IDLE);
 }
 
