@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Installing packages and building, for deploy/quickstart and tests/run, which source this file.
+# Installing packages and building, for the scripts that source this file.
 
 root=$(realpath "$(dirname "${BASH_SOURCE[0]}")/..")
 

@@ -8,6 +8,8 @@ endforeach
 install_data('systemd/dogear-gateway.socket', 'systemd/dogear.target', install_dir: unit_dir)
 install_data('systemd/sandbox.conf', install_dir: unit_dir / 'dogear-.service.d')
 install_data('systemd/sysusers.conf', rename: 'dogear.conf', install_dir: 'lib/sysusers.d')
+install_data('systemd/dogear-restart', install_dir: get_option('bindir'), install_mode: 'rwxr-xr-x')
+install_man('systemd/dogear-restart.1')
 
 install_data('grafana/dogear.json', install_dir: get_option('datadir') / 'dogear/grafana')
 

@@ -125,7 +125,7 @@ def test_a_broken_model_stops_the_service(services, tmp_path):
 def test_installed_programs_run_from_anywhere(serve, zoo, tmp_path, monkeypatch):
     install(tmp_path / "to")
     installed = sorted(tmp_path.rglob("bin/*"))
-    assert [path.name for path in installed] == ["dogear", "dogear-worker"]
+    assert [path.name for path in installed] == ["dogear", "dogear-restart", "dogear-worker"]
 
     (tmp_path / "dogear").symlink_to(installed[0])
     monkeypatch.setenv("PATH", str(tmp_path))

@@ -91,6 +91,10 @@ def test_units_run_confined_as_their_own_user(system):
     system.systemctl("reload", GATEWAY)
 
 
+def test_an_ordinary_user_can_serve_a_chat_too(system):
+    assert system.chat_as_a_user()["usage"]["completion_tokens"] > 0
+
+
 def test_a_gateways_restart_refuses_no_connection_and_touches_no_worker(system):
     first = system.complete(**REQUEST)
     workers = processes(system, WORKERS)

@@ -8,12 +8,22 @@ import subprocess
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import httpx
+
 from support.servers import PATIENCE_S, Gateway, program, wait_for
 
 PROBE = "mount -t cgroup2 cgroup2 /sys/fs/cgroup && test -w /sys/fs/cgroup"
+OWN_SERVER = """
+[Service]
+User=user
+WorkingDirectory=~
+StandardError=append:/shared/own-log
+ExecStart=dogear serve --model /shared/model --devices cpu --threads 1 --port 8081
+"""
 FILES = {
-    "passwd": "root:x:0:0::/root:/bin/sh\n",
-    "group": "root:x:0:\n",
+    "systemd/system/own-server.service": OWN_SERVER,
+    "passwd": "root:x:0:0::/root:/bin/sh\nuser:x:1000:1000::/home/user:/bin/sh\n",
+    "group": "root:x:0:\nuser:x:1000:\n",
     "os-release": "ID=test\n",
     "machine-id": "0123456789abcdef0123456789abcdef\n",
     # There is no journal.
@@ -58,10 +68,12 @@ class System(Gateway):
     """Its units share its log, so it answers as its gateway does. While it runs, the calling thread
     is in its network."""
 
-    def __init__(self, directory):
+    def __init__(self, directory, installed=True):
         self.shared = directory / "shared"
         self.shared.mkdir()
-        install(directory)
+        (directory / "usr/local").mkdir(parents=True)
+        if installed:
+            install(directory)
         for name, text in FILES.items():
             (directory / "etc" / name).parent.mkdir(parents=True, exist_ok=True)
             (directory / "etc" / name).write_text(text)
@@ -102,6 +114,25 @@ class System(Gateway):
 
     def systemctl(self, *arguments, check=True):
         return self.run("systemctl", *arguments, check=check)
+
+    def chat_as_a_user(self):
+        """Returns the reply of a `dogear serve` that an ordinary user runs, at home."""
+        log = self.shared / "own-log"
+
+        def ask():
+            fields = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}
+            with suppress(httpx.ConnectError):
+                url = "http://127.0.0.1:8081/v1/chat/completions"
+                return httpx.post(url, json=fields, timeout=PATIENCE_S, trust_env=False).json()
+            assert self.show("own-server", "ActiveState") == "active", log.read_text()
+            return None
+
+        self.run("install", "-d", "-o", "user", "/home/user")
+        self.systemctl("start", "own-server")
+        reply = wait_for(ask, "the user's server")
+        self.systemctl("stop", "own-server")
+        assert self.show("own-server", "Result") == "success", log.read_text()
+        return reply
 
     def show(self, unit, name):
         return self.systemctl("show", "--value", "--property", name, unit)
