@@ -37,7 +37,7 @@ Json = dict[str, Any]
 SLIM = replace(
     HYBRID, width=32, inner=32, layers=2, heads=1, kv_heads=1, head_dim=16, context=1 << 18
 )
-REAL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+REAL_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 FIRST_STAGE_TOKENS = 60_000
 OPENING_TOKENS = 32  # a reply's opening may be read again, from the end of the last message
 CODES = {"garage": "48213", "office": "90577", "cellar": "13684"}
@@ -117,7 +117,7 @@ def plant_codes(characters: int) -> list[Json]:
 
 def check_codes(options: argparse.Namespace, worker_options: list[str]) -> bool:
     tokens = options.tokens or 8000
-    sizes = ["--device-cache", "512M", "--pool-size", "512M", "--disk-size", "1G"]
+    sizes = ["--device-cache", "2G", "--pool-size", "2G", "--disk-size", "4G"]
     with host_for(real_model(options), *sizes, *worker_options) as host:
         characters = 8 * tokens
         while (count := host.count(plant_codes(characters))) > tokens:
