@@ -216,7 +216,7 @@ def test_both_sdks_learn_the_id_that_the_worker_and_the_log_have(cluster):
         message = client.messages.create(model="m", messages=HI, max_tokens=9)
     for reply in chat, message:
         assert re.fullmatch(f"(chatcmpl-|msg_){reply._request_id}", reply.id)
-        assert worker.take().fields["log_id"].decode() == reply._request_id
+        assert worker.take().log_id == reply._request_id
         assert f"gateway: request {reply._request_id}: prompt " in gateway.log()
     assert len({chat._request_id, message._request_id, refusal.value.request_id, None}) == 4
 
