@@ -23,7 +23,7 @@ static bool map_descriptor(struct mapping *mapping, int fd, const char *path, st
     void *bytes = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, fd, 0);
     if (bytes == MAP_FAILED)
         return error_system(error, "cannot map %s: %s", path, strerror(errno));
-    *mapping = (struct mapping){bytes, (size_t)status.st_size, status};
+    *mapping = (struct mapping){bytes, (size_t)status.st_size, status, false};
     return true;
 }
 
@@ -39,7 +39,7 @@ bool file_map(struct mapping *mapping, const char *path, struct error *error)
 
 void file_unmap(struct mapping *mapping)
 {
-    if (mapping->bytes)
+    if (mapping->bytes && !mapping->given_away)
         munmap((void *)mapping->bytes, mapping->length);
     *mapping = (struct mapping){0};
 }

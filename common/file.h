@@ -11,6 +11,7 @@ struct mapping {
     const uint8_t *bytes;
     size_t length;
     struct stat status; /* as it was mapped */
+    bool given_away;    /* whoever has a copy unmaps it */
 };
 
 bool file_exists(const char *path);

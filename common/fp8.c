@@ -65,8 +65,13 @@ void fp8_join_block(struct fp8_block *block, const struct tensor *tensor, size_t
 
 void fp8_block_to_floats(float *floats, const struct fp8_block *block)
 {
-    for (size_t i = 0; i < FP8_BLOCK_VALUES; i++) {
-        uint16_t half = (uint16_t)((block->values[i] & 0x80) << 8 | (block->values[i] & 0x7f) << 7);
-        floats[i] = half_to_float(half) * FP8_HALF_RATIO * block->scale;
+    fp8_bytes_to_floats(floats, block->values, FP8_BLOCK_VALUES, block->scale);
+}
+
+void fp8_bytes_to_floats(float *floats, const uint8_t *bytes, size_t count, float scale)
+{
+    for (size_t i = 0; i < count; i++) {
+        uint16_t half = (uint16_t)((bytes[i] & 0x80) << 8 | (bytes[i] & 0x7f) << 7);
+        floats[i] = half_to_float(half) * FP8_HALF_RATIO * scale;
     }
 }

@@ -11,6 +11,8 @@ enum {
     FP8_HALF_RATIO = 256,
 };
 
+#define FP8_WITHOUT_SCALES "F8_E4M3 with no scales" /* as a type's name */
+
 /* A value is its byte's number times the scale. E4M3's NaN is marked by a scale that is NaN. */
 struct fp8_block {
     float scale;
@@ -22,3 +24,5 @@ bool fp8_attach_scales(struct tensor *tensor, const struct tensor *scales);
 /* The block that starts at `first_value`, in a tensor that has `scales`. */
 void fp8_join_block(struct fp8_block *block, const struct tensor *tensor, size_t first_value);
 void fp8_block_to_floats(float *floats, const struct fp8_block *block);
+/* Any number of bytes with one scale. NaN reads as a large number. */
+void fp8_bytes_to_floats(float *floats, const uint8_t *bytes, size_t count, float scale);

@@ -108,3 +108,15 @@ bool model_files_hold_tower(const struct model_files *files)
     const char *kind = json_string_value(json_object_get(files->config, "clip.projector_type"));
     return kind && strcmp(kind, "qwen3vl_merger") == 0;
 }
+
+struct mapping model_files_keep(const struct model_files *files, const struct tensor *tensor)
+{
+    for (size_t i = 0; i < files->mapping_count; i++) {
+        struct mapping file = files->mappings[i];
+        if ((uintptr_t)tensor->data - (uintptr_t)file.bytes < file.length && !file.given_away) {
+            files->mappings[i].given_away = true;
+            return file;
+        }
+    }
+    return (struct mapping){0};
+}

@@ -32,3 +32,6 @@ const struct tensor *model_files_tensor(const struct model_files *files, const c
 bool model_files_hold_tower(const struct model_files *files);
 /* Says that a tensor has been copied, so that its pages stop counting as this process's memory. */
 void model_files_release(const struct tensor *tensor);
+/* Lets a tensor's bytes outlast `files`. The caller unmaps the result, which is empty if that file
+ * was already kept for another tensor. */
+struct mapping model_files_keep(const struct model_files *files, const struct tensor *tensor);

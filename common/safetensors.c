@@ -147,7 +147,7 @@ bool safetensors_find_scales(struct model_files *files, struct error *error)
             scales = model_files_tensor(files, name);
         }
         if (!scales)
-            tensor->type_name = "F8_E4M3 with no scales";
+            tensor->type_name = FP8_WITHOUT_SCALES;
         else if (!fp8_attach_scales(tensor, scales))
             tensor->type_name = "F8_E4M3 in other than whole blocks of 128 with float scales";
     }

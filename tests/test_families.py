@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Type
 from support import models
 from support.devices import DEVICES, EMULATED, cpu_devices
 from support.engine import run_suite
-from support.families import FAMILIES, QwenExperts
+from support.families import FAMILIES
 from support.oracle import (
     assert_close,
     assert_identical,
@@ -21,6 +21,7 @@ from support.oracle import (
     reference_logits,
     typical_error,
 )
+from support.qwen_experts import QwenExperts
 
 every_family = pytest.mark.parametrize("name", FAMILIES)
 ONE_THREAD = ("--threads", "1")
@@ -97,6 +98,8 @@ def with_settings(zoo, tmp_path, name, **settings):
     ("name", "settings"),
     [
         ("qwen3_next", {"norm_topk_prob": False}),
+        ("qwen4_exp", {"output_gate_type": None, "eos_token_id": [163, 32]}),
+        ("qwen4_exp", {"indexer_compress_ratio": 1, "indexer_budget": 9}),
         ("lfm2", {"layer_types": None, "full_attn_idxs": [1], "tie_word_embeddings": None}),
         ("granite", {"layer_types": ["linear_attention", "full_attention"]}),
         ("granite", {"time_step_limit": [0.0, {"__float__": "Infinity"}]}),
@@ -115,6 +118,13 @@ def test_other_settings_match_transformers(zoo, tmp_path, name, settings):
         ("qwen3_5_moe", {"num_experts_per_tok": 13}, "choosing 13 of 12 experts"),
         ("qwen3_5_moe", {"moe_intermediate_size": 39}, r"\[12, 80, 54\].*\[12, 78, 54\]"),
         ("qwen3_next", {"linear_num_key_heads": 3}, "in_proj_qkvz.weight has the shape"),
+        ("qwen4_exp", {"hc_count": 9}, "residual streams is not from 2 to 8"),
+        ("qwen4_exp", {"indexer_compress_ratio": 3}, "groups of 3 tokens"),
+        ("qwen4_exp", {"indexer_head_dim": 18}, "index with heads of size 18"),
+        ("qwen4_exp", {"ple_layer_ids": [2]}, "layer 1 attends"),
+        ("qwen4_exp", {"ple_layer_ids": [1]}, "layer_multipliers is missing"),
+        ("qwen4_exp", {"ple_conv_kernel_size": 5}, "width 5 and dilation 3"),
+        ("qwen4_exp", {"eos_token_id": None}, "eos_token_id is not a token"),
         ("lfm2", {"layer_types": ["conv", "sliding_attention"]}, "type sliding_attention"),
         ("granite", {"time_step_limit": [0.0, 100.0]}, "time_step_limit is not supported"),
         ("granite", {"mamba_n_groups": None}, "mamba_n_groups is missing"),

@@ -13,6 +13,7 @@ from support import vision
 from support.chats import DEFAULTS, content_of, serve_pair
 from support.devices import cpu_devices
 from support.parked import EXACT, host_for, tier_of
+from support.qwen4 import Qwen4
 from support.scripted import CHAT, assistant, user, wait_for_state
 from support.servers import Cluster, Directories, refusal, serve
 from support.vision import IMAGE_TOKEN, Tower, data_url, image_part, picture, saved, text_part
@@ -67,6 +68,17 @@ def test_a_folder_matches_transformers(tmp_path, device):
     images = [picture(1, 20, 45), picture(2, 900, 60), picture(3, 112, 80)]
     with serve(folder, *options, worker=device.worker) as gateway:
         assert_matches_transformers(gateway, folder, images, device.float_tolerance)
+
+
+def test_sparse_attention_and_ngrams_match_transformers(tmp_path, main_device):
+    """An index turns a group as its first token, here often one of an image in an earlier chunk.
+    Every expert is chosen, so that no tie can show."""
+    shape = Qwen4(**vars(vision.TEXT), index_dim=64, ngram_layer=0, experts=2, chosen=2)
+    folder = vision.write_folder(tmp_path / "model", Tower(), replace(shape, family="qwen4_exp"))
+    options = ["--device", main_device.name, *LIMIT, "--chunk", "7"]
+    with serve(folder, *options, worker=main_device.worker) as gateway:
+        images = [picture(5, 350, 230)]
+        assert_matches_transformers(gateway, folder, images, main_device.float_tolerance)
 
 
 def test_an_mmproj_file_matches_transformers(tmp_path, main_device):

@@ -8,7 +8,8 @@ from support.servers import program
 
 
 @pytest.mark.parametrize(
-    "group", ["memory", "rows", "matmul", "experts", "attention", "recurrence", "sample"]
+    "group",
+    ["memory", "rows", "streams", "matmul", "experts", "attention", "index", "recurrence", "sample"],
 )
 def test_operations(device, group):
     command = [program(device.tools) / "operations", device.name, group]

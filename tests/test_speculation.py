@@ -27,34 +27,50 @@ class ReferenceHead:
             for name, values in models.random_tensors(shape).items()
             if name.startswith("mtp.")
         }
-        self.layer = copy.deepcopy(self.model.model.layers[shape.attention_every - 1])
-        self.layer.load_state_dict(
+        self.layer = self.copy_of(self.model.model.layers[shape.attention_every - 1], "layers.0")
+
+    def copy_of(self, module, stem):
+        module = copy.deepcopy(module)
+        module.load_state_dict(
             {
-                name.removeprefix("layers.0."): self.round(values) if values.ndim == 2 else values
+                name.removeprefix(f"{stem}."): self.round(values) if values.ndim == 2 else values
                 for name, values in self.weights.items()
-                if name.startswith("layers.0.")
+                if name.startswith(stem)
             }
         )
+        return module
 
     def norm(self, rows, name):
         scales = (rows.square().mean(-1, keepdim=True) + models.EPSILON).rsqrt()
         return rows * scales * (1 + self.weights[f"{name}.weight"])
 
+    def merge(self, embedded, earlier):
+        pairs = self.torch.cat([embedded, earlier], -1)
+        return self.round(pairs) @ self.round(self.weights["fc.weight"]).T
+
+    def hidden_of(self, rows):
+        return self.norm(rows, "norm")
+
+    def read_trunk(self, tokens):
+        return self.model.model(tokens, use_cache=False).last_hidden_state[0]
+
+    def head_input(self, hidden):
+        return hidden
+
     def run(self, tokens, earlier):
         """The head's last row."""
         torch, trunk, count = self.torch, self.model.model, len(tokens)
         embedded = self.norm(trunk.embed_tokens(torch.tensor(tokens)), "pre_fc_norm_embedding")
-        pairs = torch.cat([embedded, self.norm(earlier, "pre_fc_norm_hidden")], -1)
-        merged = (self.round(pairs) @ self.round(self.weights["fc.weight"]).T)[None]
+        merged = self.merge(embedded, self.norm(earlier, "pre_fc_norm_hidden"))[None]
         rows = self.layer(
             merged,
             position_embeddings=trunk.rotary_emb(merged, torch.arange(count).expand(3, 1, count)),
             attention_mask=torch.full((1, 1, count, count), -torch.inf).triu(1),
         )
-        return self.norm(rows[0, -1:], "norm")
+        return self.hidden_of(rows[0, -1:])
 
     def read(self, text):
-        hidden = self.model.model(self.torch.tensor([text]), use_cache=False).last_hidden_state[0]
+        hidden = self.read_trunk(self.torch.tensor([text]))
         self.hidden = self.torch.cat([self.torch.zeros_like(hidden[:1]), hidden])
 
     def logits(self, text, drafts):
@@ -62,17 +78,46 @@ class ReferenceHead:
         torch, earlier = self.torch, self.hidden[: len(text)]
         for depth in range(len(drafts) + 1):
             earlier = torch.cat([earlier, self.run(text + drafts[:depth], earlier)])
-        return self.model.lm_head(earlier[-1]).numpy()
+        return self.model.lm_head(self.head_input(earlier[-1])).numpy()
+
+
+class ReferenceHeadOfStreams(ReferenceHead):
+    """Qwen3.8-Flash-Next's, as vLLM computes it. A hidden row is all the streams."""
+
+    def __init__(self, folder, shape, f16_products):
+        super().__init__(folder, shape, f16_products)
+        self.mixer = self.copy_of(self.model.model.hyper_connection_mixer, "hyper_connection_mixer")
+
+    def merge(self, embedded, earlier):
+        def product(rows, name):
+            return self.round(rows) @ self.round(self.weights[f"{name}.weight"]).T
+
+        streams = earlier.unflatten(-1, (-1, embedded.shape[-1]))
+        merged = product(streams, "fc_hidden") + product(embedded, "fc_embedding")[:, None]
+        return merged.flatten(-2)
+
+    def hidden_of(self, rows):
+        return rows
+
+    def read_trunk(self, tokens):
+        rows = []
+        with self.model.model.layers[-1].register_forward_hook(lambda *call: rows.append(call[2])):
+            super().read_trunk(tokens)
+        return rows[0][0]
+
+    def head_input(self, hidden):
+        return self.mixer(hidden)
 
 
 @pytest.mark.parametrize("layout", ["folder", "gguf"])
-@pytest.mark.parametrize("name", ["odd-mtp", "experts-mtp"])
+@pytest.mark.parametrize("name", ["odd-mtp", "experts-mtp", "qwen4-mtp"])
 def test_the_head_matches_its_reference(main_device, zoo, name, layout):
     shape, text = zoo.shapes[name], random_tokens(56)
     model, listed = getattr(zoo, layout)(name), ",".join(map(str, text))
     options = ["--chunk", 40, "--threads", 1, "--device-cache", "4M"]
     output = main_device.run("drafts", model, listed, 16, options=options)
-    head = ReferenceHead(zoo.folder(name), shape, main_device.f16_products)
+    kind = ReferenceHeadOfStreams if shape.family == "qwen4_exp" else ReferenceHead
+    head = kind(zoo.folder(name), shape, main_device.f16_products)
     drafts, depths = [], set()
     rows = np.frombuffer(output, np.float32).reshape(-1, 2 + shape.vocabulary)
     head.read(text + [int(row[1]) for row in rows if not row[0]])

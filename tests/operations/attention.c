@@ -30,6 +30,7 @@ static void issue(void *context, const struct batch *batch, float *const inputs[
     op->queries = out ? inputs[0] : NULL;
     op->keys = inputs[1];
     op->values = inputs[2];
+    op->selection.groups = (uint32_t *)inputs[3];
     op->out = out;
     backend->table->attention(backend, batch, op);
 }
@@ -39,25 +40,51 @@ static void turn(double *head, const struct attention_op *op, const float *in, c
 {
     for (size_t i = 0; i < op->head_dim; i++)
         head[i] = in[i];
-    if (norm)
-        reference_norm(head, norm, op->head_dim, op->epsilon);
-    for (size_t i = 0; i < op->rope.pair_count; i++) {
-        double *x = &head[op->rope.adjacent ? 2 * i : i];
-        double *y = &head[op->rope.adjacent ? 2 * i + 1 : i + op->rope.pair_count];
-        double angle = (float)position_of(token) * op->rope.frequencies[i];
-        double turned = *x * cos(angle) - *y * sin(angle);
-        *y = (*y * cos(angle) + *x * sin(angle)) * op->rope.magnitude;
-        *x = turned * op->rope.magnitude;
+    reference_turn(head, op->head_dim, norm, op->epsilon, &op->rope, token);
+}
+
+/* The fourth input: each token's groups, drawn evenly from those that are whole by then. */
+static void make_selections(const void *shape, size_t token_count, float *inputs[])
+{
+    const struct selection *selection = &((const struct attention_op *)shape)->selection;
+    for (size_t token = selection_start(selection); token < token_count; token++) {
+        float *next = inputs[3] + token * selection->kept_groups;
+        uint32_t whole = (token + 1) / selection->group_tokens;
+        for (uint32_t group = 0, wanted = selection->kept_groups; wanted > 0; group++) {
+            if (random_bits() % (whole - group) >= wanted)
+                continue;
+            memcpy(next++, &group, sizeof group);
+            wanted--;
+        }
     }
+}
+
+static bool sees(const struct selection *selection, const float *selections, size_t token,
+                 size_t key)
+{
+    if (selection->kept_groups == 0)
+        return true;
+    size_t whole = (token + 1) / selection->group_tokens;
+    uint32_t group = key / selection->group_tokens;
+    bool seen = whole <= selection->kept_groups || group == whole;
+    for (size_t i = 0; !seen && i < selection->kept_groups; i++) {
+        uint32_t kept;
+        memcpy(&kept, &selections[token * selection->kept_groups + i], sizeof kept);
+        seen = kept == group;
+    }
+    return seen;
 }
 
 /* `keys` is the first token's for the head. */
 static void attend(double *out, const struct attention_op *op, const double *query,
-                   const double *keys, size_t key_count)
+                   const double *keys, size_t token, const float *selections)
 {
     size_t width = (size_t)op->kv_heads * op->head_dim;
     double total = 0;
-    for (const double *key = keys; key < keys + key_count * 2 * width; key += 2 * width) {
+    for (size_t place = 0; place <= token; place++) {
+        if (!sees(&op->selection, selections, token, place))
+            continue;
+        const double *key = keys + place * 2 * width;
         double score = 0;
         for (size_t i = 0; i < op->head_dim; i++)
             score += query[i] * key[i];
@@ -81,8 +108,8 @@ static void reference(const void *shape, const float *const inputs[], size_t tok
             const float *given = inputs[0] + (token * op->query_heads + head) * query_stride(op);
             double query[MAX_HEAD_DIM] = {0};
             turn(query, op, given, op->query_norm, token);
-            attend(out, op, query, memory + head / (op->query_heads / op->kv_heads) * dim,
-                   token + 1);
+            attend(out, op, query, memory + head / (op->query_heads / op->kv_heads) * dim, token,
+                   inputs[3]);
             for (size_t i = 0; op->gated && i < dim; i++)
                 out[i] *= reference_sigmoid(given[dim + i]);
         }
@@ -116,11 +143,7 @@ static void read_token(const void *shape, const uint8_t *bytes, float *values)
 static void check(struct attention_op op, uint32_t token_count, const struct way *ways,
                   size_t way_count)
 {
-    float *frequencies = host_array(op.head_dim, sizeof *frequencies);
-    for (size_t i = 0; i < op.rope.pair_count; i++)
-        frequencies[i] = powf(1e4F, -(float)i / (float)op.rope.pair_count);
-    op.rope.frequencies = frequencies;
-    op.rope.magnitude = 1.1F;
+    op.rope = make_rope(op.rope);
     op.query_norm = op.gated ? random_floats(op.head_dim, 1) : NULL;
     op.key_norm = op.gated ? random_floats(op.head_dim, 1) : NULL;
     op.epsilon = 0.01F;
@@ -130,17 +153,21 @@ static void check(struct attention_op op, uint32_t token_count, const struct way
     const struct mixer mixer = {
         .shape = &op,
         .token_count = token_count,
-        .input_widths = {op.query_heads * query_stride(&op), width, width},
+        .input_widths = {op.query_heads * query_stride(&op), width, width,
+                         op.selection.kept_groups},
         .output_width = op.query_heads * op.head_dim,
         .token_bytes = {bytes, bytes, op.kv_type == KV_INT8 ? 2 * sizeof(float) * op.kv_heads : 0},
         .token_values = 2 * width,
-        .limits = {.query_heads = op.query_heads, .head_dim = op.head_dim},
+        .limits = {.query_heads = op.query_heads,
+                   .head_dim = op.head_dim,
+                   .selection = op.selection},
         .tolerance = ATTENTION_TOLERANCE,
         .page_tolerance = op.kv_type == KV_INT8 ? INT8_TOLERANCE : ATTENTION_TOLERANCE,
         .load = load,
         .issue = issue,
         .reference = reference,
         .read_token = read_token,
+        .make_inputs = make_selections,
     };
     op.keys_offset = mixer_page_offset(&mixer, 0);
     op.values_offset = mixer_page_offset(&mixer, 1);
@@ -192,11 +219,35 @@ static void long_contexts_match(UNUSED void **state)
         530, ways, 1);
 }
 
+/* Chunks end at and around the first row that drops keys. The last selection is over a segment. */
+static void selections_match(UNUSED void **state)
+{
+    static const struct way ways[] = {
+        {.chunks = {21, 1, 1, 1, 1, 70, 3}, .companions = true},
+        {.chunks = {500, 18, 1, 1, 1, 30}, .cramped = true},
+    };
+    static const struct attention_op shapes[] = {
+        {.query_heads = 12, .kv_heads = 1, .head_dim = 256, .selection = {NULL, 4, 5}},
+        {.query_heads = 4, .kv_heads = 2, .head_dim = 18, .selection = {NULL, 1, 70}},
+        {.query_heads = 70, .kv_heads = 1, .head_dim = 2, .selection = {NULL, 16, 1}},
+    };
+    for (size_t i = 0; i < COUNT_OF(shapes); i++)
+        check(shapes[i], 100, ways, 1);
+    struct attention_op shape = shapes[1];
+    shape.kv_type = KV_INT8;
+    check(shape, 100, ways, 1);
+    check(
+        (struct attention_op){
+            .query_heads = 2, .kv_heads = 1, .head_dim = 64, .selection = {NULL, 4, 129}},
+        560, ways + 1, 1);
+}
+
 int test_attention(void)
 {
     const struct CMUnitTest tests[] = {
         TEST(every_shape_matches),
         TEST(long_contexts_match),
+        TEST(selections_match),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

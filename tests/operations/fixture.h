@@ -23,6 +23,8 @@ int test_rows(void);
 int test_matmul(void);
 int test_experts(void);
 int test_attention(void);
+int test_index(void);
+int test_streams(void);
 int test_recurrence(void);
 int test_sample(void);
 

@@ -13,7 +13,8 @@ static const struct {
     {"memory", test_memory},         {"rows", test_rows},
     {"matmul", test_matmul},         {"attention", test_attention},
     {"recurrence", test_recurrence}, {"sample", test_sample},
-    {"experts", test_experts},
+    {"experts", test_experts},       {"index", test_index},
+    {"streams", test_streams},
 };
 
 int main(int count, char **arguments)

@@ -33,6 +33,31 @@ struct reading {
     struct result result;
 };
 
+void reference_turn(double *head, size_t dim, const float *norm, double epsilon,
+                    const struct rope *rope, size_t token)
+{
+    if (norm)
+        reference_norm(head, norm, dim, epsilon);
+    for (size_t i = 0; i < rope->pair_count; i++) {
+        double *x = &head[rope->adjacent ? 2 * i : i];
+        double *y = &head[rope->adjacent ? 2 * i + 1 : i + rope->pair_count];
+        double angle = (float)position_of(token) * rope->frequencies[i];
+        double turned = *x * cos(angle) - *y * sin(angle);
+        *y = (*y * cos(angle) + *x * sin(angle)) * rope->magnitude;
+        *x = turned * rope->magnitude;
+    }
+}
+
+struct rope make_rope(struct rope shape)
+{
+    float *frequencies = host_array(MAX_HEAD_DIM, sizeof *frequencies);
+    for (size_t i = 0; i < shape.pair_count; i++)
+        frequencies[i] = powf(1e4F, -(float)i / (float)shape.pair_count);
+    shape.frequencies = frequencies;
+    shape.magnitude = 1.1F;
+    return shape;
+}
+
 /* How many tokens come before each snapshot, and before the end. */
 static uint32_t tokens_at(const struct mixer *mixer, size_t snapshot)
 {
@@ -294,8 +319,14 @@ static void assert_matches_reference(const struct result *result, const struct m
         for (size_t j = 0; j < paged_count; j++)
             memory[j] = cached[j];
         mixer->reference(mixer->shape, inputs, tokens, out, memory);
-        for (size_t first = 0; first < tokens * mixer->output_width; first += mixer->output_width)
-            assert_near(result->out + first, out + first, mixer->output_width, mixer->tolerance);
+        for (size_t token = 0; token < tokens; token++) {
+            size_t first = token * mixer->output_width;
+            if (mixer->judge)
+                mixer->judge(mixer->shape, inputs, token, cached, result->out + first);
+            else
+                assert_near(result->out + first, out + first, mixer->output_width,
+                            mixer->tolerance);
+        }
         assert_near(result->states[i], memory, mixer->state_floats, mixer->tolerance);
         assert_near(cached, memory, paged_count, mixer->page_tolerance);
     }
@@ -303,9 +334,12 @@ static void assert_matches_reference(const struct result *result, const struct m
 
 void check_mixer(const struct mixer *mixer, const struct way *ways, size_t way_count)
 {
-    const float *inputs[MAX_INPUTS];
+    float *made[MAX_INPUTS];
     for (size_t i = 0; i < MAX_INPUTS; i++)
-        inputs[i] = random_floats((size_t)mixer->token_count * mixer->input_widths[i], 1);
+        made[i] = random_floats((size_t)mixer->token_count * mixer->input_widths[i], 1);
+    if (mixer->make_inputs)
+        mixer->make_inputs(mixer->shape, mixer->token_count, made);
+    const float *const *inputs = (const float *const *)made;
     struct result whole = read_all(mixer, inputs, &(struct way){.chunks = {mixer->token_count}});
     assert_matches_reference(&whole, mixer, inputs);
 

@@ -30,6 +30,12 @@ struct mixer {
                       double *out, double *memory);
     /* Gives what one token's bytes stand for. */
     void (*read_token)(const void *shape, const uint8_t *bytes, float *values);
+
+    /* Optional. Replaces inputs that cannot be random floats. */
+    void (*make_inputs)(const void *shape, size_t token_count, float *inputs[]);
+    /* Optional. Where several outputs are right, judges a token's by what the pages hold. */
+    void (*judge)(const void *shape, const float *const inputs[], size_t token, const float *cached,
+                  const void *out);
 };
 
 struct way {
@@ -45,6 +51,12 @@ static inline uint32_t position_of(size_t token)
 {
     return (uint32_t)(token * 3 + 1000);
 }
+
+/* Norms a head unless `norm` is NULL, and turns it as `token`. */
+void reference_turn(double *head, size_t dim, const float *norm, double epsilon,
+                    const struct rope *rope, size_t token);
+/* With frequencies on the host. */
+struct rope make_rope(struct rope shape);
 
 size_t mixer_page_offset(const struct mixer *mixer, size_t segment);
 

@@ -7,50 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from support.qwen4 import Qwen4
+from support.qwen_experts import QwenExperts
 from support.shapes import QWEN3_5_08B, SHAPES, TINY, Shape, Sizes
-
-
-@dataclass(frozen=True)
-class QwenExperts(Shape):
-    """`inner` is the shared expert's."""
-
-    experts: int = 12
-    chosen: int = 3
-    expert_inner: int = 40
-
-    def feed_forward_tensors(self) -> Sizes:
-        shared = super().feed_forward_tensors()
-        return {name.replace("mlp", "mlp.shared_expert"): size for name, size in shared.items()} | {
-            "mlp.gate.weight": (self.experts, self.width),
-            "mlp.shared_expert_gate.weight": (1, self.width),
-            "mlp.experts.gate_up_proj": (self.experts, 2 * self.expert_inner, self.width),
-            "mlp.experts.down_proj": (self.experts, self.width, self.expert_inner),
-        }
-
-    def own_config(self) -> dict[str, Any]:
-        return {
-            "model_type": "qwen3_5_moe_text",
-            "num_experts": self.experts,
-            "num_experts_per_tok": self.chosen,
-            "moe_intermediate_size": self.expert_inner,
-            "shared_expert_intermediate_size": self.inner,
-        }
-
-    def own_metadata(self) -> dict[str, Any]:
-        return {
-            "expert_count": self.experts,
-            "expert_used_count": self.chosen,
-            "expert_feed_forward_length": self.expert_inner,
-            "expert_shared_feed_forward_length": self.inner,
-        }
-
-    def gguf_parts(self, name: str, values: np.ndarray) -> dict[str, np.ndarray]:
-        if name.endswith("experts.gate_up_proj"):
-            names = [name.replace("gate_up", part) + ".weight" for part in ("gate", "up")]
-            return dict(zip(names, np.split(values, 2, axis=1), strict=True))
-        if name.endswith("experts.down_proj"):
-            return {f"{name}.weight": values}
-        return {name: values[0] if "shared_expert_gate" in name else values}
 
 
 @dataclass(frozen=True)
@@ -237,6 +196,7 @@ QWEN: dict[str, Any] = ODD | {"head_dim": 24, "tied": False}
 FAMILIES = {name: SHAPES[name] for name in ("hybrid-odd", "llama-odd", "qwen3")} | {
     "qwen3_5_moe": QwenExperts("qwen3_5_moe", **QWEN),
     "qwen3_next": QwenNext("qwen3_next", **QWEN),
+    "qwen4_exp": Qwen4("qwen4_exp", **QWEN, layers=3, experts=4, chosen=2),
     "lfm2": Lfm2("lfm2", **ODD),
     "granite": Granite("granitemoehybrid", **ODD, uses_rope=True),
     "granite-experts": Granite("granitemoehybrid", **ODD, experts=6, chosen=2),
@@ -245,6 +205,7 @@ MTP_SHAPES = {
     "tiny-mtp": replace(TINY, mtp=True),
     "odd-mtp": replace(SHAPES["hybrid-odd"], mtp=True),
     "experts-mtp": replace(FAMILIES["qwen3_5_moe"], mtp=True),
+    "qwen4-mtp": replace(FAMILIES["qwen4_exp"], mtp=True),
 }
 
 # Qwen3.5-35B-A3B's layers, but 4 of its 40, and a tenth of its vocabulary to match.

@@ -35,9 +35,12 @@ ARCHITECTURES = {
     "qwen3_5": gguf.MODEL_ARCH.QWEN35,
     "qwen3_5_moe": gguf.MODEL_ARCH.QWEN35MOE,
     "qwen3_next": gguf.MODEL_ARCH.QWEN3NEXT,
+    "qwen4_exp": gguf.MODEL_ARCH.QWEN35MOE,
     "lfm2": gguf.MODEL_ARCH.LFM2,
     "granitemoehybrid": gguf.MODEL_ARCH.GRANITE_HYBRID,
 }
+# The `gguf` package lacks these, so they borrow most of their tensors' names from a relative.
+NEWER_ARCHITECTURES = {"qwen4_exp": "qwen4exp"}
 
 VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 INVISIBLE = [byte for byte in range(256) if byte not in VISIBLE]
@@ -51,7 +54,7 @@ def generator(name: str) -> np.random.Generator:
 
 
 def is_norm(name: str) -> bool:
-    return name.endswith("norm.weight") or "pre_fc_norm" in name
+    return name.endswith("norm.weight") or "pre_fc_norm" in name or "ple.norm" in name
 
 
 def adds_one(shape: Shape, name: str) -> bool:
@@ -125,9 +128,10 @@ def tokenizer_json() -> dict[str, Any]:
 def write_safetensors(path: Path, tensors: dict[str, np.ndarray], dtype: str = "F32") -> None:
     header, data = {}, b""
     for name, values in tensors.items():
-        stored = gguf.quantize(values, Type[dtype]).tobytes()
+        kind = "I64" if values.dtype == np.int64 else dtype
+        stored = (values if kind == "I64" else gguf.quantize(values, Type[kind])).tobytes()
         offsets = [len(data), len(data) + len(stored)]
-        header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": offsets}
+        header[name] = {"dtype": kind, "shape": values.shape, "data_offsets": offsets}
         data += stored
     text = json.dumps(header).encode()
     path.write_bytes(len(text).to_bytes(8, "little") + text + data)
@@ -189,7 +193,7 @@ def convert_tensor(shape: Shape, name: str, values: np.ndarray) -> np.ndarray:
         values = -np.exp(values)
     if "conv1d" in name:
         values = values.squeeze()
-    if not shape.family.startswith("qwen3_5"):
+    if not shape.family.startswith(("qwen3_5", "qwen4")) or "linear_attn" not in name:
         return values
     if re.search(r"in_proj_(qkv|z)|conv1d", name):
         return cycle_value_heads(shape, values, 0, shape.value_dim)
@@ -236,7 +240,9 @@ def describe_model(writer: gguf.GGUFWriter, shape: Shape) -> None:
     for key, value in (metadata | shape.own_metadata()).items():
         kind = gguf.GGUFValueType.get_type(value)
         unsigned = gguf.GGUFValueType.UINT32 if kind == gguf.GGUFValueType.INT32 else kind
-        writer.add_key_value(f"{writer.arch}.{key}", value, unsigned)
+        is_wide = isinstance(value, list) and max(value) >= 2**31
+        items = gguf.GGUFValueType.UINT64 if is_wide else None
+        writer.add_key_value(f"{writer.arch}.{key}", value, unsigned, items)
 
 
 def describe_tokenizer(writer: gguf.GGUFWriter, shape: Shape, words: Sequence[str]) -> None:
@@ -277,6 +283,8 @@ def gguf_name(shape: Shape, names: gguf.TensorNameMap, name: str) -> str:
         "mtp.pre_fc_norm_hidden.weight": "hnorm",
         "mtp.norm.weight": "shared_head_norm",
     }
+    if own := shape.own_gguf_name(name):
+        return own
     if name in around_layer:
         return f"blk.{shape.layers}.nextn.{around_layer[name]}.weight"
     name = name.replace("mtp.layers.0.", f"model.layers.{shape.layers}.")
@@ -295,9 +303,8 @@ def write_gguf(
     `dequantised` stores the values of those same blocks as F32."""
     architecture = ARCHITECTURES[shape.family]
     names = gguf.TensorNameMap(architecture, shape.layers + shape.mtp)
-    writer = gguf.GGUFWriter(
-        path, gguf.MODEL_ARCH_NAMES[architecture], split_max_tensors=tensors_a_file
-    )
+    called = NEWER_ARCHITECTURES.get(shape.family, gguf.MODEL_ARCH_NAMES[architecture])
+    writer = gguf.GGUFWriter(path, called, split_max_tensors=tensors_a_file)
     describe_model(writer, shape)
     describe_tokenizer(writer, shape, words)
     for name, size in shape.tensors().items():

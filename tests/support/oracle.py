@@ -1,11 +1,15 @@
 """What transformers says, and how results are held against it."""
 
+import contextlib
 import functools
+from unittest import mock
 
 import numpy as np
 
 # Between the logits of the last expert chosen and the next, whose deviation is about 1.
 ROUTER_MARGIN = 0.02
+# Likewise between the scores of the last group of tokens that an index keeps and the next.
+INDEX_MARGIN = 0.02
 
 
 def is_router(module):
@@ -54,10 +58,34 @@ def random_tokens(count, seed=0):
     return np.random.default_rng(seed).integers(0, 256, count).tolist()
 
 
+def watch_indexer(indexer, margins):
+    """While this lasts, each pass adds its rows' margins, on the routers' scale. Qwen's indexer
+    ranks the groups for one row at a time, from the first row that has any."""
+    import torch
+
+    forward = indexer.forward
+
+    def watched(rows, *others):
+        gaps = []
+
+        def rank(scores, count, dim):
+            ranked = scores.sort(descending=True).values
+            gaps.append(ranked[count - 1] - ranked[count] if count < len(scores) else np.inf)
+            return torch.topk(scores, count, dim)
+
+        with mock.patch.object(torch.Tensor, "topk", rank):
+            result = forward(rows, *others)
+        gaps = [np.inf] * (rows.shape[1] - len(gaps)) + gaps
+        margins.append(np.array(gaps) * ROUTER_MARGIN / INDEX_MARGIN)
+        return result
+
+    return mock.patch.object(indexer, "forward", watched)
+
+
 @functools.cache
 def decisive_tokens(path, count):
-    """Random tokens at which no router of the model is near a tie. There the least rounding may
-    choose another expert, and both answers are right."""
+    """Random tokens at which no router or index of the model is near a tie. There the least
+    rounding may choose otherwise, and both answers are right."""
     margins = []
 
     def measure(router, _, outputs):
@@ -70,7 +98,11 @@ def decisive_tokens(path, count):
     tokens, generator = np.array(random_tokens(count)), np.random.default_rng(1)
     while hooks:
         margins.clear()
-        reference_logits(path, tokens.tolist())
+        with contextlib.ExitStack() as watching:
+            for part in reference_model(path).modules():
+                if type(part).__name__.endswith("QSAIndexer"):
+                    watching.enter_context(watch_indexer(part, margins))
+            reference_logits(path, tokens.tolist())
         close = np.min(margins, axis=0) < ROUTER_MARGIN
         if not close.any():
             break

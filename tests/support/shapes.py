@@ -32,7 +32,7 @@ class Shape:
     @property
     def hybrid(self) -> bool:
         """Whether it has Qwen's gated delta layers."""
-        return self.family in ("qwen3_5", "qwen3_5_moe", "qwen3_next")
+        return self.family in ("qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen4_exp")
 
     @property
     def rope_parameters(self) -> dict[str, Any]:
@@ -98,6 +98,10 @@ class Shape:
     def gguf_parts(self, name: str, values: np.ndarray) -> dict[str, np.ndarray]:
         """How conversion cuts it, by names that the `gguf` package maps to its own."""
         return {name: values}
+
+    def own_gguf_name(self, name: str) -> str | None:
+        """For a part that the `gguf` package cannot map."""
+        return None
 
     def tensors(self) -> Sizes:
         tensors: Sizes = {

@@ -82,7 +82,7 @@ def write_folder(path, tower, shape=TEXT):
     tensors |= {f"model.visual.{name}": values for name, values in tower.tensors().items()}
     models.write_safetensors(path / "model.safetensors", tensors)
     config = {
-        "model_type": "qwen3_5",
+        "model_type": shape.family,
         "image_token_id": IMAGE_TOKEN,
         "tie_word_embeddings": True,
         "text_config": models.config_of(shape),
@@ -167,10 +167,14 @@ def text_part(text):
 @functools.cache
 def load_reference(path):
     import torch
-    from transformers import Qwen2VLImageProcessorPil, Qwen3_5ForConditionalGeneration
+    from transformers import AutoModelForImageTextToText, Qwen2VLImageProcessorPil
 
-    model, loading = Qwen3_5ForConditionalGeneration.from_pretrained(
-        path, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    model, loading = AutoModelForImageTextToText.from_pretrained(
+        path,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
     )
     assert not any(loading.values()), loading
     return model.eval().requires_grad_(False), Qwen2VLImageProcessorPil.from_pretrained(path)

@@ -20,8 +20,8 @@ endforeach
 
 operations_sources = []
 foreach name : ['attention', 'experts',
-    'fixture', 'main', 'matmul', 'memory', 'mixer', 'recurrence', 'rows',
-    'sample']
+    'fixture', 'index', 'main', 'matmul', 'memory', 'mixer', 'recurrence', 'rows',
+    'sample', 'streams']
   operations_sources += files('../operations' / name + '.c')
 endforeach
 executable('operations', operations_sources, dependencies: [cmocka, worker])

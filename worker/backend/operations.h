@@ -201,16 +201,18 @@ struct collect_op {
 
 /* Sets each row of `own` beside the row of `earlier` that comes before it in its sequence, which
  * for a span's first is the one that `collect` stored. Each side is normed as by norm_op, the
- * second twice over. */
+ * second twice over unless its first weight is NULL. With several streams, the earlier row is
+ * normed as a whole, and then each of its streams makes a pair. */
 struct pair_op {
-    float *out;                    /* [rows, 2, width] */
+    float *out;                    /* [rows, stream_count, 2, width] */
     const float *own;              /* [rows, width] */
     const float *own_norm;         /* [width] */
-    const float *earlier;          /* [rows, width] */
-    const float *earlier_norms[2]; /* [width] */
+    const float *earlier;          /* [rows, stream_count, width] */
+    const float *earlier_norms[2]; /* [stream_count, width] */
     uint32_t width;
+    uint32_t stream_count;
     float epsilon;
-    size_t last_row_offset; /* state: f32 [width] */
+    size_t last_row_offset; /* state: f32 [stream_count, width] */
 };
 
 /* logit = (logit > 0 ? logit / penalty : logit * penalty) + bias. The bias may be -infinity. */

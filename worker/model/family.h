@@ -11,8 +11,8 @@ struct family {
 };
 
 extern const struct family family_llama, family_qwen3, family_qwen3_5, family_qwen3_5_moe,
-    family_qwen3_next, family_lfm2, family_granite_hybrid, family_kimi_linear, family_glm5_next,
-    family_glm5next;
+    family_qwen3_next, family_qwen4_exp, family_lfm2, family_granite_hybrid, family_kimi_linear,
+    family_glm5_next, family_glm5next;
 
 /* All but the layers: sizes, the embedding, the final norm and the head. */
 void describe_trunk(struct loader *loader);
@@ -28,6 +28,9 @@ struct layer *describe_layer(struct loader *loader, uint32_t index);
 /* By a folder's layer_types, where a layer that does not attend may be of `other_type`, or by
  * GGUF's key heads for each layer. */
 bool is_listed_as_attention(struct loader *loader, uint32_t index, const char *other_type);
+
+/* Likewise for Qwen's hybrids. `own_types` also mean attention; they end with NULL, or are NULL. */
+bool is_attention_among_deltas(struct loader *loader, uint32_t index, const char *const *own_types);
 
 /* Fails unless the heads share evenly, and have a size that the operations take. */
 void check_heads(struct loader *loader, uint32_t heads, uint32_t shared_heads, uint32_t dim);
@@ -53,6 +56,8 @@ void describe_index_pages(struct loader *loader, struct index_op *op, bool gated
 
 void describe_attention(struct loader *loader, struct layer *layer, struct attention_op shape,
                         const struct attention_features *features);
+/* After that, makes the layer's attention sparse. */
+void describe_attention_index(struct loader *loader, struct layer *layer, struct index_op shape);
 void describe_attention_pages(struct loader *loader, struct attention_op *op);
 /* `epsilon` is for the norms of its latents. An index may be added to it afterwards. */
 void describe_latent_attention(struct loader *loader, struct layer *layer, float epsilon);
@@ -64,6 +69,13 @@ bool has_channel_delta(const struct loader *loader);
 void describe_channel_delta(struct loader *loader, struct layer *layer, float decay_floor);
 void describe_mamba(struct loader *loader, struct layer *layer);
 void describe_short_convolution(struct loader *loader, struct layer *layer);
+
+/* Of the current layer, whose mixer must keep state. */
+bool has_ngram_embedding(const struct loader *loader);
+void describe_ngram_embedding(struct loader *loader, struct layer *layer);
+/* `stem` starts its tensors' names. */
+struct connection describe_gated_connection(struct loader *loader, struct name stem,
+                                            bool writes_back);
 
 /* `gguf_norm` names the norm before it. The first is dense, with the size that the settings give.
  */

@@ -2,6 +2,7 @@
  * own. */
 #include "common/heartbeat.h"
 #include "common/log.h"
+#include "worker/model/layers/ngram.h"
 #include "worker/model/mtp.h"
 #include "worker/model/stage.h"
 #include "worker/model/streams.h"
@@ -82,6 +83,7 @@ static bool run_stage(const struct model *stage, const struct batch *batch,
     struct pass pass = {
         .model = stage, .backend = stage->backend, .abandon = abandon, .context = context};
     struct batch own = stage_batch(stage, batch);
+    ngram_feed(stage, batch);
     stage->backend->table->run(stage->backend, &own, run_pass, &pass);
     if (!stage->mtp.loaded)
         mtp_append_zeros(stage, &own);
@@ -201,7 +203,8 @@ static bool prepare_stage(struct model *model, struct backend_limits limits, str
     struct activations *activations = &model->activations;
     size_t rows = limits.rows;
     size_t outputs = limits.outputs;
-    return allocate_streams(model, &limits, error) && allocate_selection(model, &limits, error) &&
+    return ngram_prepare(model, limits.rows, error) && allocate_streams(model, &limits, error) &&
+           allocate_selection(model, &limits, error) &&
            allocate_floats(&activations->normed, model, MAX(rows, outputs) * model->width, error) &&
            allocate_floats(&activations->inner, model,
                            rows * inner + (size_t)MAX_PARTS * PART_ALIGNMENT_VALUES, error) &&

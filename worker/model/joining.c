@@ -25,8 +25,9 @@ static size_t count_rows(struct loader *loader, const struct row_run *runs, size
     return rows;
 }
 
-struct matrix loader_join(struct loader *loader, const struct row_run *runs, size_t run_count,
-                          size_t columns)
+/* Each `abreast` rows of the runs become one of the matrix. */
+static struct matrix join(struct loader *loader, const struct row_run *runs, size_t run_count,
+                          size_t columns, size_t abreast)
 {
     size_t rows = loader->failed ? 0 : count_rows(loader, runs, run_count);
     if (loader->failed)
@@ -49,11 +50,30 @@ struct matrix loader_join(struct loader *loader, const struct row_run *runs, siz
         }
         copy_runs(copy, runs, run_count, columns);
     }
-    struct matrix matrix = loader_place(loader, &joined, rows, columns);
+    struct matrix matrix = loader_place(loader, &joined, rows / abreast, columns * abreast);
     free(copy);
     for (size_t i = 0; i < run_count && !loader->checking; i++)
         model_files_release(runs[i].tensor);
     return matrix;
+}
+
+struct matrix loader_join(struct loader *loader, const struct row_run *runs, size_t run_count,
+                          size_t columns)
+{
+    return join(loader, runs, run_count, columns, 1);
+}
+
+struct matrix loader_join_columns(struct loader *loader, const struct tensor *left,
+                                  const struct tensor *right, size_t rows, size_t columns)
+{
+    struct row_run *runs = arena_alloc(&loader->scratch, 2 * rows, sizeof *runs);
+    if (!runs) {
+        loader->failed = !error_no_memory(loader->error);
+        return (struct matrix){0};
+    }
+    for (size_t i = 0; i < 2 * rows; i++)
+        runs[i] = (struct row_run){.tensor = i % 2 == 0 ? left : right, .first = i / 2, .count = 1};
+    return join(loader, runs, 2 * rows, columns, 2);
 }
 
 struct matrix loader_rows(struct loader *loader, const struct tensor *tensor, size_t first,

@@ -22,3 +22,6 @@ struct matrix loader_rows(struct loader *loader, const struct tensor *tensor, si
  * which of those are taken. */
 struct matrix loader_stack(struct loader *loader, struct name name, size_t count,
                            struct row_run run, size_t columns);
+/* Two matrices of this shape and of one type, side by side. */
+struct matrix loader_join_columns(struct loader *loader, const struct tensor *left,
+                                  const struct tensor *right, size_t rows, size_t columns);

@@ -2,11 +2,12 @@
 #include <stdlib.h>
 
 #include "worker/model/family.h"
+#include "worker/model/layers/ngram.h"
 
 static const struct family *const families[] = {
-    &family_llama,      &family_qwen3,    &family_qwen3_5,        &family_qwen3_5_moe,
-    &family_qwen3_next, &family_lfm2,     &family_granite_hybrid, &family_kimi_linear,
-    &family_glm5_next,  &family_glm5next,
+    &family_llama,       &family_qwen3,     &family_qwen3_5,  &family_qwen3_5_moe,
+    &family_qwen3_next,  &family_qwen4_exp, &family_lfm2,     &family_granite_hybrid,
+    &family_kimi_linear, &family_glm5_next, &family_glm5next,
 };
 
 static bool is_family(const struct family *family, const char *name, bool gguf)
@@ -164,9 +165,11 @@ bool model_load(struct model *model, const struct model_files *files, struct mod
 void model_free(struct model *model)
 {
     for (uint32_t d = 0; d < model->device && model->stages[d]; d++) {
+        ngram_close(model->stages[d]);
         arena_free(&model->stages[d]->arena);
         free(model->stages[d]);
     }
+    ngram_close(model);
     arena_free(&model->arena);
     *model = (struct model){0};
 }

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "common/log.h"
+#include "worker/model/joining.h"
 #include "worker/model/quantise.h"
 
 enum { MAX_COUNT = 1 << 24 };
@@ -79,14 +80,27 @@ static double read_number(struct loader *loader, struct name name, double fallba
     return value ? json_number_value(value) : fallback;
 }
 
-uint32_t loader_count(struct loader *loader, struct name name, uint32_t fallback)
+static uint32_t take_count(struct loader *loader, struct name name, double value)
 {
-    double value = read_number(loader, name, fallback);
     if (value >= 1 && value <= MAX_COUNT && value == (uint32_t)value)
         return (uint32_t)value;
     loader_fail(loader, "the setting %s is not a whole number from 1 to %d",
                 loader_spelling(loader, name), MAX_COUNT);
     return 1;
+}
+
+uint32_t loader_count(struct loader *loader, struct name name, uint32_t fallback)
+{
+    return take_count(loader, name, read_number(loader, name, fallback));
+}
+
+uint32_t loader_largest_count(struct loader *loader, struct name name, uint32_t fallback)
+{
+    const json_t *by_layer = loader_setting(loader, name);
+    double largest = read_number(loader, name, fallback);
+    for (size_t i = 0; i < json_array_size(by_layer); i++)
+        largest = MAX(largest, json_number_value(json_array_get(by_layer, i)));
+    return take_count(loader, name, largest);
 }
 
 float loader_real(struct loader *loader, struct name name, float fallback)
@@ -228,8 +242,32 @@ struct matrix loader_place(struct loader *loader, const struct tensor *tensor, s
     return matrix;
 }
 
+/* NULL unless the files have the matrix as a part of another. */
+static const struct merger *find_merger(const struct loader *loader, struct name name, size_t rows)
+{
+    for (const struct merger *merger = loader->mergers; loader->gguf && merger && merger->whole;
+         merger++) {
+        if ((strcmp(name.gguf, merger->first) == 0 || strcmp(name.gguf, merger->second) == 0) &&
+            loader_row_count(loader, NAME(NULL, merger->whole)) > rows)
+            return merger;
+    }
+    return NULL;
+}
+
+static struct matrix load_merged(struct loader *loader, const struct merger *merger, bool is_first,
+                                 size_t rows, size_t columns)
+{
+    size_t all_rows = loader_row_count(loader, NAME(NULL, merger->whole));
+    const struct tensor *whole =
+        loader_require(loader, NAME(NULL, merger->whole), 1, all_rows, columns);
+    return loader_rows(loader, whole, is_first ? 0 : all_rows - rows, rows, columns);
+}
+
 struct matrix loader_matrix(struct loader *loader, struct name name, size_t rows, size_t columns)
 {
+    const struct merger *merger = find_merger(loader, name, rows);
+    if (merger)
+        return load_merged(loader, merger, strcmp(name.gguf, merger->first) == 0, rows, columns);
     const struct tensor *tensor = loader_require(loader, name, 1, rows, columns);
     if (!tensor)
         return (struct matrix){0};

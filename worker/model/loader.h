@@ -26,25 +26,33 @@ struct alias {
     const char *own;
 };
 
+/* A tensor that GGUF may have in place of two matrices, with the rows of one and then the other. */
+struct merger {
+    const char *whole;
+    const char *first;
+    const char *second;
+};
+
 enum { NO_LAYER = -1, REQUIRED = 0, NAME_BYTES = 256 };
 
 struct loader {
     struct model *model;
     const struct model_files *files;
     bool gguf;
-    const char *architecture;    /* opens GGUF's keys */
-    const char *trunk;           /* opens a folder's tensor names */
-    int layer;                   /* whose tensors are being named, or NO_LAYER */
-    bool loading;                /* this is the second run */
-    bool checking;               /* nothing goes to a device: matrices get only their shapes */
-    bool elsewhere;              /* the tensors now being named are another stage's */
-    bool to_host;                /* the matrices now being named are for the split's host */
-    uint32_t device;             /* that gets the segments now being declared */
-    bool norms_add_one;          /* the file's norm weights lack the 1 that the model adds */
-    bool takes_biases;           /* the caller loads a weight's bias too */
-    bool ties_by_default;        /* with no head, the embedding serves whatever the settings say */
-    const struct alias *aliases; /* up to one of NULLs, or NULL */
-    bool keeps_floats;           /* the matrices now being named are spared by --quantize */
+    const char *architecture;     /* opens GGUF's keys */
+    const char *trunk;            /* opens a folder's tensor names */
+    int layer;                    /* whose tensors are being named, or NO_LAYER */
+    bool loading;                 /* this is the second run */
+    bool checking;                /* nothing goes to a device: matrices get only their shapes */
+    bool elsewhere;               /* the tensors now being named are another stage's */
+    bool to_host;                 /* the matrices now being named are for the split's host */
+    uint32_t device;              /* that gets the segments now being declared */
+    bool norms_add_one;           /* the file's norm weights lack the 1 that the model adds */
+    bool takes_biases;            /* the caller loads a weight's bias too */
+    bool ties_by_default;         /* with no head, the embedding serves whatever the settings say */
+    const struct alias *aliases;  /* up to one of NULLs, or NULL */
+    const struct merger *mergers; /* likewise */
+    bool keeps_floats;            /* the matrices now being named are spared by --quantize */
     struct progress progress;
     struct arena scratch;
     bool failed;
@@ -62,6 +70,8 @@ const char *loader_spelling(const struct loader *loader, struct name name);
 const json_t *loader_setting(const struct loader *loader, struct name name);
 /* At least 1, and small enough that shapes made from it do not overflow. */
 uint32_t loader_count(struct loader *loader, struct name name, uint32_t fallback);
+/* Likewise, for a setting that GGUF may list by layer, with 0 where it does not apply. */
+uint32_t loader_largest_count(struct loader *loader, struct name name, uint32_t fallback);
 /* Above 0. */
 float loader_real(struct loader *loader, struct name name, float fallback);
 

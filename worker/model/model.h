@@ -15,6 +15,9 @@ struct attention_mixer {
     struct matrix key;   /* [kv_heads * head_dim, width] */
     struct matrix value; /* [kv_heads * head_dim, width] */
     struct attention_op attention;
+    struct matrix index_query; /* [index.heads * index.head_dim, width]; no rows if it is dense */
+    struct matrix index_key;   /* [index.head_dim, width] */
+    struct index_op index;
 };
 
 struct latent_index {
@@ -135,6 +138,7 @@ struct layer {
     struct matrix mixer_out; /* [width, what the mixer yields] */
     struct feed_forward feed_forward;
     struct mixture mixture;
+    struct ngram_embedding *ngram; /* or NULL */
     struct connection mixer_connection;
     struct connection feed_connection;
     const float *directions; /* [control vectors, width] that steer this layer's result, or NULL */
@@ -149,7 +153,7 @@ struct mtp {
     uint32_t segment_count; /* the layout's last, which it has even if this is not loaded */
     size_t weight_bytes;
     const float *token_norm;  /* [width] */
-    const float *hidden_norm; /* [width] */
+    const float *hidden_norm; /* [stream_count, width] */
     struct matrix merge;      /* [width, 2 * width] */
     struct layer layer;
     struct connection last_connection;

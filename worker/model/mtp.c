@@ -1,13 +1,31 @@
 /* The MTP head: one more attention layer, whose row t is made of token t and hidden row t - 1, and
  * which guesses token t + 1 without the trunk. The hidden row before the first is zero.
  *
+ * With several streams, the hidden row is all of them, and each is merged with the token on its
+ * own.
+ *
  * If the files have a head, its segments are in the layout even when it is not loaded, and are then
  * kept zero. So a model has one identity and one size of page, whoever drafts. */
 #include "worker/model/mtp.h"
 
 #include "common/log.h"
+#include "worker/model/joining.h"
 #include "worker/model/stage.h"
 #include "worker/model/streams.h"
+
+/* A folder has a matrix for both sides of a pair, or one for each. */
+#define MERGE NAME("fc.weight", "nextn.eh_proj.weight")
+#define MERGE_TOKEN NAME("fc_embedding.weight", NULL)
+#define MERGE_HIDDEN NAME("fc_hidden.weight", NULL)
+
+static struct matrix describe_merge(struct loader *loader, size_t width)
+{
+    if (!loader_find(loader, MERGE_HIDDEN))
+        return loader_matrix(loader, MERGE, width, 2 * width);
+    const struct tensor *token = loader_require(loader, MERGE_TOKEN, 1, width, width);
+    const struct tensor *hidden = loader_require(loader, MERGE_HIDDEN, 1, width, width);
+    return loader_join_columns(loader, token, hidden, width, width);
+}
 
 static void bind_weights(struct loader *loader, mtp_layer_function *describe, const void *context)
 {
@@ -17,11 +35,11 @@ static void bind_weights(struct loader *loader, mtp_layer_function *describe, co
     size_t other_bytes = model->weight_bytes;
     mtp->token_norm =
         loader_norm(loader, NAME("pre_fc_norm_embedding.weight", "nextn.enorm.weight"), width);
-    mtp->hidden_norm =
-        loader_norm(loader, NAME("pre_fc_norm_hidden.weight", "nextn.hnorm.weight"), width);
+    mtp->hidden_norm = loader_norm(loader, NAME("pre_fc_norm_hidden.weight", "nextn.hnorm.weight"),
+                                   model_row_width(model));
     mtp->final_norm =
         loader_norm(loader, NAME("norm.weight", "nextn.shared_head_norm.weight"), width);
-    mtp->merge = loader_matrix(loader, NAME("fc.weight", "nextn.eh_proj.weight"), width, 2 * width);
+    mtp->merge = describe_merge(loader, width);
 
     int outer = loader->layer;
     loader->layer = MAX(outer, 0);
@@ -59,7 +77,7 @@ void describe_mtp(struct loader *loader, mtp_layer_function *describe, const voi
     loader->trunk = loader->gguf ? trunk : "mtp.";
     loader->layer = loader->gguf ? (int)model->layer_count : NO_LAYER;
     bool present = !loader->failed &&
-                   loader_find(loader, NAME("fc.weight", "nextn.eh_proj.weight")) &&
+                   (loader_find(loader, MERGE) || loader_find(loader, MERGE_HIDDEN)) &&
                    check(loader, describe, context);
     model->mtp.loaded = present && !model->options.without_mtp;
     if (!present || model->mtp.loaded)
@@ -81,7 +99,7 @@ size_t mtp_measure(const struct model *model, struct backend_limits *limits)
     size_t mixing = layer->mixing->measure(layer, limits);
     size_t feeding = layer->feeding->measure(layer, limits);
     limits->columns = MAX(limits->columns, model->mtp.merge.columns);
-    return MAX(model->mtp.merge.columns, MAX(mixing, feeding));
+    return MAX((size_t)model->stream_count * model->mtp.merge.columns, MAX(mixing, feeding));
 }
 
 const float *mtp_pair_rows(struct pass *pass, const float *final_norm)
@@ -95,6 +113,7 @@ const float *mtp_pair_rows(struct pass *pass, const float *final_norm)
         .earlier = activations->residual,
         .earlier_norms = {final_norm, model->mtp.hidden_norm},
         .width = model->width,
+        .stream_count = model->stream_count,
         .epsilon = model->epsilon,
         .last_row_offset = model->last_row_offset,
     };
@@ -103,22 +122,30 @@ const float *mtp_pair_rows(struct pass *pass, const float *final_norm)
     return op.out;
 }
 
+/* There is a pair for each stream, and a product takes no more rows than a batch has. */
 static void merge_pairs(struct pass *pass, const float *pairs)
 {
     const struct model *model = pass->model;
-    struct matmul_op op = {
-        .in = pairs,
-        .row_count = pass->batch->row_count,
-        .product_count = 1,
-        .products = {{model->activations.residual, &model->mtp.merge}},
-    };
-    pass->backend->table->matmul(pass->backend, &op);
+    for (size_t i = 0; i < model->stream_count; i++) {
+        size_t first = i * pass->batch->row_count * model->width;
+        struct matmul_op op = {
+            .in = pairs + 2 * first,
+            .row_count = pass->batch->row_count,
+            .product_count = 1,
+            .products = {{model->activations.residual + first, &model->mtp.merge}},
+        };
+        pass->backend->table->matmul(pass->backend, &op);
+    }
 }
 
 void mtp_append(struct pass *pass, const float *pairs)
 {
+    const struct model *model = pass->model;
     merge_pairs(pass, pairs);
-    pass_append_keys(pass, &pass->model->mtp.layer);
+    if (model->stream_count > 1)
+        streams_read(pass, &model->mtp.layer.mixer_connection, model->activations.residual,
+                     pass->batch->row_count);
+    pass_append_keys(pass, &model->mtp.layer);
 }
 
 static void clear_rows(struct backend *backend, const struct segment *segment,

@@ -139,6 +139,27 @@ bool is_listed_as_attention(struct loader *loader, uint32_t index, const char *o
     return false;
 }
 
+bool is_attention_among_deltas(struct loader *loader, uint32_t index, const char *const *own_types)
+{
+    const json_t *kinds = loader_setting(loader, NAME("layer_types", "attention.recurrent_layers"));
+    if (!kinds) {
+        struct name interval = NAME("full_attention_interval", "full_attention_interval");
+        return (index + 1) % loader_count(loader, interval, 4) == 0;
+    }
+
+    const json_t *kind = json_array_get(kinds, index);
+    const char *name = json_is_string(kind) ? json_string_value(kind) : "none";
+    if (json_is_false(kind) || strcmp(name, "full_attention") == 0)
+        return true;
+    for (const char *const *type = own_types; type && *type; type++) {
+        if (strcmp(name, *type) == 0)
+            return true;
+    }
+    if (!json_is_true(kind) && strcmp(name, "linear_attention") != 0)
+        loader_fail(loader, "layer %u has the type %s, which is not supported", index, name);
+    return false;
+}
+
 void check_heads(struct loader *loader, uint32_t heads, uint32_t shared_heads, uint32_t dim)
 {
     if (heads % shared_heads != 0)

@@ -89,13 +89,21 @@ static void pair_row(const void *context, const struct batch *batch, size_t row)
     const struct pair_op *op = context;
     const struct span *span = &batch->spans[batch->row_spans[row]];
     ptrdiff_t width = op->width;
+    ptrdiff_t wide = op->stream_count * width;
     const float *earlier = row > span->first_row
-                               ? op->earlier + (row - 1) * width
+                               ? op->earlier + (row - 1) * wide
                                : cpu_slot(batch, span->slot_in, op->last_row_offset);
-    float *out = op->out + row * 2 * width;
-    floats_normalise(out, op->own + row * width, op->own_norm, width, op->epsilon);
-    floats_normalise(out + width, earlier, op->earlier_norms[0], width, op->epsilon);
-    floats_normalise(out + width, out + width, op->earlier_norms[1], width, op->epsilon);
+    float *out = op->out + row * 2 * wide;
+    float *normed = out + wide; /* each stream moves down from here before it is overwritten */
+    if (op->earlier_norms[0]) {
+        floats_normalise(normed, earlier, op->earlier_norms[0], wide, op->epsilon);
+        earlier = normed;
+    }
+    floats_normalise(normed, earlier, op->earlier_norms[1], wide, op->epsilon);
+    for (ptrdiff_t first = 0; first < wide; first += width, out += 2 * width) {
+        floats_normalise(out, op->own + row * width, op->own_norm, width, op->epsilon);
+        memmove(out + width, normed + first, (size_t)width * sizeof *out);
+    }
 }
 
 void cpu_pair(struct backend *backend, const struct batch *batch, const struct pair_op *op)

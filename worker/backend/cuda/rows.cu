@@ -23,8 +23,7 @@ __global__ void __launch_bounds__(MAX_BLOCK_THREADS) norm_rows(const Rounding<no
     const norm_op &op = job.op;
     size_t first = size_t{blockIdx.x} * op.width;
     const float *in = op.in + first;
-    float squares = sum_row(op.width, [&](uint32_t column) { return in[column] * in[column]; });
-    float factor = rsqrtf(squares / static_cast<float>(op.width) + op.epsilon);
+    float factor = norm_factor(op.width, op.epsilon, [&](uint32_t column) { return in[column]; });
     make_row<true>(op.out + first, op.width, job.rounded,
                    [&](uint32_t column) { return in[column] * factor * op.weight[column]; });
 }
@@ -78,29 +77,37 @@ __global__ void __launch_bounds__(MAX_BLOCK_THREADS) steer_rows(const Batched<st
     }
 }
 
-/* A thread reads only the columns that it writes, so `out` may be `in`. */
-DEVICE void normalise_row(float *out, const float *in, const float *weight, const pair_op &op)
+/* Norms `width` values, and writes a stream's worth of them from `first` on. */
+template <typename Value>
+DEVICE void normalise_part(float *out, const pair_op &op, uint32_t width, uint32_t first,
+                           const float *weight, Value value)
 {
-    float squares = sum_row(op.width, [&](uint32_t column) { return in[column] * in[column]; });
-    float factor = rsqrtf(squares / static_cast<float>(op.width) + op.epsilon);
+    float factor = norm_factor(width, op.epsilon, value);
     for_columns(
-        op.width, [&](uint32_t column) { return in[column] * factor * weight[column]; },
-        [&](uint32_t column, float normed) { out[column] = normed; });
+        op.width, [&](uint32_t i) { return value(first + i) * factor * weight[first + i]; },
+        [&](uint32_t i, float normed) { out[i] = normed; });
 }
 
+/* A block makes the pair of one stream. */
 __global__ void __launch_bounds__(MAX_BLOCK_THREADS) pair_rows(const Batched<pair_op> job)
 {
     begin_kernel();
     const pair_op &op = job.op;
     size_t row = blockIdx.x;
     const span span = job.batch.spans[job.batch.row_spans[row]];
+    uint32_t wide = op.stream_count * op.width;
     const float *earlier = row > span.first_row
-                               ? op.earlier + (row - 1) * op.width
+                               ? op.earlier + (row - 1) * wide
                                : slot_floats(job.batch, span.slot_in, op.last_row_offset);
-    float *out = op.out + row * 2 * op.width;
-    normalise_row(out, op.own + row * op.width, op.own_norm, op);
-    normalise_row(out + op.width, earlier, op.earlier_norms[0], op);
-    normalise_row(out + op.width, out + op.width, op.earlier_norms[1], op);
+    float *out = op.out + (row * op.stream_count + blockIdx.y) * 2 * op.width;
+    normalise_part(out, op, op.width, 0, op.own_norm,
+                   [&](uint32_t i) { return op.own[row * op.width + i]; });
+
+    const float *first_norm = op.earlier_norms[0];
+    float factor = norm_factor(wide, op.epsilon, [&](uint32_t i) { return earlier[i]; });
+    normalise_part(
+        out + op.width, op, wide, blockIdx.y * op.width, op.earlier_norms[1],
+        [&](uint32_t i) { return first_norm ? earlier[i] * factor * first_norm[i] : earlier[i]; });
 }
 
 constexpr uint32_t COLLECT_THREADS = 128;
@@ -195,8 +202,8 @@ void launch_steer(const queue *queue, const batch *batch, const steer_op *op)
 
 void launch_pair(const queue *queue, const batch *batch, const pair_op *op)
 {
-    launch(queue, "pairing rows", pair_rows, batch->row_count, row_threads(op->width),
-           REDUCE_SHARED_BYTES, {*batch, *op});
+    launch(queue, "pairing rows", pair_rows, dim3(batch->row_count, op->stream_count),
+           row_threads(op->width), REDUCE_SHARED_BYTES, {*batch, *op});
 }
 
 void launch_collect(const queue *queue, const batch *batch, const collect_op *op)

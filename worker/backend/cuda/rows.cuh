@@ -45,6 +45,14 @@ DEVICE float sum_row(uint32_t width, Value value)
     return reduce_block<Sum>(sum, 0.0F);
 }
 
+/* What gives the values a root mean square of 1. */
+template <typename Value>
+DEVICE float norm_factor(uint32_t width, float epsilon, Value value)
+{
+    float squares = sum_row(width, [&](uint32_t column) { return value(column) * value(column); });
+    return rsqrtf(squares / static_cast<float>(width) + epsilon);
+}
+
 /* 0 if f16 holds a row with this largest magnitude well, and otherwise the exponent of a divisor
  * that brings it to about 2^10. The lower limit keeps the divisor safe for sums in f32 too. */
 DEVICE int excess_exponent(float largest)

@@ -5,19 +5,13 @@
 namespace
 {
 
-DEVICE float norm_factor(const float *in, uint32_t width, float epsilon)
-{
-    float squares = sum_row(width, [&](uint32_t column) { return in[column] * in[column]; });
-    return rsqrtf(squares / static_cast<float>(width) + epsilon);
-}
-
 __global__ void __launch_bounds__(MAX_BLOCK_THREADS) norm_streams(const stream_norm_op op)
 {
     begin_kernel();
     uint32_t width = op.shape.width;
     const float *in = op.in + size_t{blockIdx.x} * width;
     const float *weight = op.weight + blockIdx.x % op.shape.count * width;
-    float factor = norm_factor(in, width, op.epsilon);
+    float factor = norm_factor(width, op.epsilon, [&](uint32_t i) { return in[i]; });
     make_row<true>(op.out + size_t{blockIdx.x} * width, width, {},
                    [&](uint32_t column) { return in[column] * factor * weight[column]; });
 }
@@ -135,19 +129,18 @@ __global__ void __launch_bounds__(MAX_BLOCK_THREADS) recall_streams(const recall
         return key[i] * op.key_norm[first_weight + i] * stream[i] *
                op.stream_norm[first_weight + i];
     });
-    agreement *= norm_factor(key, width, op.epsilon);
-    agreement *= norm_factor(stream, width, op.epsilon) * rsqrtf(static_cast<float>(width));
+    agreement *= norm_factor(width, op.epsilon, [&](uint32_t i) { return key[i]; });
+    agreement *= norm_factor(width, op.epsilon, [&](uint32_t i) { return stream[i]; }) *
+                 rsqrtf(static_cast<float>(width));
     float size = fmaxf(fabsf(agreement), RECALL_LEAST);
     float share = sigmoid(agreement == 0 ? 0 : copysignf(size * rsqrtf(size), agreement));
 
-    float squares = sum_row(width, [&](uint32_t i) { return value[i] * value[i]; });
-    float factor = rsqrtf(share * share * squares / static_cast<float>(width) + op.epsilon);
-    for_columns(
-        width, [&](uint32_t i) { return share * value[i]; },
-        [&](uint32_t i, float taken) {
-            stream[i] += taken;
-            key[i] = taken * factor * op.taken_norm[first_weight + i];
-        });
+    auto take = [&](uint32_t i) { return share * value[i]; };
+    float factor = norm_factor(width, op.epsilon, take);
+    for_columns(width, take, [&](uint32_t i, float taken) {
+        stream[i] += taken;
+        key[i] = taken * factor * op.taken_norm[first_weight + i];
+    });
 }
 
 } // namespace

@@ -10,23 +10,6 @@ static const struct attention_features features = {
     .default_rotary_share = 0.25F,
 };
 
-static bool is_attention(struct loader *loader, uint32_t index)
-{
-    const json_t *kinds = loader_setting(loader, NAME("layer_types", "attention.recurrent_layers"));
-    if (!kinds) {
-        struct name interval = NAME("full_attention_interval", "full_attention_interval");
-        return (index + 1) % loader_count(loader, interval, 4) == 0;
-    }
-
-    const json_t *kind = json_array_get(kinds, index);
-    const char *name = json_is_string(kind) ? json_string_value(kind) : "none";
-    if (json_is_false(kind) || strcmp(name, "full_attention") == 0)
-        return true;
-    if (!json_is_true(kind) && strcmp(name, "linear_attention") != 0)
-        loader_fail(loader, "layer %u has the type %s, which is not supported", index, name);
-    return false;
-}
-
 /* A model with experts may still have dense layers. */
 static void describe_feeding(struct loader *loader, struct layer *layer)
 {
@@ -53,7 +36,7 @@ static void describe_any(struct loader *loader, bool heads_cycle)
 
     for (uint32_t i = 0; i < loader->model->layer_count; i++) {
         struct layer *layer = describe_layer(loader, i);
-        if (is_attention(loader, i))
+        if (is_attention_among_deltas(loader, i, NULL))
             describe_attention(loader, layer, attention, &features);
         else
             describe_delta(loader, layer, delta);

@@ -2,35 +2,50 @@
 #include <math.h>
 
 #include "worker/model/family.h"
+#include "worker/model/joining.h"
 #include "worker/model/pass.h"
 
-static void run(struct pass *pass, const struct layer *layer)
+static struct selection select_keys(struct pass *pass, const struct attention_mixer *mixer,
+                                    bool only_appends)
+{
+    const struct matrix *const all[] = {&mixer->index_query, &mixer->index_key};
+    float *projected[COUNT_OF(all)] = {0};
+    pass_project(pass, pass->model->activations.normed, COUNT_OF(all) - only_appends,
+                 all + only_appends, projected + only_appends);
+    struct index_op op = mixer->index;
+    op.queries = projected[0];
+    op.keys = projected[1];
+    return pass_select(pass, op);
+}
+
+/* What only appends needs no queries. Returns the result, if there is one. */
+static float *attend(struct pass *pass, const struct layer *layer, bool only_appends)
 {
     const struct attention_mixer *mixer = &layer->attention;
-    const struct matrix *const matrices[] = {&mixer->query, &mixer->key, &mixer->value};
-    float *projected[COUNT_OF(matrices)];
-    pass_read_residual(pass, layer->mixer_norm, COUNT_OF(matrices), matrices, projected);
+    const struct matrix *const all[] = {&mixer->query, &mixer->key, &mixer->value};
+    float *projected[COUNT_OF(all)] = {0};
+    pass_read_residual(pass, layer->mixer_norm, COUNT_OF(all) - only_appends, all + only_appends,
+                       projected + only_appends);
 
     struct attention_op op = mixer->attention;
     op.queries = projected[0];
     op.keys = projected[1];
     op.values = projected[2];
-    op.out = pass_take(pass, layer->mixer_out.columns);
+    op.out = only_appends ? NULL : pass_take(pass, layer->mixer_out.columns);
+    if (mixer->index_key.rows > 0)
+        op.selection = select_keys(pass, mixer, only_appends);
     pass->backend->table->attention(pass->backend, pass->batch, &op);
-    pass_add_to_residual(pass, &layer->mixer_out, op.out);
+    return op.out;
+}
+
+static void run(struct pass *pass, const struct layer *layer)
+{
+    pass_add_to_residual(pass, &layer->mixer_out, attend(pass, layer, false));
 }
 
 void pass_append_keys(struct pass *pass, const struct layer *layer)
 {
-    const struct attention_mixer *mixer = &layer->attention;
-    const struct matrix *const matrices[] = {&mixer->key, &mixer->value};
-    float *projected[COUNT_OF(matrices)];
-    pass_read_residual(pass, layer->mixer_norm, COUNT_OF(matrices), matrices, projected);
-
-    struct attention_op op = mixer->attention;
-    op.keys = projected[0];
-    op.values = projected[1];
-    pass->backend->table->attention(pass->backend, pass->batch, &op);
+    attend(pass, layer, true);
 }
 
 static size_t measure(const struct layer *layer, struct backend_limits *limits)
@@ -38,24 +53,12 @@ static size_t measure(const struct layer *layer, struct backend_limits *limits)
     const struct attention_mixer *mixer = &layer->attention;
     limits->query_heads = MAX(limits->query_heads, mixer->attention.query_heads);
     limits->head_dim = MAX(limits->head_dim, mixer->attention.head_dim);
+    limits->selection = mixer->index.selection;
     return (size_t)mixer->query.rows + mixer->key.rows + mixer->value.rows +
-           layer->mixer_out.columns;
+           mixer->index_query.rows + mixer->index_key.rows + layer->mixer_out.columns;
 }
 
 static const struct half_layer by_attention = {run, measure};
-
-/* GGUF may list them by layer, with 0 for those that do not attend. */
-static uint32_t count_kv_heads(struct loader *loader, uint32_t query_heads)
-{
-    struct name name = NAME("num_key_value_heads", "attention.head_count_kv");
-    const json_t *by_layer = loader_setting(loader, name);
-    if (!json_is_array(by_layer))
-        return loader_count(loader, name, query_heads);
-    json_int_t most = 1;
-    for (size_t i = 0; i < json_array_size(by_layer); i++)
-        most = MAX(most, json_integer_value(json_array_get(by_layer, i)));
-    return (uint32_t)MIN(most, UINT32_MAX);
-}
 
 struct attention_op describe_attention_shape(struct loader *loader,
                                              const struct attention_features *features)
@@ -63,7 +66,8 @@ struct attention_op describe_attention_shape(struct loader *loader,
     struct attention_op op = {.gated = features->gated, .epsilon = loader->model->epsilon};
     op.query_heads =
         loader_count(loader, NAME("num_attention_heads", "attention.head_count"), REQUIRED);
-    op.kv_heads = count_kv_heads(loader, op.query_heads);
+    op.kv_heads = loader_largest_count(
+        loader, NAME("num_key_value_heads", "attention.head_count_kv"), op.query_heads);
     op.head_dim = loader_count(loader, NAME("head_dim", "attention.key_length"),
                                loader->model->width / op.query_heads);
     check_heads(loader, op.query_heads, op.kv_heads, op.head_dim);
@@ -111,4 +115,35 @@ void describe_attention(struct loader *loader, struct layer *layer, struct atten
     }
     describe_attention_pages(loader, &shape);
     mixer->attention = shape;
+}
+
+void describe_attention_index(struct loader *loader, struct layer *layer, struct index_op shape)
+{
+    struct attention_mixer *mixer = &layer->attention;
+    size_t width = loader->model->width;
+    size_t query_width = (size_t)shape.heads * shape.head_dim;
+    if (loader->gguf) {
+        mixer->index_query =
+            loader_matrix(loader, NAME(NULL, "indexer.q_proj.weight"), query_width, width);
+        mixer->index_key =
+            loader_matrix(loader, NAME(NULL, "indexer.k_proj.weight"), shape.head_dim, width);
+    } else {
+        const struct tensor *both =
+            loader_require(loader, NAME("self_attn.indexer.index_qk_proj.weight", NULL), 1,
+                           query_width + shape.head_dim, width);
+        mixer->index_query = loader_rows(loader, both, 0, query_width, width);
+        mixer->index_key = loader_rows(loader, both, query_width, shape.head_dim, width);
+    }
+    shape.query_norm =
+        loader_norm(loader, NAME("self_attn.indexer.q_layernorm.weight", "indexer.q_norm.weight"),
+                    shape.head_dim);
+    shape.key_norm =
+        loader_norm(loader, NAME("self_attn.indexer.k_layernorm.weight", "indexer.k_norm.weight"),
+                    shape.head_dim);
+    shape.rope = mixer->attention.rope;
+    if (2 * shape.rope.pair_count > shape.head_dim)
+        loader_fail(loader, "RoPE turns %u values, and the index's heads have only %u",
+                    2 * shape.rope.pair_count, shape.head_dim);
+    describe_index_pages(loader, &shape, false);
+    mixer->index = shape;
 }

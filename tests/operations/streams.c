@@ -1,0 +1,160 @@
+/* The operations of a residual that is several streams. */
+#include "tests/operations/fixture.h"
+
+#define EPSILON 0.01F
+
+static const struct stream_shape shapes[] = {{3, 4, 300}, {2, MAX_STREAMS, 19}, {1, 2, 2560}};
+
+static size_t count_values(struct stream_shape shape)
+{
+    return (size_t)shape.row_count * shape.count * shape.width;
+}
+
+#define DEFINE_ISSUE(name)                                                                         \
+    static void issue_##name(void *op, UNUSED const struct batch *batch)                           \
+    {                                                                                              \
+        backend->table->name(backend, op);                                                         \
+    }
+
+DEFINE_ISSUE(stream_norm)
+DEFINE_ISSUE(merge)
+DEFINE_ISSUE(spread)
+DEFINE_ISSUE(recall)
+
+static void run(pass_function *issue, void *op)
+{
+    struct batch batch = plain_batch(3);
+    backend->table->run(backend, &batch, issue, op);
+}
+
+static void assert_device_near(const float *values, const double *expected, size_t count)
+{
+    assert_near(floats_from_device(values, count), expected, count, FLOAT_TOLERANCE);
+}
+
+static double *norm_streams(double *streams, const float *weight, struct stream_shape shape)
+{
+    size_t wide = (size_t)shape.count * shape.width;
+    for (size_t first = 0; first < count_values(shape); first += shape.width)
+        reference_norm(streams + first, weight + first % wide, shape.width, EPSILON);
+    return streams;
+}
+
+static void check_norm(struct stream_shape shape)
+{
+    size_t count = count_values(shape);
+    const float *in = random_floats(count, 3);
+    const float *weight = random_floats(count, 1);
+    struct stream_norm_op op = {floats_to_device(NULL, count), floats_to_device(in, count),
+                                floats_to_device(weight, count), shape, EPSILON};
+    run(issue_stream_norm, &op);
+    assert_device_near(op.out, norm_streams(widen(in, count), weight, shape), count);
+}
+
+static void check_merge(struct stream_shape shape, bool gated, bool weighted)
+{
+    size_t count = count_values(shape);
+    const float *streams = random_floats(count, 1);
+    const float *factors = random_floats(count, 2);
+    double *expected = host_array(count, sizeof *expected);
+    for (size_t i = 0; i < count; i++) {
+        size_t stream = i / shape.width;
+        double factor = weighted ? factors[stream] : 1.0 / shape.count;
+        expected[stream / shape.count * shape.width + i % shape.width] +=
+            streams[i] * (gated ? reference_sigmoid(factors[i]) : factor);
+    }
+    const float *given = floats_to_device(factors, count);
+    struct merge_op op = {floats_to_device(NULL, count), floats_to_device(streams, count),
+                          gated ? given : NULL, weighted ? given : NULL, shape};
+    run(issue_merge, &op);
+    assert_device_near(op.out, expected, count / shape.count);
+}
+
+static void check_spread(struct stream_shape shape, bool mixed, bool fresh)
+{
+    size_t count = count_values(shape);
+    const float *streams = random_floats(count, 1);
+    const float *branch = random_floats(count, 1);
+    const float *gates = random_floats(count, 2);
+    const float *mixing = random_floats(count, 1);
+    double *expected = host_array(count, sizeof *expected);
+    for (size_t at = 0; at < count; at++) {
+        size_t column = at % shape.width;
+        size_t j = at / shape.width % shape.count;
+        size_t row = at / shape.width / shape.count;
+        double gain = fresh ? 1 : 2 * reference_sigmoid(gates[at / shape.width]);
+        expected[at] = gain * branch[row * shape.width + column];
+        for (size_t i = 0; !fresh && i < shape.count; i++) {
+            size_t stream = row * shape.count + i;
+            double share = mixed ? mixing[stream * shape.count + j] : (double)(i == j);
+            expected[at] += share * streams[stream * shape.width + column];
+        }
+    }
+    struct spread_op op = {
+        .streams = floats_to_device(fresh ? NULL : streams, count),
+        .branch = floats_to_device(branch, count),
+        .gates = fresh ? NULL : floats_to_device(gates, count),
+        .mixing = mixed ? floats_to_device(mixing, count) : NULL,
+        .fresh = fresh,
+        .shape = shape,
+    };
+    run(issue_spread, &op);
+    assert_device_near(op.streams, expected, count);
+}
+
+static void check_recall(struct stream_shape shape)
+{
+    size_t count = count_values(shape);
+    const float *streams = random_floats(count, 2);
+    const float *keys = random_floats(count, 3);
+    const float *value = random_floats(count, 1);
+    const float *norms = random_floats(3 * count, 1);
+    const double *normed_keys = norm_streams(widen(keys, count), norms, shape);
+    const double *normed_streams = norm_streams(widen(streams, count), norms + count, shape);
+    double *sums = widen(streams, count);
+    double *taken = host_array(count, sizeof *taken);
+    for (size_t first = 0; first < count; first += shape.width) {
+        double agreement = 0;
+        for (size_t i = first; i < first + shape.width; i++)
+            agreement += normed_keys[i] * normed_streams[i] / sqrt(shape.width);
+        double share = reference_sigmoid(copysign(sqrt(fabs(agreement)), agreement));
+        for (size_t i = 0; i < shape.width; i++) {
+            taken[first + i] = share * value[first / shape.width / shape.count * shape.width + i];
+            sums[first + i] += taken[first + i];
+        }
+    }
+    const float *weights = floats_to_device(norms, 3 * count);
+    struct recall_op op = {
+        .streams = floats_to_device(streams, count),
+        .keys = floats_to_device(keys, count),
+        .value = floats_to_device(value, count),
+        .key_norm = weights,
+        .stream_norm = weights + count,
+        .taken_norm = weights + 2 * count,
+        .shape = shape,
+        .epsilon = EPSILON,
+    };
+    run(issue_recall, &op);
+    assert_device_near(op.streams, sums, count);
+    assert_device_near(op.keys, norm_streams(taken, norms + 2 * count, shape), count);
+}
+
+static void every_shape_matches(UNUSED void **state)
+{
+    open_backend(NUMERICS_EXACT);
+    prepare_backend((struct backend_limits){.columns = 300});
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        check_norm(shapes[i]);
+        check_recall(shapes[i]);
+        for (int way = 0; way < 3; way++) {
+            check_merge(shapes[i], way == 1, way == 2);
+            check_spread(shapes[i], way == 1, way == 2);
+        }
+    }
+}
+
+int test_streams(void)
+{
+    const struct CMUnitTest tests[] = {TEST(every_shape_matches)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
