@@ -1,5 +1,6 @@
 #include "proto/codec.h"
 
+#include <errno.h>
 #include <msgpack.h>
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "packed arrays are copied as they are");
@@ -326,10 +327,15 @@ bool codec_read(void *record, const struct field *table, struct text frame, stru
     msgpack_unpacked unpacked;
     msgpack_unpacked_init(&unpacked);
     size_t offset = 0;
-    bool read =
-        msgpack_unpack_next(&unpacked, frame.bytes, frame.length, &offset) == MSGPACK_UNPACK_SUCCESS
-            ? read_record(&reader, record, &whole, &unpacked.data)
-            : error_input(error, "the frame is malformed or nested too deeply");
+    errno = 0; /* the status is the same for deep nesting as for lack of memory */
+    bool read = false;
+    if (msgpack_unpack_next(&unpacked, frame.bytes, frame.length, &offset) ==
+        MSGPACK_UNPACK_SUCCESS)
+        read = read_record(&reader, record, &whole, &unpacked.data);
+    else if (errno == ENOMEM)
+        error_no_memory(error);
+    else
+        error_input(error, "the frame is malformed or nested too deeply");
     msgpack_unpacked_destroy(&unpacked);
     return read;
 }

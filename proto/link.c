@@ -152,6 +152,8 @@ static void read_letters(struct link *link)
     for (struct letter *letter; (letter = read_letter(&link->peer));) {
         pthread_mutex_lock(&link->mutex);
         post(&link->inbox, letter);
+        if (!link->connection) /* it has been severed */
+            empty(&link->inbox);
         eventfd_write(link->wake_fd, 1);
         while (link->inbox.count >= INBOX_MAX_LETTERS && !link->closing)
             pthread_cond_wait(&link->room, &link->mutex);
@@ -239,6 +241,19 @@ static void drop_peer(struct link *link)
 {
     nng_aio_stop(link->peer.reading);
     nng_aio_stop(link->peer.writing);
+}
+
+/* For a message that was lost at this end. What came after it would follow a gap, as a reply with a
+ * token missing, whereas both ends recover from the loss of a peer. */
+static void sever(struct link *link, const struct error *cause)
+{
+    log_warning("closing a connection that lost a message: %s", cause->message);
+    pthread_mutex_lock(&link->mutex);
+    drop_peer(link);
+    link->connection = 0;
+    empty(&link->inbox);
+    pthread_cond_signal(&link->room);
+    pthread_mutex_unlock(&link->mutex);
 }
 
 /* One link */
@@ -399,7 +414,10 @@ enum link_news link_next(struct link *link, struct message *message, struct aren
         free_letter(letter);
         if (decoded)
             break;
-        log_warning("skipped a message: %s", error.message);
+        if (error.kind == ERROR_SYSTEM)
+            sever(link, &error);
+        else
+            log_warning("skipped a message: %s", error.message);
     }
     return news;
 }
@@ -424,6 +442,8 @@ static struct letter *write_letter(const struct message *message, struct error *
 bool link_send(struct link *link, const struct message *message, struct error *error)
 {
     struct letter *letter = write_letter(message, error);
+    if (!letter && error->kind == ERROR_SYSTEM)
+        sever(link, error);
     if (!letter)
         return false;
 

@@ -1,5 +1,6 @@
 /* One end of the connection between a gateway and a worker, in nng's pair1 protocol. Sends never
- * block, and keep their order. One thread may receive while others send. */
+ * block, and keep their order: if memory is lacking for one, the connection ends. One thread may
+ * receive while others send. */
 #pragma once
 
 #include "proto/message.h"

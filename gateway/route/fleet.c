@@ -62,10 +62,15 @@ static void say_hello(struct worker *worker)
 }
 
 /* The worker then cancels whatever it was doing in the epoch before. */
-static void open_epoch(struct worker *worker)
+static void choose_epoch(struct worker *worker)
 {
     randombytes_buf(&worker->epoch, sizeof worker->epoch);
     worker->epoch |= 1;
+}
+
+static void open_epoch(struct worker *worker)
+{
+    choose_epoch(worker);
     say_hello(worker);
 }
 
@@ -144,6 +149,18 @@ static void give_up(struct worker *worker, const struct error *error)
     set_state(worker, WORKER_UNUSABLE);
 }
 
+/* If the fault is this process's, the next patrol's hello asks for another. */
+static void refuse_welcome(struct worker *worker, const struct error *error)
+{
+    if (error->kind == ERROR_INPUT) {
+        give_up(worker, error);
+        return;
+    }
+    log_warning("cannot use worker %s yet: %s", worker->name, error->message);
+    choose_epoch(worker);
+    set_state(worker, WORKER_GREETED);
+}
+
 static void on_loading(struct worker *worker, const struct welcome *welcome)
 {
     /* Until it has loaded, assume that it comes back as it was. */
@@ -155,7 +172,7 @@ static void on_loading(struct worker *worker, const struct welcome *welcome)
 
     struct error error;
     if (!set_profile(worker, &known, &error)) {
-        give_up(worker, &error);
+        refuse_welcome(worker, &error);
         return;
     }
     log_info("worker %s is loading", worker->name);
@@ -167,7 +184,7 @@ static void on_welcome(struct worker *worker, const struct welcome *welcome, str
     struct error error;
     set_model(worker, learn_model(worker->fleet, welcome, arena, &error));
     if (!worker->model || !set_profile(worker, welcome, &error)) {
-        give_up(worker, &error);
+        refuse_welcome(worker, &error);
         return;
     }
     const struct profile *profile = &worker->profile;
