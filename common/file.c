@@ -12,6 +12,11 @@ bool file_exists(const char *path)
     return access(path, F_OK) == 0;
 }
 
+bool file_is_missing(const char *path)
+{
+    return !file_exists(path) && (errno == ENOENT || errno == ENOTDIR);
+}
+
 static bool map_descriptor(struct mapping *mapping, int fd, const char *path, struct error *error)
 {
     struct stat status;

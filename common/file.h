@@ -15,6 +15,8 @@ struct mapping {
 };
 
 bool file_exists(const char *path);
+/* Both are false when the system cannot tell. */
+bool file_is_missing(const char *path);
 
 bool file_map(struct mapping *mapping, const char *path, struct error *error);
 void file_unmap(struct mapping *mapping);

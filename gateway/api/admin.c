@@ -1,5 +1,6 @@
 #include "gateway/api/admin.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -117,9 +118,12 @@ static bool read_name(struct command *command, struct failure *failure)
 {
     struct evbuffer *body = exchange_body(command->exchange);
     size_t length = evbuffer_get_length(body);
+    errno = 0;
     if (length <= MAX_BODY_BYTES)
         command->body =
             json_loadb((const char *)evbuffer_pullup(body, -1), length, JSON_ALLOW_NUL, NULL);
+    if (!command->body && errno == ENOMEM)
+        return failure_no_memory(failure);
     const json_t *name = json_object_get(command->body, "conversation");
     command->name = (struct text){json_string_value(name), json_string_length(name)};
     return command->name.length > 0 ||

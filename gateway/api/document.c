@@ -157,12 +157,23 @@ static bool scan_document(struct scan *scan, struct failure *failure)
     return !scan->mended.failed || failure_no_memory(failure);
 }
 
+/* If jansson's lexer cannot grow its buffer, it drops bytes and may then run past the end. That
+ * takes up to three times a string's length, so the parser starts only if there is such room. */
+static bool check_room(size_t bytes, struct failure *failure)
+{
+    void *volatile room = malloc(bytes + 1);
+    bool found = room != NULL;
+    free(room);
+    return found || failure_no_memory(failure);
+}
+
 static json_t *load(struct text source, struct failure *failure)
 {
     json_error_t problem;
+    errno = 0; /* the error's code is not set for most allocations */
     json_t *json = json_loadb(source.length > 0 ? source.bytes : "", source.length,
                               JSON_ALLOW_NUL | JSON_DECODE_ANY, &problem);
-    if (!json && json_error_code(&problem) == json_error_out_of_memory)
+    if (!json && errno == ENOMEM)
         failure_no_memory(failure);
     else if (!json)
         failure_format(failure, FAILURE_INVALID, NULL, "invalid JSON at line %d, column %d: %s",
@@ -177,7 +188,9 @@ json_t *document_parse(struct text source, size_t *held_bytes, struct failure *f
         source = (struct text){source.bytes + 3, source.length - 3};
 
     struct scan scan = {.source = source, .weight_bytes = *held_bytes + source.length};
-    json_t *json = scan_document(&scan, failure) ? load(scan.source, failure) : NULL;
+    bool fits = scan_document(&scan, failure) &&
+                check_room(scan.weight_bytes - *held_bytes + 3 * scan.source.length, failure);
+    json_t *json = fits ? load(scan.source, failure) : NULL;
     if (json)
         *held_bytes = scan.weight_bytes;
     buffer_free(&scan.mended);

@@ -3,6 +3,7 @@
 #include "gateway/prompt/call_parser.h"
 
 #include <ctype.h>
+#include <errno.h>
 
 #include "gateway/prompt/argument_types.h"
 
@@ -180,9 +181,9 @@ static bool step_quoted(struct call_parser *parser, char byte,
         return true;
 
     struct text quoted = source_between(parser, parser->converted_bytes, parser->read_bytes);
-    json_error_t problem;
-    json_t *json = json_loadb(quoted.bytes, quoted.length, JSON_DECODE_ANY, &problem);
-    parser->failed |= !json && json_error_code(&problem) == json_error_out_of_memory;
+    errno = 0;
+    json_t *json = json_loadb(quoted.bytes, quoted.length, JSON_DECODE_ANY, NULL);
+    parser->failed |= !json && errno == ENOMEM;
     bool taken = json_is_string(json) && set(parser, text_of(json_string_value(json)));
     json_decref(json);
     return taken ? move(parser, parser->read_bytes, after_member(parser)) : break_call(parser);

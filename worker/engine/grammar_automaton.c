@@ -17,7 +17,7 @@ enum {
     FIRST_BUCKETS = 256,
 };
 
-static const char NO_MEMORY[] = "out of memory";
+const char AUTOMATON_NO_MEMORY[] = "out of memory";
 static const char TOO_AMBIGUOUS[] =
     "the reply's schema leaves too many alternatives open at once to be enforced";
 
@@ -45,7 +45,7 @@ static bool append(struct automaton *automaton, struct path_list *list, const st
     if (count == 0)
         return true;
     if (!ARRAY_RESERVE(list->items, list->capacity, list->count + count))
-        return fail(automaton, NO_MEMORY);
+        return fail(automaton, AUTOMATON_NO_MEMORY);
     memcpy(list->items + list->count, paths, count * sizeof *paths);
     list->count += count;
     return true;
@@ -76,7 +76,7 @@ static bool refile_sets(struct automaton *automaton, size_t bucket_count)
 {
     uint32_t *buckets = calloc(bucket_count, sizeof *buckets);
     if (!buckets)
-        return fail(automaton, NO_MEMORY);
+        return fail(automaton, AUTOMATON_NO_MEMORY);
     free(automaton->buckets);
     automaton->buckets = buckets;
     automaton->bucket_count = bucket_count;
@@ -88,7 +88,7 @@ static bool refile_sets(struct automaton *automaton, size_t bucket_count)
 static bool add_set(struct automaton *automaton, const struct path *paths, size_t count)
 {
     if (!ARRAY_RESERVE(automaton->sets, automaton->set_capacity, automaton->set_count + 1))
-        return fail(automaton, NO_MEMORY);
+        return fail(automaton, AUTOMATON_NO_MEMORY);
     struct path_set set = {.first_path = (uint32_t)automaton->paths.count,
                            .path_count = (uint32_t)count,
                            .state = MOVE_UNKNOWN};
@@ -153,7 +153,7 @@ static void visit(struct automaton *automaton, struct path path)
             return;
     }
     if (!ARRAY_RESERVE(automaton->visits, automaton->visit_capacity, automaton->visit_count + 1)) {
-        fail(automaton, NO_MEMORY);
+        fail(automaton, AUTOMATON_NO_MEMORY);
         return;
     }
     automaton->visits[automaton->visit_count++] = (struct visit){path, *last};
@@ -259,7 +259,7 @@ static bool add_moves(struct automaton *automaton, uint32_t state)
 {
     size_t first = automaton->move_count;
     if (!ARRAY_RESERVE(automaton->moves, automaton->move_capacity, first + automaton->class_count))
-        return fail(automaton, NO_MEMORY);
+        return fail(automaton, AUTOMATON_NO_MEMORY);
     automaton->sets[state].first_move = (uint32_t)first;
     for (uint32_t i = 0; i < automaton->class_count; i++)
         automaton->moves[automaton->move_count++] = MOVE_UNKNOWN;
@@ -316,7 +316,7 @@ uint32_t automaton_create(struct automaton *automaton, const struct grammar *gra
     find_classes(automaton, grammar);
     if (!automaton->nodes || !automaton->last_visits || !add_set(automaton, NULL, 0) ||
         !add_moves(automaton, STATE_DEAD) || !refile_sets(automaton, FIRST_BUCKETS)) {
-        fail(automaton, NO_MEMORY);
+        fail(automaton, AUTOMATON_NO_MEMORY);
         return STATE_DEAD;
     }
     memcpy(automaton->nodes, grammar->nodes, grammar->node_count * sizeof *grammar->nodes);
@@ -380,7 +380,7 @@ bool automaton_renew(struct automaton *automaton, uint32_t *state)
         return false;
     uint32_t *numbers = calloc(automaton->set_count, sizeof *numbers);
     if (!numbers)
-        return fail(automaton, NO_MEMORY);
+        return fail(automaton, AUTOMATON_NO_MEMORY);
     *state = sweep(automaton, *state, numbers);
     free(numbers);
     refile_sets(automaton, automaton->bucket_count);

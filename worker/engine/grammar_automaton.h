@@ -33,6 +33,9 @@ struct path_list {
     size_t capacity;
 };
 
+/* The one failure that is not the grammar's fault. */
+extern const char AUTOMATON_NO_MEMORY[];
+
 struct automaton {
     const char *failure; /* a constant */
     int64_t credit;      /* the work that it may still do, in paths looked at */

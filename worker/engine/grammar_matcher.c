@@ -28,6 +28,8 @@ static bool start(struct matcher *matcher, const struct grammar *grammar, struct
         return error_no_memory(error);
 
     read_text(matcher, grammar->begun);
+    if (matcher->automaton.failure == AUTOMATON_NO_MEMORY)
+        return error_no_memory(error);
     if (matcher->automaton.failure)
         return error_input(error, "%s", matcher->automaton.failure);
     if (matcher->state == STATE_DEAD)

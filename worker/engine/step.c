@@ -2,6 +2,7 @@
  */
 #include <ctype.h>
 
+#include "worker/engine/grammar_automaton.h"
 #include "worker/engine/state.h"
 
 /* A client that hangs up has seldom seen the latest tokens, which were still on their way. */
@@ -156,7 +157,7 @@ static void fail_draw(struct engine *engine, struct sequence *sequence, const st
     if (drawn->finite) {
         struct request_event *failed = engine_emit(engine, sequence, EVENT_FAILED);
         failed->failure = text_of(sequence->sampler.failure);
-        failed->request_at_fault = true;
+        failed->request_at_fault = sequence->sampler.failure != AUTOMATON_NO_MEMORY;
     } else {
         schedule_fail(engine, sequence, "the model's logits are not finite");
         cache_thin(&engine->cache, &sequence->lease, CHECKPOINT_NONE, 0);

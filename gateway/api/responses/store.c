@@ -196,7 +196,7 @@ bool response_store_prepare(struct response_store *store, struct failure *failur
 
 static bool may_hold_any(const struct response_store *store)
 {
-    return store->retention_ms > 0 && file_exists(store->database.path);
+    return store->retention_ms > 0 && !file_is_missing(store->database.path);
 }
 
 static bool refuse_unknown(struct response_key key, struct failure *failure)
