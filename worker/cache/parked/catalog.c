@@ -231,6 +231,24 @@ struct finding catalog_search(const struct catalog *catalog, const struct search
     return finding;
 }
 
+static struct location locate_page(const struct listed *listed, size_t index)
+{
+    return (struct location){listed->item,
+                             listed->head_bytes + index * PAGE_TOKENS * listed->entry.token_bytes};
+}
+
+bool listed_make_parcel(const struct listed *listed, struct parcel *parcel)
+{
+    uint32_t count = listed->entry.page_count;
+    *parcel = (struct parcel){.end = listed->entry};
+    parcel->end.pages_before = count - 1;
+    parcel->pages = arena_copy(&parcel->arena, listed->entry.pages, count * sizeof *parcel->pages);
+    parcel->locations = arena_alloc(&parcel->arena, count, sizeof *parcel->locations);
+    for (uint32_t i = 0; parcel->locations && i < count; i++)
+        parcel->locations[i] = locate_page(listed, i);
+    return parcel->pages && parcel->locations;
+}
+
 bool catalog_make_parcel(const struct catalog *catalog, const struct listed_page *page,
                          struct parcel *parcel)
 {
@@ -253,10 +271,9 @@ bool catalog_make_parcel(const struct catalog *catalog, const struct listed_page
 
     for (uint32_t i = last; page; i--, page = catalog_parent(catalog, page)) {
         const struct listed *owner = page->owner;
-        uint64_t offset = (uint64_t)(page - owner->pages) * PAGE_TOKENS * end->token_bytes;
         parcel->pages[i] = *listed_record(page);
         parcel->page_ids[i] = page->by_id.key;
-        parcel->locations[i] = (struct location){owner->item, owner->head_bytes + offset};
+        parcel->locations[i] = locate_page(owner, (size_t)(page - owner->pages));
         parcel->root_pages = owner->entry.page_count;
         if (i == 0)
             return true;

@@ -73,18 +73,38 @@ static uint64_t disk_capacity(struct shelf *shelf, uint64_t used_bytes)
     return MIN(disk->budget_bytes, room - MIN(room, left_free));
 }
 
-static bool describe(struct shelf_item *item, DIR *folder, const char *name)
+/* Passes over what is no entry, or has just gone. */
+static bool list_file(struct shelf_items *items, DIR *folder, const char *name, struct error *error)
 {
+    struct shelf_item item = {0};
     struct stat status;
-    if (strlen(name) != 2 * sizeof item->id || name[strspn(name, "0123456789abcdef")] ||
-        sodium_hex2bin(item->id.bytes, sizeof item->id, name, strlen(name), NULL, NULL, NULL) !=
-            0 ||
-        fstatat(dirfd(folder), name, &status, 0) != 0 || !S_ISREG(status.st_mode))
-        return false;
-    item->bytes = (uint64_t)status.st_size;
-    item->used_ms =
+    if (strlen(name) != 2 * sizeof item.id || name[strspn(name, "0123456789abcdef")] ||
+        sodium_hex2bin(item.id.bytes, sizeof item.id, name, strlen(name), NULL, NULL, NULL) != 0)
+        return true;
+    if (fstatat(dirfd(folder), name, &status, 0) != 0)
+        return errno == ENOENT || errno == ESTALE || errno == ELOOP ||
+               failed(error, "examine an entry");
+    if (!S_ISREG(status.st_mode))
+        return true;
+    item.bytes = (uint64_t)status.st_size;
+    item.used_ms =
         (uint64_t)status.st_mtim.tv_sec * 1000 + (uint64_t)status.st_mtim.tv_nsec / 1000000;
+    if (!ARRAY_RESERVE(items->items, items->capacity, items->count + 1))
+        return error_no_memory(error);
+    items->items[items->count++] = item;
     return true;
+}
+
+static bool list_files(struct shelf_items *items, DIR *folder, struct error *error)
+{
+    for (;;) {
+        errno = 0;
+        const struct dirent *file = readdir(folder);
+        if (!file)
+            return errno == 0 || failed(error, "list it");
+        if (!list_file(items, folder, file->d_name, error))
+            return false;
+    }
 }
 
 static bool disk_list(struct shelf *shelf, struct shelf_items *items, struct error *error)
@@ -92,23 +112,17 @@ static bool disk_list(struct shelf *shelf, struct shelf_items *items, struct err
     DIR *folder = opendir(shelf->path);
     if (!folder)
         return errno == ENOENT || failed(error, "list it");
-    bool listed = true;
-    for (const struct dirent *file; listed && (file = readdir(folder));) {
-        struct shelf_item item = {0};
-        if (!describe(&item, folder, file->d_name))
-            continue;
-        listed = ARRAY_RESERVE(items->items, items->capacity, items->count + 1);
-        if (listed)
-            items->items[items->count++] = item;
-    }
+    bool listed = list_files(items, folder, error);
     closedir(folder);
-    return listed || error_no_memory(error);
+    return listed;
 }
 
 static bool disk_holds(struct shelf *shelf, const struct shelf_item *item)
 {
     struct stat status;
-    return stat(path_of(shelf, item).text, &status) == 0 && (uint64_t)status.st_size == item->bytes;
+    if (stat(path_of(shelf, item).text, &status) != 0)
+        return errno != ENOENT && errno != ENOTDIR && errno != ESTALE; /* else nobody can tell */
+    return (uint64_t)status.st_size == item->bytes;
 }
 
 static void set_time(const char *path, uint64_t used_ms)

@@ -7,7 +7,8 @@
 static bool list(struct errand *errand, struct store *store, struct error *error)
 {
     struct census census;
-    store_doubt(store);
+    if (!store_relist(store, error))
+        return false;
     pthread_mutex_lock(&store->changing);
     bool listed = census_take(&census, &store->catalog);
     for (size_t i = 0; listed && i < census.count; i++) {
@@ -43,8 +44,7 @@ static bool is_ordered_out(const struct resident *resident, const struct order *
 static bool remove_entries(struct errand *errand, struct store *store, struct error *error)
 {
     struct writer writer;
-    store_doubt(store);
-    if (!writer_begin(&writer, store, error))
+    if (!store_relist(store, error) || !writer_begin(&writer, store, error))
         return false;
     bool removed = true;
     for (size_t i = 0; removed && i < writer.census.count; i++) {
@@ -59,37 +59,34 @@ static bool remove_entries(struct errand *errand, struct store *store, struct er
     return removed;
 }
 
-static void verify_entry(struct errand *errand, struct store_reader *reader,
-                         const struct resident *resident)
+/* False if nothing can be said of it. One that is damaged has been counted, or has gone. */
+static bool verify_entry(struct errand *errand, struct store_reader *reader,
+                         const struct shelf_item *item, struct error *error)
 {
-    struct parcel parcel;
-    struct error error;
-    if (store_make_parcel(reader->store, resident->item.id, &parcel)
-            ? store_pour(reader, &parcel, resident->pages_before, parcel_unit_count(&parcel), NULL,
-                         NULL, &error)
-            : resident->kind == ENTRY_BOOKMARK)
-        errand->report.checked_bytes += resident->item.bytes;
-    arena_free(&parcel.arena);
+    struct shelf *shelf = reader->store->shelf;
+    if (!store_check(reader, item, error))
+        return error->kind == ERROR_INPUT || !shelf->table->holds(shelf, item);
+    errand->report.checked_bytes += item->bytes;
+    return true;
 }
 
-/* In the census's order, so that damage hides none of the entries that lead up to it. */
 static bool verify(struct errand *errand, struct store *store, uint8_t *scratch,
                    struct error *error)
 {
     struct store_reader reader = {store, scratch};
     struct census census;
     uint64_t damaged_before = store->damaged_entries;
-    store_doubt(store);
+    if (!store_relist(store, error))
+        return false;
     if (!store_census(store, &census))
         return error_no_memory(error);
-    for (size_t i = 0; i < census.count && !store_out_of_time(store); i++) {
-        store_check_head(store, &census.residents[i].item);
-        verify_entry(errand, &reader, &census.residents[i]);
-    }
+    bool verified = true;
+    for (size_t i = 0; verified && i < census.count && !store_out_of_time(store); i++)
+        verified = verify_entry(errand, &reader, &census.residents[i].item, error);
     census_free(&census);
     errand->report.damaged_entries += store->damaged_entries - damaged_before;
     deposit_tidy(store, scratch);
-    return true;
+    return verified;
 }
 
 static bool run_in(struct errand *errand, struct store *store, uint8_t *scratch,

@@ -159,12 +159,16 @@ void store_refresh(struct store *store)
 }
 
 /* This does not put the store behind, or every writer meanwhile would list the shelf as well. */
+bool store_relist(struct store *store, struct error *error)
+{
+    store_follow(store);
+    return list(store, error) && complete(store, error);
+}
+
 void store_doubt(struct store *store)
 {
-    struct error error;
-    store_follow(store);
-    if (list(store, &error))
-        complete(store, &error);
+    struct error ignored;
+    store_relist(store, &ignored);
 }
 
 void store_doubt_parcel(struct store *store, const struct parcel *parcel)

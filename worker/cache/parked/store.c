@@ -115,15 +115,6 @@ static bool read_listed(struct store *store, struct listed *listed, struct error
     return confirm(store, &listed->item, read, error);
 }
 
-void store_check_head(struct store *store, const struct shelf_item *item)
-{
-    struct listed listed = {.item = *item};
-    struct error error;
-    if (!read_listed(store, &listed, &error) && error.kind == ERROR_INPUT)
-        condemn(store, item, &error);
-    arena_free(&listed.arena);
-}
-
 bool store_load(struct store *store, const struct shelf_item *item, struct error *error)
 {
     if (catalog_item(&store->catalog, item))
@@ -276,4 +267,19 @@ bool store_pour(void *reader, const struct parcel *parcel, uint32_t first, uint3
             return false;
     }
     return true;
+}
+
+bool store_check(struct store_reader *reader, const struct shelf_item *item, struct error *error)
+{
+    struct listed listed = {.item = *item};
+    struct parcel parcel = {0};
+    bool sound = read_listed(reader->store, &listed, error);
+    if (!sound && error->kind == ERROR_INPUT)
+        condemn(reader->store, item, error);
+    if (sound && listed.entry.page_count > 0)
+        sound = (listed_make_parcel(&listed, &parcel) || error_no_memory(error)) &&
+                store_pour(reader, &parcel, 0, parcel_unit_count(&parcel), NULL, NULL, error);
+    arena_free(&parcel.arena);
+    arena_free(&listed.arena);
+    return sound;
 }

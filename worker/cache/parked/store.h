@@ -54,6 +54,8 @@ void store_follow(struct store *store);
 /* Also lists the shelf, if they have done more than that. */
 void store_refresh(struct store *store);
 /* The same, trusting nothing that it remembers. */
+bool store_relist(struct store *store, struct error *error);
+/* Likewise, for one who can do nothing about a failure. */
 void store_doubt(struct store *store);
 /* Forgets the parcel's entries that have gone, and leaves the listing to the next refresh. */
 void store_doubt_parcel(struct store *store, const struct parcel *parcel);
@@ -64,8 +66,6 @@ bool store_catch_up(struct store *store, int fd, struct error *error);
 bool store_load(struct store *store, const struct shelf_item *item, struct error *error);
 /* Under `changing`. `listed` may be NULL. */
 void store_forget(struct store *store, struct listed *listed);
-/* Reads the item's header again, as store_pour does its payload. */
-void store_check_head(struct store *store, const struct shelf_item *item);
 
 /* False when memory ran out. */
 bool store_census(struct store *store, struct census *census);
@@ -87,3 +87,5 @@ struct store_reader {
  * NULL, to check only. */
 bool store_pour(void *reader, const struct parcel *parcel, uint32_t first, uint32_t end,
                 unit_sink *sink, void *sink_context, struct error *error);
+/* Reads one entry again, its header too, and logs damage likewise. */
+bool store_check(struct store_reader *reader, const struct shelf_item *item, struct error *error);
