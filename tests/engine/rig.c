@@ -228,7 +228,8 @@ void rig_step(struct rig *rig)
          event++) {
         struct job *job = rig->jobs[event->id];
         assert_false(job->ended);
-        assert_int_equal(job->started, event->kind != EVENT_STARTED);
+        if (event->kind != EVENT_FAILED)
+            assert_int_equal(job->started, event->kind != EVENT_STARTED);
         job->started = true;
         if (event->kind == EVENT_STARTED)
             job->report = event->cache;

@@ -1,0 +1,266 @@
+/* Fails each allocation and each I/O call in turn, alone and with all that follow it, through a
+ * request, a park, a restore, a flush and an operator's orders. A reply has a cold engine's bits as
+ * far as it gets. Once the fault has passed, the tiers work again and can be emptied. */
+#include <dirent.h>
+#include <poll.h>
+
+#include "tests/engine/rig.h"
+#include "tests/faults/faults.h"
+#include "worker/cache/survey.h"
+
+enum { TIER_BYTES = MIB, PROMPT_TOKENS = 70, REPLY_TOKENS = 2, PATIENCE_MS = 120000 };
+
+struct trial {
+    struct rig *rig;
+    struct talk *talk;
+    struct job expected;
+    enum fault_kind kind;
+    int32_t nth;
+    bool lasting;
+    bool struck;
+};
+
+struct scenario {
+    const char *name;
+    size_t pool_bytes;
+    size_t disk_bytes;
+    void (*run)(struct trial *trial);
+};
+
+bool real_cache_audit(struct cache *cache, struct error *error) __asm__("__real_cache_audit");
+bool wrap_cache_audit(struct cache *cache, struct error *error) __asm__("__wrap_cache_audit");
+
+/* The rig audits after every step, for which it needs memory. */
+bool wrap_cache_audit(struct cache *cache, struct error *error)
+{
+    faults_spared = true;
+    bool sound = real_cache_audit(cache, error);
+    faults_spared = false;
+    return sound;
+}
+
+#define EXPECT(trial, condition)                                                                   \
+    do {                                                                                           \
+        if (!(condition))                                                                          \
+            give_up(trial, #condition);                                                            \
+    } while (0)
+
+static void give_up(const struct trial *trial, const char *condition)
+{
+    fail_msg("when %s %d%s failed, this did not hold: %s",
+             trial->kind == FAULT_IO ? "I/O call" : "allocation", trial->nth,
+             trial->lasting ? " and the rest" : "", condition);
+}
+
+static void arm(const struct trial *trial)
+{
+    faults_arm(trial->kind, trial->nth, trial->lasting);
+}
+
+static void disarm(struct trial *trial)
+{
+    trial->struck = faults_disarm();
+}
+
+static void forget_device(const struct trial *trial)
+{
+    cache_drop(engine_cache(trial->rig->worker.engine), NULL);
+}
+
+/* As rig_submit and rig_settle, but it allocates nothing, and the engine may refuse. */
+static struct job ask(const struct trial *trial, const char *bookmark)
+{
+    struct job job = {.request = trial->expected.request};
+    struct error error;
+    job.request.bookmark = bookmark ? text_of(bookmark) : (struct text){0};
+    trial->rig->jobs[job.request.id] = &job;
+    job.failed = !engine_submit(trial->rig->worker.engine, &job.request, &error);
+    EXPECT(trial, !job.failed || error.kind == ERROR_SYSTEM);
+    rig_settle(trial->rig);
+    trial->rig->jobs[job.request.id] = NULL;
+
+    EXPECT(trial, job.failed || (job.ended && job.count == REPLY_TOKENS));
+    EXPECT(trial, !job.failed || trial->kind == FAULT_MEMORY);
+    EXPECT(trial, memcmp(job.tokens, trial->expected.tokens, job.count * sizeof *job.tokens) == 0);
+    EXPECT(trial, memcmp(job.logit_digests, trial->expected.logit_digests,
+                         job.count * sizeof *job.logit_digests) == 0);
+    return job;
+}
+
+/* Of the report, only the numbers stay valid, and whether it has a failure. */
+static struct order_report obey(const struct trial *trial, enum order_action action)
+{
+    struct engine *engine = trial->rig->worker.engine;
+    struct tiers *tiers = engine_tiers(engine);
+    struct errand *errand = calloc(1, sizeof *errand);
+    if (!errand)
+        return (struct order_report){.failure = text_of("out of memory")};
+    errand->order = (struct order){.action = action, .tiers = UINT32_MAX};
+    survey_obey(engine_cache(engine), text_of("model"), errand);
+    tiers_send_errand(tiers, errand);
+    while (!(errand = tiers_take_errand(tiers))) {
+        assert_int_equal(poll(&(struct pollfd){tiers_descriptor(tiers), POLLIN, 0}, 1, PATIENCE_MS),
+                         1);
+        tiers_acknowledge(tiers);
+    }
+    struct order_report report = errand->report;
+    errand_free(errand);
+    return report;
+}
+
+static void park_soundly(const struct trial *trial)
+{
+    EXPECT(trial, !ask(trial, NULL).failed);
+    forget_device(trial);
+}
+
+static bool was_restored(const struct job *job)
+{
+    return job->report.tier == TIER_POOL || job->report.tier == TIER_DISK;
+}
+
+static size_t count_files(const char *path)
+{
+    size_t count = 0;
+    DIR *folder = opendir(path);
+    assert_non_null(folder);
+    for (const struct dirent *file; (file = readdir(folder));)
+        count += file->d_name[0] != '.' && strcmp(file->d_name, "ledger") != 0;
+    closedir(folder);
+    return count;
+}
+
+static void check_recovery(const struct trial *trial)
+{
+    forget_device(trial);
+    park_soundly(trial);
+    struct job again = ask(trial, NULL);
+    EXPECT(trial, !again.failed && was_restored(&again));
+
+    EXPECT(trial, !obey(trial, ORDER_PURGE).failure.bytes);
+    struct statistics statistics = rig_statistics(trial->rig);
+    const char *folder = tiers_path(engine_tiers(trial->rig->worker.engine), TIER_DISK);
+    EXPECT(trial, statistics.cache_used_bytes == 0 && statistics.parking_checkpoints == 0);
+    EXPECT(trial, statistics.pool_used_bytes == 0 && statistics.disk_used_bytes == 0);
+    EXPECT(trial, !folder || count_files(folder) == 0);
+}
+
+/* Scenarios */
+
+static void request_and_park(struct trial *trial)
+{
+    arm(trial);
+    ask(trial, NULL);
+    disarm(trial);
+}
+
+static void bookmark(struct trial *trial)
+{
+    arm(trial);
+    ask(trial, "mark");
+    disarm(trial);
+}
+
+static void restore(struct trial *trial)
+{
+    park_soundly(trial);
+    arm(trial);
+    struct job job = ask(trial, NULL);
+    disarm(trial);
+    EXPECT(trial, trial->struck || was_restored(&job));
+}
+
+static void flush(struct trial *trial)
+{
+    park_soundly(trial);
+    arm(trial);
+    tiers_flush(engine_tiers(trial->rig->worker.engine));
+    disarm(trial);
+    EXPECT(trial, trial->struck || rig_statistics(trial->rig).disk_used_bytes > 0);
+}
+
+/* An order that reports no failure has done all of its work. */
+static void give_orders(struct trial *trial)
+{
+    EXPECT(trial, !ask(trial, NULL).failed);
+    struct order_report whole_list = obey(trial, ORDER_LIST);
+    struct order_report whole_check = obey(trial, ORDER_VERIFY);
+    arm(trial);
+    struct order_report list = obey(trial, ORDER_LIST);
+    struct order_report check = obey(trial, ORDER_VERIFY);
+    struct order_report purge = obey(trial, ORDER_PURGE);
+    disarm(trial);
+
+    const char *folder = tiers_path(engine_tiers(trial->rig->worker.engine), TIER_DISK);
+    EXPECT(trial, list.failure.bytes || list.conversation_count == whole_list.conversation_count);
+    EXPECT(trial, check.failure.bytes || check.damaged_entries > 0 ||
+                      check.checked_bytes == whole_check.checked_bytes);
+    EXPECT(trial, purge.failure.bytes || count_files(folder) == 0);
+}
+
+static void sweep(struct trial *trial, const struct scenario *scenario)
+{
+    trial->nth = 0;
+    do {
+        trial->nth++;
+        scenario->run(trial);
+        check_recovery(trial);
+    } while (trial->struck);
+    assert_true(trial->nth > 1);
+    print_message("%s: %d %s\n", scenario->name, trial->nth - 1,
+                  trial->kind == FAULT_IO ? "I/O calls" : "allocations");
+}
+
+static void run_scenario(void **state)
+{
+    const struct scenario *scenario = *state;
+    size_t descriptors = count_files("/proc/self/fd");
+    struct trial trial = {.rig =
+                              rig_open((struct rig_options){.tokens = 256,
+                                                            .checkpoints = 6,
+                                                            .place = scenario->name,
+                                                            .pool_bytes = scenario->pool_bytes,
+                                                            .disk_bytes = scenario->disk_bytes})};
+    /* Several rounds, or the disk would not think it worth keeping. */
+    trial.talk = talk_new(trial.rig);
+    for (int i = 0; i < 5; i++)
+        talk_add_message(trial.talk, PROMPT_TOKENS / 5);
+    trial.expected = *rig_ask(trial.rig, trial.talk, REPLY_TOKENS);
+    check_recovery(&trial);
+
+    for (int round = 0; round < 4; round++) {
+        trial.kind = round < 2 ? FAULT_MEMORY : FAULT_IO;
+        trial.lasting = round % 2;
+        sweep(&trial, scenario);
+    }
+    rig_close(trial.rig);
+    assert_int_equal(count_files("/proc/self/fd"), descriptors);
+}
+
+static int end_scenario(UNUSED void **state)
+{
+    faults_disarm();
+    return 0;
+}
+
+int main(int count, char **arguments)
+{
+    static struct scenario scenarios[] = {
+        {"park_in_the_pool", TIER_BYTES, 0, request_and_park},
+        {"bookmark_on_disk", 0, TIER_BYTES, bookmark},
+        {"restore_from_the_pool", TIER_BYTES, 0, restore},
+        {"restore_from_the_disk", 0, TIER_BYTES, restore},
+        {"flush", TIER_BYTES, TIER_BYTES, flush},
+        {"orders", 0, TIER_BYTES, give_orders},
+    };
+    struct CMUnitTest tests[COUNT_OF(scenarios)];
+    for (size_t i = 0; i < COUNT_OF(scenarios); i++)
+        tests[i] = (struct CMUnitTest){.name = scenarios[i].name,
+                                       .test_func = run_scenario,
+                                       .teardown_func = end_scenario,
+                                       .initial_state = &scenarios[i]};
+    rigs_start(count, arguments);
+    int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    rigs_stop();
+    return failures;
+}

@@ -1,0 +1,162 @@
+"""Each allocation and each I/O call of a request fails in turn. The reply is then the usual one, or
+an error that blames the server. Under the sanitizers, a leak fails the test when its process ends.
+"""
+
+import itertools
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+
+from support import vision
+from support.chats import DEFAULTS, wait_until_idle
+from support.devices import cpu_devices
+from support.engine import run_suite
+from support.faults import IO, MEMORY, Plan, descriptors_of
+from support.scripted import CHAT, assistant, user
+from support.servers import Cluster, Gateway, program, wait_for
+
+OPTIONS = ["--threads", "1", "--device-cache", "8M", "--image-tokens", "16"]
+SCHEMA = {
+    "type": "object",
+    "properties": {"bed": {"type": "integer", "minimum": 1}, "crop": {"enum": ["kale", [1.5]]}},
+    "required": ["bed", "crop"],
+    "additionalProperties": False,
+}
+TOOL = {"name": "water", "description": "Waters a bed", "parameters": SCHEMA}
+CALL = {"name": "water", "arguments": '{"bed": 7}'}
+SHORT = DEFAULTS | {"max_tokens": 3}
+SCORED = SHORT | {"logprobs": True, "top_logprobs": 2}
+IMAGE = vision.image_part(vision.saved(vision.picture("cat", 32, 32)))
+FORMAT = {"type": "json_schema", "json_schema": {"name": "bed", "schema": SCHEMA}}
+
+CHATS = [
+    user("Is it dry? é"),
+    assistant(None, tool_calls=[{"id": "a", "type": "function", "function": CALL}]),
+    {"role": "tool", "tool_call_id": "a", "content": "done"},
+]
+BLOCKS = [
+    user("Is it dry?"),
+    assistant([{"type": "tool_use", "id": "a", "name": "water", "input": {"bed": 7}}]),
+    user([{"type": "tool_result", "tool_use_id": "a", "content": "done"}]),
+]
+ITEMS = [
+    user("Is it dry?"),
+    {"type": "function_call", "call_id": "a", **CALL},
+    {"type": "function_call_output", "call_id": "a", "output": "done"},
+]
+REQUESTS = {
+    "chat": (CHAT, SCORED | {"messages": CHATS, "stop": ["xy"], "n": 2}),
+    "forced call": (
+        CHAT,
+        {
+            "messages": [user("Water it.")],
+            "tools": [{"type": "function", "function": TOOL | {"strict": True}}],
+            "tool_choice": "required",
+            "parallel_tool_calls": False,
+            "temperature": 0,
+            "logit_bias": {str(ord(letter)): 50 for letter in ",}"},
+            "max_tokens": 100,
+            "stream": True,
+        },
+    ),
+    "image": (CHAT, SCORED | {"messages": [user([IMAGE])], "response_format": FORMAT}),
+    "completion": ("/v1/completions", SHORT | {"prompt": "Is it", "logprobs": 2, "stream": True}),
+    "messages": (
+        "/v1/messages",
+        SHORT
+        | {"system": "Garden.", "messages": BLOCKS, "stream": True}
+        | {"tools": [{"name": "water", "input_schema": SCHEMA}]},
+    ),
+    "responses": (
+        "/v1/responses",
+        SHORT
+        | {"instructions": "Garden.", "input": ITEMS, "max_output_tokens": 3, "stream": True}
+        | {"tools": [{"type": "function", "strict": False, **TOOL}]},
+    ),
+    "tokenize": ("/tokenize", {"messages": CHATS}),
+}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return vision.write_folder(tmp_path_factory.mktemp("faults") / "model", vision.Tower())
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    plan = Plan(tmp_path / "plan")
+    monkeypatch.setenv("DOGEAR_FAULTS", str(plan.path))
+    return plan
+
+
+@contextmanager
+def serve_faulty(model, part):
+    """Yields a gateway. At the end, the faulty part holds no more than it did at first."""
+    gateway_words = [program("gateway/dogear"), "gateway"]
+    worker_name = "tests/faults/worker" if part == "worker" else "worker/dogear-worker"
+    with Cluster() as cluster:
+        worker = cluster.start_worker(model, *OPTIONS, worker=worker_name)
+        words = [program("tests/faults/gateway")] if part == "gateway" else gateway_words
+        words += ["--port", "0", *cluster.gateway_places()]
+        gateway = cluster.start(Gateway, "gateway", words)
+        gateway.cluster = cluster
+        gateway.connect()
+        gateway.wait_until_ready()
+        gateway.post("/v1/responses", input="Open the database.", max_output_tokens=1)
+        faulty = gateway if part == "gateway" else worker
+        descriptors = descriptors_of(faulty)
+        yield gateway
+        wait_until_idle(gateway)
+        gateway.post("/admin/cache/purge")
+        wait_for(lambda: gateway.metric("cache_used_bytes") == 0, "an empty cache")
+        wait_for(lambda: descriptors_of(faulty) <= descriptors, "descriptors to be closed")
+
+
+@pytest.mark.parametrize(("name", "wanted"), [("tiny", "*"), ("tiny-llama", "restore_*")])
+def test_the_engine_and_its_tiers(zoo, tmp_path, name, wanted):
+    device = replace(cpu_devices()[0], tools="tests/faults")
+    run_suite(device, zoo, tmp_path, "faults", name, wanted)
+
+
+@pytest.mark.parametrize("name", REQUESTS)
+def test_the_gateway_lacks_memory(model, plan, name):
+    with serve_faulty(model, "gateway") as gateway:
+        assert plan.sweep(MEMORY, gateway, *REQUESTS[name]) > 0
+
+
+@pytest.mark.parametrize("kind", [MEMORY, IO], ids=["memory", "io"])
+def test_stored_responses(model, plan, kind):
+    with serve_faulty(model, "gateway") as gateway:
+        fields = SHORT | {"input": "Is it dry?", "max_output_tokens": 3}
+        stored = gateway.post("/v1/responses", **fields)["id"]
+        for request in [
+            ("/v1/responses", fields | {"previous_response_id": stored}),
+            (f"/v1/responses/{stored}",),
+            (f"/v1/responses/{stored}/input_items",),
+        ]:
+            assert plan.sweep(kind, gateway, *request) > 0
+
+
+def test_the_gateway_lacks_memory_as_a_worker_returns(model, plan):
+    def restart():
+        greetings = gateway.log().count(" is ready")
+        gateway.cluster.workers[-1].stop()
+        gateway.cluster.start_worker(model, *OPTIONS)
+        wait_for(lambda: gateway.log().count(" is ready") > greetings, "the worker")
+
+    with serve_faulty(model, "gateway") as gateway:
+        for nth in itertools.count(1):
+            plan.run_failing(MEMORY, nth, restart)
+            if "cannot use worker" in gateway.log():
+                break
+            assert nth < 100, "no welcome was lost"
+            gateway.wait_until_ready()
+        gateway.wait_until_ready()
+        gateway.complete(prompt="Is it", **SHORT)
+
+
+def test_the_worker_lacks_memory(model, plan):
+    path, fields = REQUESTS["image"]
+    with serve_faulty(model, "worker") as gateway:
+        assert plan.sweep(MEMORY, gateway, path, fields | {"cache_prompt": False}) > 0
