@@ -61,9 +61,13 @@ def fresh_tokens(count: int) -> list[int]:
     return np.random.default_rng().integers(300, 20000, count).tolist()
 
 
-def peak_mib(pid: int) -> float:
+def status_mib(pid: int, name: str) -> float:
     status = Path(f"/proc/{pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+    return int(status.partition(f"{name}:")[2].split()[0]) / 1024
+
+
+def peak_mib(pid: int) -> float:
+    return status_mib(pid, "VmHWM")
 
 
 def cpu_seconds(pid: int) -> float:
