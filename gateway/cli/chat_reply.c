@@ -78,8 +78,10 @@ static bool on_event(void *context, const json_t *event, struct error *error)
     const json_t *choice = json_array_get(json_object_get(event, "choices"), 0);
     const json_t *delta = json_object_get(choice, "delta");
     struct text reason = member_text(choice, "finish_reason");
-    reply->ended |= reason.bytes != NULL;
-    reply->hit_limit |= text_is(reason, "length");
+    if (reason.bytes) {
+        reply->ended = true;
+        reply->hit_limit = text_is(reason, "length");
+    }
     keep_member(&reply->cache, event, "cache");
     keep_member(&reply->usage, event, "usage");
     if (keep_member(&reply->progress, event, "prompt_progress"))
