@@ -9,7 +9,17 @@ from support.servers import program
 
 @pytest.mark.parametrize(
     "group",
-    ["memory", "rows", "streams", "matmul", "experts", "attention", "index", "recurrence", "sample"],
+    [
+        "memory",
+        "rows",
+        "streams",
+        "matmul",
+        "experts",
+        "attention",
+        "index",
+        "recurrence",
+        "sample",
+    ],
 )
 def test_operations(device, group):
     command = [program(device.tools) / "operations", device.name, group]

@@ -182,7 +182,7 @@ static void every_shape_matches(UNUSED void **state)
     };
     for (size_t i = 0; i < COUNT_OF(shapes); i++)
         check(shapes[i], 90,
-              (struct way){.chunks = {5, 1, 1, 1, 14, 1, 1, 37}, .companions = true});
+              (struct way){.chunks = {5, 2, 3, 13, 24, 1, 1, 1, 1, 35}, .companions = true});
 }
 
 /* More groups than one task or one block's threads take. With two heads, a quarter of them tie. */
