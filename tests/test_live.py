@@ -201,7 +201,7 @@ def branching_prompts(count):
 def test_the_tree_branches_where_prompts_part_in_every_tier(zoo):
     prompts = branching_prompts(12)
     expected = sorted([shape_of_prompts(prompts), shape_of_prompts(prompts[:1])])
-    with host_for(zoo.folder("tiny")) as host:
+    with host_for(zoo.folder("tiny"), "--disk-idle", "1h") as host:
         assert tree_of(host.gateway) == {"worker": "cpu", "partial": False, "nodes": []}
         for prompt in prompts:
             host.gateway.complete(prompt=prompt, max_tokens=0)

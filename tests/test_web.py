@@ -9,7 +9,7 @@ from support import scripted, vision
 from support.browser import PHONE, chromium, open_tab
 from support.parked import host_for
 from support.scripted import CHAT, HI, add_worker, start
-from support.servers import serve
+from support.servers import serve, wait_for
 from support.stand_in import LENGTH, POOL
 
 pytestmark = pytest.mark.slow
@@ -120,8 +120,8 @@ def test_stop_continue_and_reload_by_keyboard(tab, worker):
 
     tab.press("Continue")
     worker.take().start().say(" three")
-    tab.expect_chat("a b", "One two three")
-    tab.page.reload()
+    wait_for(lambda: "One two three" in tab.stored_texts(), "the open reply to be stored")
+    tab.reload()
     tab.expect_chat("a b", "One two three")
     expect(tab.page.get_by_role("button", name="Continue")).to_be_enabled()
 
@@ -148,7 +148,7 @@ def test_regenerate_edit_and_branch_keep_every_version(tab, worker):
     tab.edit(tab.replies.last, "Mine")
     tab.expect_chat("R1", "Mine")
 
-    tab.page.reload()
+    tab.reload()
     tab.expect_chat("R1", "Mine")
     tab.press("Previous version", tab.questions.first)
     tab.expect_chat("Q1", "A1", "R2", "C2")
@@ -172,7 +172,7 @@ def test_conversations_are_listed_and_deleted(tab, worker):
     tab.page.once("dialog", lambda dialog: dialog.accept())
     tab.press("Delete First")
     tab.expect_chat()
-    tab.page.reload()
+    tab.reload()
     expect(tab.page.locator("#conversations a")).to_have_text(["Second"])
 
 
@@ -183,7 +183,7 @@ def test_hostile_text_stays_text(browser, cluster):
         tab.ask(HOSTILE)
         worker.script = lambda request: request.fail("<img src=/bait>")
         tab.ask("**Again**")
-        tab.page.reload()
+        tab.reload()
         tab.expect_chat(HOSTILE, HOSTILE, "**Again**", "")
         expect(tab.page.locator("details p").first).to_have_text(HOSTILE)
         expect(tab.replies.last.get_by_role("alert")).to_have_text("<img src=/bait>")
@@ -225,16 +225,26 @@ def test_failures_are_told_and_lose_nothing(tab, gateway, worker):
     tab.expect_chat("Hi", "Hello")
 
 
+def test_a_browser_that_stores_nothing_can_still_chat(tab, worker):
+    tab.page.add_init_script("""for (const name of ["localStorage", "indexedDB"])
+        Object.defineProperty(window, name, { get() { throw new Error("blocked"); } });""")
+    tab.reload()
+    worker.says("Hello")
+    tab.ask("Hi")
+    tab.expect_chat("Hi", "Hello")
+    expect(tab.page.locator("#notices")).to_contain_text("cannot keep conversations: blocked")
+
+
 def test_settings_reach_the_chosen_model(tab, gateway):
     other = add_worker(gateway, "other", model_name="zebra", identity=b"different weight")
-    tab.page.reload()
+    tab.reload()
     expect(tab.page.locator("#model")).to_have_text("scripted")
     tab.press("Settings")
     tab.page.get_by_label("Model").select_option("zebra")
     tab.page.get_by_label("Reasoning").select_option("On")
     tab.press("Save")
     tab.configure(system="Be brief.", temperature=0, maxTokens=7)
-    tab.page.reload()
+    tab.reload()
     expect(tab.page.locator("#model")).to_have_text("zebra")
     tab.send("Hi")
     request = other.take()
@@ -276,12 +286,15 @@ def test_images_are_sent_and_kept(browser, tmp_path):
         tab.press("Remove image 2")
         expect(tab.ask("What is it?")).to_contain_text("first token")
         assert gateway.metric("encoded_images_total") == 1
-        tab.page.reload()
+        tab.reload()
         expect(tab.questions.get_by_role("img")).to_have_js_property("naturalWidth", 96)
 
 
 def test_the_live_view_follows_a_real_cache(browser, zoo):
-    with host_for(zoo.folder("tiny")) as host, open_tab(browser, host.gateway) as tab:
+    with (
+        host_for(zoo.folder("tiny"), "--disk-idle", "1h") as host,
+        open_tab(browser, host.gateway) as tab,
+    ):
         page = tab.page
         expect(page.locator("#tree")).to_have_text("Nothing is cached yet.")
         tab.configure(maxTokens=4)

@@ -59,6 +59,17 @@ class Tab:
             self.page.locator(f"[name={name}]").fill(str(value))
         self.press("Save")
 
+    def stored_texts(self):
+        """Of the conversation that is shown. Reading waits for the writes before it."""
+        return self.page.evaluate("""async () => {
+            const { loadMessages } = await import("./ui/store.js");
+            return (await loadMessages(location.hash.split("/")[1] ?? "")).map((m) => m.content);
+        }""")
+
+    def reload(self):
+        self.stored_texts()
+        self.page.reload()
+
     def expect_chat(self, *texts):
         expect(self.page.locator("article .text")).to_have_text(texts)
 

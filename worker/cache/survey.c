@@ -70,8 +70,8 @@ static size_t outline_checkpoint(struct outline *outline, struct node *end, stru
 
 static bool outline_tree(struct outline *outline, struct tree *tree)
 {
-    size_t node_count = 0;
-    for (struct node *node = &tree->root; node; node = tree_next(node, true)) {
+    size_t node_count = 1;
+    for (struct node *node = &tree->root; (node = tree_next(node, true));) {
         node->outlined_at = 0;
         node_count++;
     }

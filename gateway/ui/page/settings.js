@@ -1,6 +1,7 @@
 // What the user has chosen, and the dialog that changes it. Each value is a field's text.
 
 import { byId, html, say, setChildren } from "./dom.js";
+import { notify } from "./notices.js";
 
 const STORAGE_KEY = "dogear.settings";
 const dialog = byId("settings");
@@ -13,8 +14,18 @@ export const settings = {
   effort: "",
   temperature: "",
   maxTokens: "",
-  ...JSON.parse(localStorage.getItem(STORAGE_KEY)),
 };
+
+// A browser that is set to block a site's data throws at any use of it.
+function withStorage(use) {
+  try {
+    use(localStorage);
+  } catch (error) {
+    notify("settings", `This browser cannot keep settings: ${error.message}`);
+  }
+}
+
+withStorage((storage) => Object.assign(settings, JSON.parse(storage.getItem(STORAGE_KEY))));
 
 export function offerModels(names) {
   const options = names.map((name) => html("option", { value: name }, name));
@@ -37,7 +48,7 @@ export function startSettings(onChange) {
   form.addEventListener("submit", () => {
     for (const name of Object.keys(settings)) settings[name] = form.elements[name].value;
     settings.key = settings.key.trim();
-    localStorage.setItem(STORAGE_KEY, JSON.stringify(settings));
+    withStorage((storage) => storage.setItem(STORAGE_KEY, JSON.stringify(settings)));
     onChange();
   });
 }
