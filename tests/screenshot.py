@@ -16,16 +16,17 @@ TIERS = ("--device-cache", "256M", "--pool-size", "256M", "--disk-size", "1G", "
 
 
 def converse(tab: Tab) -> None:
-    tab.configure(temperature=0)
+    tab.configure(temperature=0, maxTokens=150)
     tab.press("Try a long prompt")
     tab.wait_for_reply()
-    tab.ask("In one sentence: what did the keepers do in the morning?")
+    tab.ask("What powers many lighthouses today?")
     expect(tab.page.locator("#tree .disk").first).to_be_visible()
-    tab.edit(tab.questions.last, "In one sentence: what warns ships in fog?")
+    tab.edit(tab.questions.last, "What is a stepped lens made of?")
     tab.wait_for_reply()
     expect(tab.page.locator("#requests .why")).to_have_count(3)
     expect(tab.page.locator("#requests .state")).to_have_count(0)
     expect(tab.page.locator("#workers")).not_to_contain_text("read ahead")
+    tab.page.mouse.move(0, 0)
 
 
 def main() -> None:

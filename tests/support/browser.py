@@ -15,7 +15,7 @@ expect.set_options(timeout=PATIENCE_S * 1000)
 
 @contextmanager
 def chromium():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    path = shutil.which("chromium-headless-shell") or shutil.which("chromium")
     assert path, "Chromium is not installed: tests/run does that"
     with sync_playwright() as driver, driver.chromium.launch(executable_path=path) as browser:
         yield browser

@@ -3,6 +3,8 @@
 import { html } from "./dom.js";
 import { count, duration, plural } from "./format.js";
 
+const MIN_TIMED_MS = 200; // a shorter reply may arrive all at once, which tells no rate
+
 export function bar({ total, reused, processed, tier }) {
   const part = (name, tokens) =>
     tokens > 0 && html("span", { class: name, style: { flexGrow: tokens } });
@@ -22,7 +24,7 @@ export function reuseFacts({ total, reused, processed, tier }) {
 }
 
 function timeFacts({ firstTokenMs, tokens, writingMs }) {
-  const rate = tokens > 1 && writingMs > 0 && ((tokens - 1) * 1000) / writingMs;
+  const rate = tokens > 1 && writingMs >= MIN_TIMED_MS && ((tokens - 1) * 1000) / writingMs;
   return [
     firstTokenMs !== undefined && html("span", {}, `first token in ${duration(firstTokenMs)}`),
     rate && html("span", {}, `${plural(tokens, "token")} at ${rate.toFixed(rate < 10 ? 1 : 0)}/s`),

@@ -26,6 +26,6 @@ Many run on solar panels and batteries, and report their faults by radio. Ships 
 by satellite, but the lights are still kept burning, because they work when a ship's electronics do
 not. The keepers' houses have become museums and inns.`;
 
-const QUESTION = "In one sentence: why does each lighthouse have a pattern of its own?";
+const QUESTION = "What did the supply boat bring to the keepers?";
 
 export const SAMPLE = `About lighthouses\n\n${TEXT.replace(/(?<=.)\n(?=.)/g, " ")}\n\n${QUESTION}`;
