@@ -241,9 +241,10 @@ def test_a_checkpoint_names_every_device_that_holds_it(cluster, zoo):
 
 def test_a_large_tree_is_cut_to_its_latest_checkpoints(zoo):
     with host_for(zoo.folder("tiny"), "--device-cache", "128M", "--pool-size", "64M") as host:
-        for token in range(2 * OUTLINED_CHECKPOINTS):
-            host.gateway.complete(prompt=[token] * 10, max_tokens=0)
-        host.gateway.complete(prompt=[2 * OUTLINED_CHECKPOINTS] * 11, max_tokens=0)
+        oldest = [2 * OUTLINED_CHECKPOINTS] * 11
+        others = [[token] * 10 for token in range(2 * OUTLINED_CHECKPOINTS)]
+        for prompt in oldest, *others, oldest:
+            host.gateway.complete(prompt=prompt, max_tokens=0)
         host.settle()
         with_device = tree_of(host.gateway)
         host.restart("kill")

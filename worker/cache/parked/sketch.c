@@ -15,12 +15,13 @@ static int compare_recency(const void *left, const void *right)
 static bool list_checkpoints(struct buffer *items, struct store *store)
 {
     const struct listed *listed;
-    pthread_mutex_lock(&store->mutex);
+    pthread_mutex_lock(&store->changing);
     LIST_FOREACH (listed, &store->catalog.entries, link) {
+        struct shelf_item item = {.id = listed->item.id, .used_ms = listed->used_ms};
         if (listed->entry.kind == ENTRY_CHECKPOINT)
-            buffer_append(items, &listed->item, sizeof listed->item);
+            buffer_append(items, &item, sizeof item);
     }
-    pthread_mutex_unlock(&store->mutex);
+    pthread_mutex_unlock(&store->changing);
     return !items->failed;
 }
 
