@@ -205,7 +205,8 @@ MTP_SHAPES = {
     "tiny-mtp": replace(TINY, mtp=True),
     "odd-mtp": replace(SHAPES["hybrid-odd"], mtp=True),
     "experts-mtp": replace(FAMILIES["qwen3_5_moe"], mtp=True),
-    "qwen4-mtp": replace(FAMILIES["qwen4_exp"], mtp=True),
+    # Its text is not chosen to avoid ties. With few heads, groups often tie at a score of 0.
+    "qwen4-mtp": replace(FAMILIES["qwen4_exp"], mtp=True, chosen=4, index_heads=8),
 }
 
 # Qwen3.5-35B-A3B's layers, but 4 of its 40, and a tenth of its vocabulary to match.

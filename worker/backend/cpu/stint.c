@@ -368,14 +368,19 @@ static struct slice gather(struct gathering *gathering, const struct work *work,
                            bool of_values)
 {
     size_t head_bytes = work->op->head_dim * kv_value_bytes(work->op->kv_type);
+    const uint8_t *heads[TILE];
+    /* They lie where no prefetcher would look, so all are asked for before any is needed. */
     for (size_t i = 0; i < count; i++) {
         struct slice page = find_slice(work, batch, places[i], of_values);
         size_t token = places[i] % PAGE_TOKENS;
-        memcpy(gathering->bytes + i * head_bytes, page.bytes + token * page.token_bytes,
-               head_bytes);
+        heads[i] = page.bytes + token * page.token_bytes;
+        for (size_t at = 0; at < head_bytes; at += CACHE_LINE_BYTES)
+            __builtin_prefetch(heads[i] + at, 0, SECOND_LEVEL_CACHE);
         if (page.scales)
             gathering->scales[i] = page.scales[token * page.token_scales];
     }
+    for (size_t i = 0; i < count; i++)
+        memcpy(gathering->bytes + i * head_bytes, heads[i], head_bytes);
     return (struct slice){
         .bytes = gathering->bytes,
         .scales = work->op->kv_type == KV_INT8 ? gathering->scales : NULL,
