@@ -103,6 +103,8 @@ def with_settings(zoo, tmp_path, name, **settings):
         ("lfm2", {"layer_types": None, "full_attn_idxs": [1], "tie_word_embeddings": None}),
         ("granite", {"layer_types": ["linear_attention", "full_attention"]}),
         ("granite", {"time_step_limit": [0.0, {"__float__": "Infinity"}]}),
+        ("kimi_linear", {"num_expert_group": 1, "topk_group": 1, "moe_renormalize": False}),
+        ("glm5_next", {"n_group": 2, "hc_sinkhorn_iters": 20, "index_topk": 4}),
     ],
 )
 def test_other_settings_match_transformers(zoo, tmp_path, name, settings):
@@ -128,6 +130,12 @@ def test_other_settings_match_transformers(zoo, tmp_path, name, settings):
         ("lfm2", {"layer_types": ["conv", "sliding_attention"]}, "type sliding_attention"),
         ("granite", {"time_step_limit": [0.0, 100.0]}, "time_step_limit is not supported"),
         ("granite", {"mamba_n_groups": None}, "mamba_n_groups is missing"),
+        ("kimi_linear", {"mla_use_nope": False}, "latent attention with RoPE"),
+        ("kimi_linear", {"kv_lora_rank": 572}, r"a latent of 572 \+ 6 values"),
+        ("kimi_linear", {"num_expert_group": 5}, "3 of 12 experts from 2 of 5 groups"),
+        ("kimi_linear", {"v_head_dim": 16}, "kv_b_proj.weight has the shape"),
+        ("glm5_next", {"index_kpool_always_select_tail": False}, "may drop the latest tokens"),
+        ("glm5_next", {"indexer_types": ["full"] * 3}, "2.self_attn.indexer.wq_b.weight is miss"),
     ],
 )
 def test_wrong_settings_are_named(zoo, tmp_path, name, settings, cause):

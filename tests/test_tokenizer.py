@@ -150,6 +150,19 @@ def test_tokens_that_only_the_config_lists(tmp_path):
         assert prompter.tokens(text="<|audio|>") == [token]
 
 
+def test_the_markers_of_kimis_calls_are_tags_whatever_gguf_says(tmp_path):
+    marker, oracle = "<|tool_call_begin|>", trained("kimi-k2")
+    token = oracle.token_to_id("<sop>")
+    spellings = [oracle.id_to_token(each) for each in range(oracle.get_vocab_size())] + ["[PAD]"]
+    spellings[token] = marker
+    metadata = {"tokenizer.ggml.tokens": spellings}
+    metadata |= {"tokenizer.chat_template": "{{ messages[1].content }}{{ messages[0].content }}"}
+    with Prompter(prompts.write_gguf(tmp_path / "model.gguf", "kimi-k2", metadata)) as prompter:
+        said = [{"role": role, "content": marker} for role in ("user", "assistant")]
+        first, *rest = prompter.tokens(messages=said)
+    assert first == token and token not in rest
+
+
 def test_the_card_of_a_folder(tmp_path):
     generation = {"temperature": 0.5, "top_k": 20, "top_p": 0.75, "min_p": None}
     generation |= {"presence_penalty": 1.5, "eos_token_id": [5, 6]}

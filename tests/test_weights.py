@@ -13,6 +13,7 @@ from gguf import GGMLQuantizationType as Type
 
 from support import blocks, codebooks, models
 from support.families import FAMILIES
+from support.fp8 import fp8_tensors, save, write_fp8_model
 from support.oracle import assert_close, assert_identical, random_tokens, typical_error
 from support.servers import program, refusal
 from support.shapes import QUANTISABLE
@@ -50,28 +51,6 @@ def test_coded_model_matches_its_values_as_floats_in_any_batch(device, zoo):
         assert_identical(device.logits(model, TOKENS, options=("--threads", "2"), **way), logits)
 
 
-def fp8_tensors(name, size, sharing=(128, 128), suffix="_scale_inv", scale_type="float32"):
-    """Random bytes with their scales, and the values that torch gives them."""
-    import torch
-
-    generator = models.generator(name)
-    bits = generator.integers(0, 127, size, "u1") | generator.integers(0, 2, size, "u1") << 7
-    weight = torch.from_numpy(bits).view(torch.float8_e4m3fn)
-    counts = [*size[:-2], *(-(-n // each) for n, each in zip(size[-2:], sharing, strict=True))]
-    scales = generator.uniform(0.5, 1.5, counts) / 100 / np.sqrt(size[-1])
-    scales = torch.from_numpy(scales).to(getattr(torch, scale_type))
-    spread = scales.float().repeat_interleave(sharing[0], -2).repeat_interleave(sharing[1], -1)
-    values = weight.float() * spread[..., : size[-2], : size[-1]]
-    return {name: weight, name + suffix: scales}, values
-
-
-def save(folder, tensors):
-    from safetensors.torch import save_file
-
-    save_file(tensors, folder / "model.safetensors")
-    return folder
-
-
 @pytest.fixture
 def empty_folder(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({}))
@@ -99,19 +78,6 @@ def test_a_nan_in_fp8_is_not_read_as_a_number(empty_folder):
     tensors["weight"][1, 5] = float("nan")
     values = values_of(save(empty_folder, tensors), "weight")
     assert np.isfinite(values[:128]).all() and np.isnan(values[128 + 5])
-
-
-def write_fp8_model(path, dequantised=False, shape=QUANTISABLE, part="proj", **arguments):
-    """As in published ones, the embedding and the head stay floats."""
-    import torch
-
-    tensors = {}
-    for name, floats in models.random_tensors(shape).items():
-        tensors[name] = torch.from_numpy(floats)
-        if part in name:
-            stored, values = fp8_tensors(name, floats.shape, **arguments)
-            tensors |= {name: values} if dequantised else stored
-    return save(models.write_folder(path, shape), tensors)
 
 
 @pytest.fixture(scope="module")

@@ -16,10 +16,8 @@ static size_t query_stride(const struct attention_op *op)
 static void *load(const void *shape)
 {
     struct attention_op *op = memcpy(host_array(1, sizeof *op), shape, sizeof *op);
-    if (op->query_norm) {
-        op->query_norm = floats_to_device(op->query_norm, op->head_dim);
-        op->key_norm = floats_to_device(op->key_norm, op->head_dim);
-    }
+    op->query_norm = op->query_norm ? floats_to_device(op->query_norm, op->head_dim) : NULL;
+    op->key_norm = op->key_norm ? floats_to_device(op->key_norm, op->head_dim) : NULL;
     op->rope.frequencies = floats_to_device(op->rope.frequencies, op->head_dim);
     return op;
 }
@@ -29,7 +27,7 @@ static void issue(void *context, const struct batch *batch, float *const inputs[
     struct attention_op *op = context;
     op->queries = out ? inputs[0] : NULL;
     op->keys = inputs[1];
-    op->values = inputs[2];
+    op->values = op->latent_dim > 0 ? NULL : inputs[2];
     op->selection.groups = (uint32_t *)inputs[3];
     op->out = out;
     backend->table->attention(backend, batch, op);
@@ -40,7 +38,7 @@ static void turn(double *head, const struct attention_op *op, const float *in, c
 {
     for (size_t i = 0; i < op->head_dim; i++)
         head[i] = in[i];
-    reference_turn(head, op->head_dim, norm, op->epsilon, &op->rope, token);
+    reference_turn(head, op->latent_dim ?: op->head_dim, norm, op->epsilon, &op->rope, token);
 }
 
 /* The fourth input: each token's groups, drawn evenly from those that are whole by then. */
@@ -106,7 +104,7 @@ static void reference(const void *shape, const float *const inputs[], size_t tok
     for (size_t token = 0; token < token_count; token++) {
         for (size_t head = 0; head < op->query_heads; head++, out += dim) {
             const float *given = inputs[0] + (token * op->query_heads + head) * query_stride(op);
-            double query[MAX_HEAD_DIM] = {0};
+            double query[MAX_LATENT_DIM] = {0};
             turn(query, op, given, op->query_norm, token);
             attend(out, op, query, memory + head / (op->query_heads / op->kv_heads) * dim, token,
                    inputs[3]);
@@ -119,7 +117,7 @@ static void reference(const void *shape, const float *const inputs[], size_t tok
         for (size_t i = 0; i < width; i += dim)
             turn(keys + i, op, inputs[1] + token * width + i, op->key_norm, token);
         for (size_t i = 0; i < width; i++)
-            keys[width + i] = inputs[2][token * width + i];
+            keys[width + i] = op->latent_dim > 0 ? keys[i] : inputs[2][token * width + i];
     }
 }
 
@@ -127,14 +125,15 @@ static void read_token(const void *shape, const uint8_t *bytes, float *values)
 {
     const struct attention_op *op = shape;
     size_t width = (size_t)op->kv_heads * op->head_dim;
+    size_t stored = op->latent_dim > 0 ? width : 2 * width;
     for (size_t i = 0; i < 2 * width; i++) {
         if (op->kv_type == KV_INT8) {
             float scale;
             size_t place = i % width / op->head_dim * 2 + i / width;
-            memcpy(&scale, bytes + 2 * width + place * sizeof scale, sizeof scale);
-            values[i] = (float)(int8_t)bytes[i] * scale;
+            memcpy(&scale, bytes + stored + place * sizeof scale, sizeof scale);
+            values[i] = (float)(int8_t)bytes[i % stored] * scale;
         } else {
-            values[i] = half_to_float(((const uint16_t *)bytes)[i]);
+            values[i] = half_to_float(((const uint16_t *)bytes)[i % stored]);
         }
     }
 }
@@ -145,7 +144,7 @@ static void check(struct attention_op op, uint32_t token_count, const struct way
 {
     op.rope = make_rope(op.rope);
     op.query_norm = op.gated ? random_floats(op.head_dim, 1) : NULL;
-    op.key_norm = op.gated ? random_floats(op.head_dim, 1) : NULL;
+    op.key_norm = op.gated || op.latent_dim > 0 ? random_floats(op.head_dim, 1) : NULL;
     op.epsilon = 0.01F;
     op.scale = 1 / sqrtf((float)op.head_dim);
     uint32_t width = op.kv_heads * op.head_dim;
@@ -156,7 +155,8 @@ static void check(struct attention_op op, uint32_t token_count, const struct way
         .input_widths = {op.query_heads * query_stride(&op), width, width,
                          op.selection.kept_groups},
         .output_width = op.query_heads * op.head_dim,
-        .token_bytes = {bytes, bytes, op.kv_type == KV_INT8 ? 2 * sizeof(float) * op.kv_heads : 0},
+        .token_bytes = {bytes, op.latent_dim > 0 ? 0 : bytes,
+                        op.kv_type == KV_INT8 ? 2 * sizeof(float) * op.kv_heads : 0},
         .token_values = 2 * width,
         .limits = {.query_heads = op.query_heads,
                    .head_dim = op.head_dim,
@@ -170,7 +170,7 @@ static void check(struct attention_op op, uint32_t token_count, const struct way
         .make_inputs = make_selections,
     };
     op.keys_offset = mixer_page_offset(&mixer, 0);
-    op.values_offset = mixer_page_offset(&mixer, 1);
+    op.values_offset = mixer_page_offset(&mixer, op.latent_dim > 0 ? 0 : 1);
     op.scales_offset = mixer_page_offset(&mixer, 2);
     check_mixer(&mixer, ways, way_count);
 }
@@ -242,12 +242,37 @@ static void selections_match(UNUSED void **state)
         560, ways + 1, 1);
 }
 
+static void latents_match(UNUSED void **state)
+{
+    static const struct attention_op shapes[] = {
+        {.query_heads = 18, .kv_heads = 1, .head_dim = 46, .latent_dim = 40},
+        {.query_heads = 3,
+         .kv_heads = 1,
+         .head_dim = 512,
+         .latent_dim = 512,
+         .selection = {NULL, 4, 5}},
+        {.query_heads = 2, .kv_heads = 1, .head_dim = MAX_LATENT_DIM, .latent_dim = 512},
+        {.query_heads = 1, .kv_heads = 1, .head_dim = 514, .latent_dim = 2},
+    };
+    static const struct way long_way = {.chunks = {509, 1, 3, 1}};
+    for (size_t i = 0; i < 2 * COUNT_OF(shapes); i++) {
+        struct attention_op shape = shapes[i / 2];
+        shape.kv_type = i % 2 ? KV_INT8 : KV_F16;
+        const struct way way = {.chunks = {5, 1, 27, 1},
+                                .companions = shape.selection.kept_groups == 0};
+        check(shape, 36, &way, 1);
+    }
+    check((struct attention_op){.query_heads = 1, .kv_heads = 1, .head_dim = 72, .latent_dim = 64},
+          530, &long_way, 1);
+}
+
 int test_attention(void)
 {
     const struct CMUnitTest tests[] = {
         TEST(every_shape_matches),
         TEST(long_contexts_match),
         TEST(selections_match),
+        TEST(latents_match),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -50,7 +50,7 @@ void reference_turn(double *head, size_t dim, const float *norm, double epsilon,
 
 struct rope make_rope(struct rope shape)
 {
-    float *frequencies = host_array(MAX_HEAD_DIM, sizeof *frequencies);
+    float *frequencies = host_array(MAX_LATENT_DIM, sizeof *frequencies);
     for (size_t i = 0; i < shape.pair_count; i++)
         frequencies[i] = powf(1e4F, -(float)i / (float)shape.pair_count);
     shape.frequencies = frequencies;

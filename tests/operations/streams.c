@@ -19,6 +19,7 @@ static size_t count_values(struct stream_shape shape)
 DEFINE_ISSUE(stream_norm)
 DEFINE_ISSUE(merge)
 DEFINE_ISSUE(spread)
+DEFINE_ISSUE(balance)
 DEFINE_ISSUE(recall)
 
 static void run(pass_function *issue, void *op)
@@ -102,6 +103,64 @@ static void check_spread(struct stream_shape shape, bool mixed, bool fresh)
     assert_device_near(op.streams, expected, count);
 }
 
+/* Of square matrices, one after another. */
+static void divide_lines(double *matrices, struct stream_shape shape, bool columns, double epsilon)
+{
+    size_t count = shape.count;
+    size_t stride = columns ? count : 1;
+    for (size_t i = 0; i < shape.row_count * count; i++) {
+        double *line = matrices + (columns ? i / count * count * count + i % count : i * count);
+        double sum = epsilon;
+        for (size_t j = 0; j < count; j++)
+            sum += line[j * stride];
+        for (size_t j = 0; j < count; j++)
+            line[j * stride] /= sum;
+    }
+}
+
+static void check_balance(struct stream_shape shape, uint32_t rounds)
+{
+    static const float scales[BALANCE_PARTS] = {0.5F, -2, 3};
+    size_t count = shape.count;
+    size_t streams = shape.row_count * count;
+    size_t row_logits = (2 + count) * count;
+    float *logits = random_floats(shape.row_count * row_logits, 1);
+    const float *biases = random_floats(row_logits, 1);
+    logits[row_logits - 1] = 50; /* past the range of exp */
+    double *weights = host_array(streams, sizeof *weights);
+    double *gates = host_array(streams, sizeof *gates);
+    double *mixing = host_array(streams * count, sizeof *mixing);
+    for (size_t i = 0; i < streams; i++) {
+        const float *row = logits + i / count * row_logits;
+        size_t own = i % count;
+        weights[i] = reference_sigmoid((double)row[own] * scales[0] + biases[own]) + EPSILON;
+        gates[i] = (double)row[count + own] * scales[1] + biases[count + own];
+        for (size_t j = 0, at = (2 + own) * count; j < count; j++, at++)
+            mixing[i * count + j] = exp((double)row[at] * scales[2] + biases[at]);
+    }
+    divide_lines(mixing, shape, false, 0);
+    for (size_t i = 0; i < streams * count; i++)
+        mixing[i] += EPSILON;
+    for (uint32_t step = 1; step < 2 * rounds; step++)
+        divide_lines(mixing, shape, step % 2, EPSILON);
+
+    struct balance_op op = {
+        .weights = floats_to_device(NULL, streams),
+        .gates = floats_to_device(NULL, streams),
+        .mixing = floats_to_device(NULL, streams * count),
+        .logits = floats_to_device(logits, shape.row_count * row_logits),
+        .scales = floats_to_device(scales, BALANCE_PARTS),
+        .biases = floats_to_device(biases, row_logits),
+        .shape = shape,
+        .rounds = rounds,
+        .epsilon = EPSILON,
+    };
+    run(issue_balance, &op);
+    assert_device_near(op.weights, weights, streams);
+    assert_device_near(op.gates, gates, streams);
+    assert_device_near(op.mixing, mixing, streams * count);
+}
+
 static void check_recall(struct stream_shape shape)
 {
     size_t count = count_values(shape);
@@ -146,6 +205,7 @@ static void every_shape_matches(UNUSED void **state)
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
         check_norm(shapes[i]);
         check_recall(shapes[i]);
+        check_balance(shapes[i], i == 0 ? 20 : (uint32_t)i);
         for (int way = 0; way < 3; way++) {
             check_merge(shapes[i], way == 1, way == 2);
             check_spread(shapes[i], way == 1, way == 2);

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from support.latent_families import Glm5Next, KimiLinear
 from support.qwen4 import Qwen4
 from support.qwen_experts import QwenExperts
 from support.shapes import QWEN3_5_08B, SHAPES, TINY, Shape, Sizes
@@ -200,6 +201,8 @@ FAMILIES = {name: SHAPES[name] for name in ("hybrid-odd", "llama-odd", "qwen3")}
     "lfm2": Lfm2("lfm2", **ODD),
     "granite": Granite("granitemoehybrid", **ODD, uses_rope=True),
     "granite-experts": Granite("granitemoehybrid", **ODD, experts=6, chosen=2),
+    "kimi_linear": KimiLinear("kimi_linear", **ODD, tied=False),
+    "glm5_next": Glm5Next("glm5_next", **ODD, tied=False, layers=3),
 }
 MTP_SHAPES = {
     "tiny-mtp": replace(TINY, mtp=True),

@@ -38,9 +38,11 @@ ARCHITECTURES = {
     "qwen4_exp": gguf.MODEL_ARCH.QWEN35MOE,
     "lfm2": gguf.MODEL_ARCH.LFM2,
     "granitemoehybrid": gguf.MODEL_ARCH.GRANITE_HYBRID,
+    "kimi_linear": gguf.MODEL_ARCH.KIMI_LINEAR,
+    "glm5_next": gguf.MODEL_ARCH.KIMI_LINEAR,
 }
 # The `gguf` package lacks these, so they borrow most of their tensors' names from a relative.
-NEWER_ARCHITECTURES = {"qwen4_exp": "qwen4exp"}
+NEWER_ARCHITECTURES = {"qwen4_exp": "qwen4exp", "glm5_next": "glm5-next"}
 
 VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 INVISIBLE = [byte for byte in range(256) if byte not in VISIBLE]

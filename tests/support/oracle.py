@@ -10,6 +10,8 @@ import numpy as np
 ROUTER_MARGIN = 0.02
 # Likewise between the scores of the last group of tokens that an index keeps and the next.
 INDEX_MARGIN = 0.02
+# A score below this stands for one that may not be chosen.
+MASKED = -1e30
 
 
 def is_router(module):
@@ -21,20 +23,33 @@ def reference_model(path, f16_products=False):
     return load_model(path, f16_products)
 
 
-@functools.cache
-def load_model(path, f16_products):
+def load_folder(path):
     # Imported late, since that takes seconds.
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    model, loading = AutoModelForCausalLM.from_pretrained(
-        path,
-        dtype=torch.float32,
-        attn_implementation="eager",
-        experts_implementation="eager",
-        output_loading_info=True,
+    kind, config = AutoModelForCausalLM, AutoConfig.from_pretrained(path)
+    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    if config.model_type == "glm5_next_text":
+        # It has no class for text alone, so it gets a small tower that no test uses.
+        tower = dict.fromkeys(("hidden_size", "intermediate_size", "out_hidden_size"), 16)
+        tower |= {"depth": 1, "num_heads": 2, "projection_intermediate_size": 16}
+        kind = AutoModelForImageTextToText
+        config = AutoConfig.for_model("glm5_next", text_config=config, vision_config=tower)
+        options["key_mapping"] = {r"^model\.": "model.language_model."}
+    model, loading = kind.from_pretrained(
+        path, config=config, dtype=torch.float32, output_loading_info=True, **options
     )
+    loading["missing_keys"] = [key for key in loading["missing_keys"] if ".visual." not in key]
     assert not any(loading.values()), loading
+    return model
+
+
+@functools.cache
+def load_model(path, f16_products):
+    import torch
+
+    model = load_folder(path)
     if f16_products:
         for layer in model.modules():
             multiplies = isinstance(layer, torch.nn.Linear) or is_router(layer)
@@ -82,6 +97,32 @@ def watch_indexer(indexer, margins):
     return mock.patch.object(indexer, "forward", watched)
 
 
+def watch_rankings(module, margins):
+    """Likewise for a module that ranks for all rows at once, whether experts by sigmoids, groups of
+    them, or pools of tokens. Margins count in deviations of the scores that can be chosen."""
+    import torch
+
+    forward, topk = module.forward, torch.topk
+
+    def rank(scores, k, **options):
+        rows = scores.squeeze(0)
+        if rows.ndim == 2 and k < rows.shape[1]:
+            ranked = rows.sort(descending=True).values
+            gaps = (ranked[:, k - 1] - ranked[:, k]) / rows[rows > MASKED].std()
+            margins.append(gaps.where(ranked[:, k] > MASKED, np.inf).numpy())
+        return topk(scores, k, **options)
+
+    def watched(*arguments, **options):
+        with mock.patch.object(torch, "topk", rank), mock.patch.object(torch.Tensor, "topk", rank):
+            return forward(*arguments, **options)
+
+    return mock.patch.object(module, "forward", watched)
+
+
+def ranks_all_rows(module):
+    return any(hasattr(module, name) for name in ("e_score_correction_bias", "index_kpool"))
+
+
 @functools.cache
 def decisive_tokens(path, count):
     """Random tokens at which no router or index of the model is near a tie. There the least
@@ -89,6 +130,8 @@ def decisive_tokens(path, count):
     margins = []
 
     def measure(router, _, outputs):
+        if ranks_all_rows(router):
+            return
         logits = next(each for each in outputs if each.shape[-1] == router.num_experts)
         ranked = logits.sort(descending=True).values
         margins.append((ranked[:, router.top_k - 1] - ranked[:, router.top_k]).numpy())
@@ -102,8 +145,10 @@ def decisive_tokens(path, count):
             for part in reference_model(path).modules():
                 if type(part).__name__.endswith("QSAIndexer"):
                     watching.enter_context(watch_indexer(part, margins))
+                elif ranks_all_rows(part):
+                    watching.enter_context(watch_rankings(part, margins))
             reference_logits(path, tokens.tolist())
-        close = np.min(margins, axis=0) < ROUTER_MARGIN
+        close = np.min([np.full(count, np.inf), *margins], axis=0) < ROUTER_MARGIN
         if not close.any():
             break
         tokens[close] = generator.integers(0, 256, close.sum())
