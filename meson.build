@@ -12,6 +12,8 @@ add_project_arguments(
   language: 'c')
 
 root = include_directories('.')
+# tests/fuzz/run gives the compiler this flag.
+with_libfuzzer = '-fsanitize=fuzzer-no-link' in get_option('c_args')
 
 crypto = dependency('libcrypto')
 curl = dependency('libcurl')

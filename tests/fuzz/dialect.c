@@ -1,0 +1,166 @@
+/* A request's body in DIALECT, and then what the model says. It goes the way of a call, with the
+ * router left out. All that the client would be sent is JSON in UTF-8. */
+#include "gateway/api/generation.h"
+#include "gateway/api/responses/responses.h"
+#include "gateway/api/responses/store.h"
+#include "gateway/prompt/unicode.h"
+#include "tests/fuzz/fuzz.h"
+
+enum { CONTEXT_TOKENS = 8192, CELL_PIXELS = 32 };
+
+static const struct dialect *const dialect = &DIALECT;
+static struct served_model *model;
+static struct response_store *responses;
+static struct job *jobs[MAX_CHOICES];
+static size_t job_count;
+
+/* The linker puts these in the place of the router's. */
+void __wrap_router_submit(struct router *router, struct job *job);
+void __wrap_router_cancel(struct router *router, struct job *job);
+
+void __wrap_router_submit(UNUSED struct router *router, struct job *job)
+{
+    const struct request *request = &job->request;
+    struct error error;
+    CHECK(request->prompt_count > 0 &&
+          request->prompt_count + request->max_tokens <= CONTEXT_TOKENS);
+    CHECK(request->grammar.node_count == 0 || grammar_check(&request->grammar, &error));
+    job->state = JOB_RUNNING;
+    if (job->epoch++ == 0) {
+        CHECK(job_count < COUNT_OF(jobs));
+        jobs[job_count++] = job;
+    }
+}
+
+void __wrap_router_cancel(UNUSED struct router *router, struct job *job)
+{
+    job->state = JOB_IDLE;
+}
+
+void fuzz_start(void)
+{
+    static const struct steering_scale steering = {{"calm", 4}, 1};
+    struct model_card card = *fuzz_card();
+    uint32_t image_token = card.vocabulary.token_count;
+    fuzz_add_token(&card.vocabulary, text_of("<|image_pad|>"), TOKEN_CONTROL);
+    uint32_t cell_area = CELL_PIXELS * CELL_PIXELS;
+    struct welcome welcome = {
+        .model_name = text_of("dogear"),
+        .card = card,
+        .steering_count = 1,
+        .steering = &steering,
+        .vision = {image_token, CELL_PIXELS, 4 * cell_area, 64 * cell_area, {{0}}},
+    };
+    struct error error;
+    model = served_model_create(&welcome, 0, &(struct arena){0}, (struct text){0}, &error);
+    responses = response_store_create(fuzz_folder(), 0, &error);
+    CHECK(model && responses && prompter_check_tools(model->prompter, &error));
+}
+
+static void check_json(struct buffer *out)
+{
+    CHECK(fuzz_is_json(buffer_text(out)));
+    buffer_free(out);
+}
+
+static void check_events(struct buffer *out)
+{
+    CHECK(unicode_is_valid(buffer_text(out)));
+    for (char *rest = out->bytes, *line; (line = strsep(&rest, "\n"));) {
+        if (strncmp(line, "data: ", 6) == 0)
+            CHECK(strcmp(line + 6, "[DONE]") == 0 || fuzz_is_json(text_of(line + 6)));
+        else
+            CHECK(!*line || strncmp(line, "event: ", 7) == 0);
+    }
+    buffer_free(out);
+}
+
+static void on_update(void *context, const struct update *update)
+{
+    const struct answer *answer = context;
+    struct buffer out = {0};
+    CHECK(update->kind != UPDATE_FAILURE);
+    if (answer->completion->stream) {
+        dialect->write_update(&out, answer, update);
+        check_events(&out);
+    } else if (update->kind == UPDATE_END) {
+        dialect->write_answer(&out, answer);
+        check_json(&out);
+    }
+}
+
+static void run_job(struct job *job, struct text said)
+{
+    job->on_event(job->context, &(struct request_event){.kind = EVENT_STARTED});
+    for (uint32_t i = 0; said.length > 0 && job->state == JOB_RUNNING; i++) {
+        if (i >= job->request.max_tokens)
+            break;
+        struct token_score top = {fuzz_take_byte(&said), -1};
+        struct request_event event = {.kind = EVENT_TOKEN, .token = top.token, .top = &top};
+        event.top_count = job->request.top_logprobs > 0;
+        job->on_event(job->context, &event);
+    }
+    struct request_event end = {.kind = EVENT_FINISHED};
+    end.reason = said.length > 0 ? FINISH_LENGTH : FINISH_STOP;
+    if (job->state == JOB_RUNNING)
+        job->on_event(job->context, &end);
+}
+
+static void generate(const struct completion *completion, const struct reading *reading,
+                     struct text said)
+{
+    static struct tally tally;
+    struct generation generation = {
+        .tally = &tally, .request_id = "id", .on_update = on_update, .context = &generation.answer};
+    job_count = 0;
+    CHECK(generation_start(&generation, completion, model, CONTEXT_TOKENS, reading->arena));
+    generation.answer.dialect_state = reading->dialect_state;
+    on_update(&generation.answer, &(struct update){.kind = UPDATE_BEGIN});
+    for (size_t i = 0; i < job_count; i++)
+        run_job(jobs[i], i < 2 ? said : text_of(""));
+    CHECK(generation.answer.open_count == 0);
+
+    const struct reply *reply = &generation.answer.choices[0].reply;
+    struct request request;
+    for (enum purpose purpose = PURPOSE_DELIVERED;
+         reply->part_count > 0 && purpose <= PURPOSE_READ_AHEAD; purpose++)
+        completion_follow_up(&request, purpose, completion, reply, model, reading->arena);
+    generation_free(&generation);
+}
+
+static void refuse(const struct reading *reading, bool stream)
+{
+    struct buffer out = {0};
+    CHECK(dialect->write_failure(&out, reading->failure) < 500);
+    check_json(&out);
+    if (stream && dialect->write_refusal_events) {
+        dialect->write_refusal_events(&out, reading);
+        check_events(&out);
+    }
+}
+
+void fuzz_one(struct text input)
+{
+    struct arena arena = {0};
+    struct failure failure = {.kind = FAILURE_INTERNAL};
+    struct reading reading = {
+        .model = model,
+        .arena = &arena,
+        .documents = json_array(),
+        .failure = &failure,
+        .caller = &(struct caller){.admin = false},
+        .responses = responses,
+        .dialect_state = arena_alloc(&arena, 1, dialect->state_bytes),
+    };
+    struct param body = {.reading = &reading};
+    struct completion completion = completion_defaults(model);
+    body.json = document_parse(fuzz_take_part(&input), &reading.document_bytes, &failure);
+    if (body.json && param_keep(body, body.json) && param_object(body) &&
+        dialect->parse(&completion, &body) &&
+        completion_prepare(&completion, model, CONTEXT_TOKENS, &arena, &failure))
+        generate(&completion, &reading, input);
+    else
+        refuse(&reading, completion.stream);
+    json_decref(reading.documents);
+    arena_free(&arena);
+}

@@ -1,0 +1,72 @@
+/* A JSON Schema, and a reply that its grammar leads. The input opens with two digits: the form of
+ * calls, or 0 for a bare value, and the flags. The reply never gets stuck, and once it may stop it
+ * is JSON, or whole calls for the reply's parser. */
+#include "gateway/api/document.h"
+#include "gateway/prompt/reply.h"
+#include "tests/fuzz/walk.h"
+
+enum { STRICT = 1, SINGLE_CALL = 2 };
+
+void fuzz_start(void)
+{
+    CHECK(rig_start(NULL) == 0);
+}
+
+/* A grammar does not count brackets, and the parser takes only so many. */
+static bool may_be_too_deep(struct text said)
+{
+    size_t openers = 0;
+    for (size_t i = 0; i < said.length; i++)
+        openers += said.bytes[i] == '[' || said.bytes[i] == '{';
+    return openers > JSON_MAX_DEPTH;
+}
+
+static void check_calls(struct text said, const struct constraint *constraint)
+{
+    struct reply reply = {.place = REPLY_CONTENT,
+                          .toolbox = {constraint->call_form, constraint->tools, 1}};
+    CHECK(reply_feed(&reply, said) && reply_finish(&reply, false));
+    CHECK(reply.call_count > 0 && reply.call_count == reply.part_count);
+    for (size_t i = 0; i < reply.part_count; i++)
+        CHECK(reply.parts[i].tool && fuzz_is_json(reply_part_text(&reply, &reply.parts[i])));
+    reply_free(&reply);
+}
+
+static void check_grammar(const struct grammar *grammar, const struct constraint *constraint,
+                          struct text wishes)
+{
+    struct error error;
+    struct matcher *matcher = matcher_create(grammar, &rig.lexicon, &error);
+    CHECK(grammar_check(grammar, &error));
+    if (!matcher)
+        return;
+    struct buffer said = {0};
+    enum walk_end end = walk(matcher, wishes, &said);
+    CHECK(end != WALK_STUCK);
+    if (end == WALK_STOPPED && constraint->call_form == CALL_FORM_NONE)
+        CHECK(fuzz_is_json(buffer_text(&said)));
+    else if (end == WALK_STOPPED && !may_be_too_deep(buffer_text(&said)))
+        check_calls(buffer_text(&said), constraint);
+    buffer_free(&said);
+    matcher_destroy(matcher);
+}
+
+void fuzz_one(struct text input)
+{
+    enum call_form form = fuzz_take_digit(&input, CALL_FORM_COUNT);
+    unsigned flags = fuzz_take_byte(&input);
+    json_t *schema = document_parse(fuzz_take_part(&input), &(size_t){0}, &(struct failure){0});
+    struct tool tool = {text_of("f"), .parameters = schema, .strict = flags & STRICT};
+    struct demands demands = {TOOL_CHOICE_REQUIRED, .single_call = flags & SINGLE_CALL};
+    if (form == CALL_FORM_NONE)
+        demands = (struct demands){.format = OUTPUT_SCHEMA, .schema = schema};
+
+    struct constraint constraint = {&demands, &tool, 1, .call_form = form};
+    struct request request = {0};
+    struct arena arena = {0};
+    struct error error;
+    if (json_is_object(schema) && constraint_build(&request, &constraint, NULL, &arena, &error))
+        check_grammar(&request.grammar, &constraint, input);
+    arena_free(&arena);
+    json_decref(schema);
+}
