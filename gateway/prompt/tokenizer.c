@@ -34,6 +34,7 @@ struct encoder {
      * offset into the segment: the answer is the start of the piece that holds it. */
     struct landmark *open;
     struct landmark *open_end;
+    const struct landmark *landmarks_end;
     struct error *error;
 };
 
@@ -229,14 +230,12 @@ static size_t settled_offset(struct text text, size_t floor, size_t floor_length
 }
 
 /* `closed` says that an added token follows, which settles the whole segment. */
-static void open_landmarks(struct encoder *encoder, const struct tokenized *result, size_t start,
-                           bool closed)
+static void open_landmarks(struct encoder *encoder, size_t start, bool closed)
 {
     struct text segment = encoder->segment;
     size_t settled = 0;
     size_t settled_length = 0;
-    const struct landmark *last = result->landmarks + result->landmark_count;
-    for (; encoder->open_end < last; encoder->open_end++) {
+    for (; encoder->open_end < encoder->landmarks_end; encoder->open_end++) {
         size_t length = MAX(encoder->open_end->offset, start) - start;
         if (length > segment.length || (closed && length == segment.length))
             break;
@@ -256,10 +255,10 @@ static bool encode_segment(struct encoder *encoder)
 }
 
 /* Answers the landmarks before `offset` with the tokens so far. */
-static void pass_landmarks(struct encoder *encoder, const struct tokenized *result, size_t offset)
+static void pass_landmarks(struct encoder *encoder, size_t offset)
 {
-    const struct landmark *last = result->landmarks + result->landmark_count;
-    for (; encoder->open < last && encoder->open->offset < offset; encoder->open++)
+    for (; encoder->open < encoder->landmarks_end && encoder->open->offset < offset;
+         encoder->open++)
         encoder->open->position = (uint32_t)encoder->output.token_count;
     encoder->open_end = encoder->open;
 }
@@ -305,16 +304,16 @@ static bool encode_all(struct encoder *encoder, const struct marked_text *input,
         struct added_match match =
             added_tokens_find(&tokenizer->added, input, at, input->text.length);
         encoder->segment = (struct text){input->text.bytes + at, match.start - at};
-        open_landmarks(encoder, result, at, match.token != TOKEN_NONE);
+        open_landmarks(encoder, at, match.token != TOKEN_NONE);
         bool remembers = result->salt.bytes && encoder->segment.length >= LEAST_REMEMBERED_BYTES;
         if (!(remembers ? recall_segment(encoder) : encode_segment(encoder)))
             return false;
-        pass_landmarks(encoder, result, match.end);
+        pass_landmarks(encoder, match.end);
         if (match.token != TOKEN_NONE && !bpe_append(&encoder->output, match.token))
             return error_no_memory(encoder->error);
         at = match.end;
     }
-    pass_landmarks(encoder, result, SIZE_MAX);
+    pass_landmarks(encoder, SIZE_MAX);
     return true;
 }
 
@@ -323,12 +322,15 @@ bool tokenizer_encode(const struct tokenizer *tokenizer, const struct marked_tex
 {
     if (input->text.length > MAX_TEXT_BYTES)
         return error_input(error, "the text is longer than %zu bytes", MAX_TEXT_BYTES);
+    struct landmark none;
+    struct landmark *landmarks = result->landmarks ? result->landmarks : &none;
     struct encoder encoder = {
         .tokenizer = tokenizer,
         .match = pcre2_match_data_create(1, NULL),
         .tenant = key_origin((struct key){{0}}, result->salt),
-        .open = result->landmarks,
-        .open_end = result->landmarks,
+        .open = landmarks,
+        .open_end = landmarks,
+        .landmarks_end = landmarks + result->landmark_count,
         .error = error,
     };
     bool encoded = encoder.match ? encode_all(&encoder, input, result) : error_no_memory(error);
