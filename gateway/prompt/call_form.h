@@ -17,6 +17,12 @@ enum call_form {
 #define CALL_CLOSER "</tool_call>"
 #define CALL_NAMESPACE "functions."
 
+/* Two calls in a row end a value that was left open. */
+static const char *const CALL_SEAMS[] = {CALL_CLOSER CALL_OPENER, CALL_CLOSER "\n" CALL_OPENER,
+                                         CALL_CLOSER "\n\n" CALL_OPENER};
+
+enum { MAX_CALL_WORD_BYTES = 1024 }; /* of a name or a key that stands bare */
+
 /* A call is: opener before_name NAME after_name ARGUMENTS after_arguments closer.
  *
  * In the JSON and Kimi forms the arguments are an object. In the others each is: before_key KEY

@@ -9,7 +9,6 @@
 
 enum {
     MAX_GAP_BYTES = 64,     /* of whitespace before or in a marker */
-    MAX_WORD_BYTES = 1024,  /* of a name or a key */
     HELD_VALUE_BYTES = 256, /* after which a value streams as what it has looked like so far */
 };
 
@@ -53,11 +52,13 @@ static enum match match(const struct call_parser *parser, size_t *at, const char
     return MATCH_YES;
 }
 
-static enum match match_both(const struct call_parser *parser, size_t at, const char *first,
-                             const char *second)
+/* For what ends a value. A constrained value may hold any other spelling of it. */
+static enum match match_exactly(const struct call_parser *parser, size_t at, struct text marker)
 {
-    enum match found = match(parser, &at, first);
-    return found == MATCH_YES ? match(parser, &at, second) : found;
+    size_t length = MIN(marker.length, parser->source.length - at);
+    if (memcmp(parser->source.bytes + at, marker.bytes, length) != 0)
+        return MATCH_NO;
+    return length == marker.length ? MATCH_YES : MATCH_MAYBE;
 }
 
 /* Each function below that returns a bool tells whether the parser moved. */
@@ -196,7 +197,7 @@ static enum match match_word(const struct call_parser *parser, size_t *at, const
                              struct text *word)
 {
     size_t length = strcspn(parser->source.bytes + *at, "<>");
-    if (length > MAX_WORD_BYTES)
+    if (length > MAX_CALL_WORD_BYTES)
         return MATCH_NO;
     if (*at + length == parser->source.length)
         return MATCH_MAYBE;
@@ -358,14 +359,14 @@ static enum match match_value_end(const struct call_parser *parser, size_t *at)
     const struct call_markers *markers = markers_of(parser);
     if (markers->after_value[0] == '\n' && parser->source.bytes[*at] == '\n')
         ++*at;
-    if (json_is_space(parser->source.bytes[*at]))
-        return MATCH_NO;
-    enum match found = match(parser, at, markers->after_value);
+    struct text tag = trim(text_of(markers->after_value));
+    enum match found = match_exactly(parser, *at, tag);
     if (found != MATCH_YES)
         return found;
+    *at += tag.length;
     const char *last = markers->after_arguments[0] ? markers->after_arguments : markers->closer;
-    enum match by_key = match_both(parser, *at, markers->before_key, "");
-    enum match by_end = match_both(parser, *at, last, "");
+    enum match by_key = match(parser, &(size_t){*at}, markers->before_key);
+    enum match by_end = match(parser, &(size_t){*at}, last);
     return MAX(by_key, by_end);
 }
 
@@ -376,8 +377,11 @@ static bool step_value(struct call_parser *parser, char byte)
     if (ends == MATCH_YES)
         return end_value(parser, end);
     /* A value that was never closed must not swallow the next call. */
-    enum match overruns =
-        byte == '<' ? match_both(parser, parser->read_bytes, CALL_CLOSER, CALL_OPENER) : MATCH_NO;
+    enum match overruns = MATCH_NO;
+    for (size_t i = 0; byte == '<' && i < COUNT_OF(CALL_SEAMS); i++) {
+        enum match found = match_exactly(parser, parser->read_bytes, text_of(CALL_SEAMS[i]));
+        overruns = MAX(overruns, found);
+    }
     if (overruns == MATCH_YES)
         return break_call(parser);
     return ends == MATCH_NO && overruns == MATCH_NO && extend_value(parser, byte);

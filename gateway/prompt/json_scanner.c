@@ -2,11 +2,9 @@
 
 #include <ctype.h>
 
-enum { MAX_DEPTH = 64 };
-
 static enum json_place open_container(struct json_scanner *scanner, bool object)
 {
-    if (scanner->depth == MAX_DEPTH)
+    if (scanner->depth == JSON_MAX_DEPTH)
         return JSON_INVALID;
     scanner->depth++;
     scanner->objects = scanner->objects << 1 | object;

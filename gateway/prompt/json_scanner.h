@@ -4,6 +4,8 @@
 
 #include "common/buffer.h"
 
+enum { JSON_MAX_DEPTH = 64 };
+
 /* In groups, and those of a number in its order: the scanner compares them. */
 enum json_place {
     JSON_BEFORE_VALUE,

@@ -52,6 +52,8 @@ static const struct example XML_EXAMPLES[] = {
     {XML(ARG("s", "") ARG("maybe", "")), .outline = "f[{\"s\":\"\",\"maybe\":\"\"}]"},
     {XML(ARG("s", "a\n</parameter>\n</tool_call>")),
      .outline = "f[{\"s\":\"a\\n</parameter>\\n</tool_call>\"}]"},
+    {XML(ARG("s", "</parameter ></function></tool_call> <tool_call>")),
+     .outline = "f[{\"s\":\"</parameter ></function></tool_call> <tool_call>\"}]"},
     {XML(ARG("b", "True") ARG("s", "True") ARG("maybe", "None") ARG("list", "[1, {\"a\": false}]")),
      .outline = "f[{\"b\":true,\"s\":\"True\",\"maybe\":null,\"list\":[1, {\"a\": false}]}]"},
     {XML(ARG("maybe", "5") ARG("named", "1") ARG("either", "\"q\"") ARG("loop", "-1.5e3")),
@@ -72,6 +74,7 @@ static const struct example XML_EXAMPLES[] = {
     {.said = XML("<parameter=s>\nunclosed\n")},
     {.said = JSON("{}")},
     {"<tool_call>\n" XML(""), .outline = "T[<tool_call>]f[{}]"},
+    {XML("<parameter=s>a") "\n\n" XML(""), .outline = "T[" XML("<parameter=s>a") "]f[{}]"},
     {XML("<parameter=s>a") "\n" XML(ARG("n", "1")),
      .outline = "T[" XML("<parameter=s>a") "]f[{\"n\":1}]"},
 

@@ -219,6 +219,12 @@ static void calls_are_forced_in_each_form(UNUSED void **state)
     TEXTS(compile_call(NULL, CALL_FORM_JSON, TOOL_CHOICE_NAMED, true), "+" JSON("{}"),
           "-" JSON("{'a': 1}"));
     TEXTS(compile_call(NULL, CALL_FORM_XML, TOOL_CHOICE_NAMED, true), "+" XML(""));
+    TEXTS(compile_call("{}", CALL_FORM_XML, TOOL_CHOICE_NAMED, true),
+          "+" XML(XML_PAIR("s", "</tool_call> <tool_call>")),
+          "-" XML(XML_PAIR("s", "</tool_call>\n\n<tool_call>")));
+    const char *long_key =
+        arena_format(&rig.arena, "{'required': ['%0*d']}", MAX_CALL_WORD_BYTES + 1, 0);
+    assert_int_equal(compile_call(long_key, CALL_FORM_XML, TOOL_CHOICE_NAMED, true).node_count, 0);
     TEXTS(compile_call(TOOL, CALL_FORM_KIMI, TOOL_CHOICE_REQUIRED, true),
           "+" SECTION(KIMI("functions.f:9") KIMI("functions.f:10")), "-" SECTION(""),
           "-" SECTION(KIMI("functions.f:")), "-" SECTION(KIMI("functions.g:0")),

@@ -20,9 +20,6 @@ static const char *const ESCAPES[] = {
     NULL,
 };
 
-/* Two calls in a row end a value that was left open. */
-static const char *const CALL_SEAMS[] = {CALL_CLOSER CALL_OPENER, CALL_CLOSER "\n" CALL_OPENER};
-
 static uint32_t build_any_pattern(struct builder *builder, const char *const *patterns,
                                   uint32_t next)
 {
@@ -79,8 +76,9 @@ bool string_can_be_bare(struct text text, const struct call_markers *markers)
 
 bool string_can_be_key(struct text text)
 {
-    return text.length > 0 && strcspn(text.bytes, "<>") == text.length &&
-           !isspace((uint8_t)text.bytes[0]) && !isspace((uint8_t)text.bytes[text.length - 1]);
+    return text.length > 0 && text.length <= MAX_CALL_WORD_BYTES &&
+           strcspn(text.bytes, "<>") == text.length && !isspace((uint8_t)text.bytes[0]) &&
+           !isspace((uint8_t)text.bytes[text.length - 1]);
 }
 
 uint32_t build_value_end(struct builder *builder, const struct call_markers *markers, uint32_t next)
