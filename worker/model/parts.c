@@ -68,9 +68,8 @@ static void refuse_unknown_features(struct loader *loader)
 static uint32_t count_layers(struct loader *loader)
 {
     /* GGUF also counts the layers that only draft. */
-    json_int_t count =
-        loader_count(loader, NAME("num_hidden_layers", "block_count"), REQUIRED) -
-        json_number_value(loader_setting(loader, NAME(NULL, "nextn_predict_layers")));
+    double count = loader_count(loader, NAME("num_hidden_layers", "block_count"), REQUIRED) -
+                   json_number_value(loader_setting(loader, NAME(NULL, "nextn_predict_layers")));
     if (count < 1 || count > MAX_LAYERS)
         loader_fail(loader, "the number of layers is not from 1 to %d", MAX_LAYERS);
     return loader->failed ? 0 : (uint32_t)count;

@@ -254,6 +254,9 @@ bool catalog_make_parcel(const struct catalog *catalog, const struct listed_page
 {
     uint32_t last = listed_pages_before(page);
     *parcel = (struct parcel){.end = page->owner->entry, .used_ms = page->owner->used_ms};
+    /* A header can claim more pages before it than memory would hold. */
+    if (last >= catalog->pages_by_id.count)
+        return false;
     struct arena *arena = &parcel->arena;
     struct entry *end = &parcel->end;
     parcel->pages = arena_alloc(arena, last + 1, sizeof *parcel->pages);
