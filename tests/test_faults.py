@@ -3,8 +3,11 @@ an error that blames the server. Under the sanitizers, a leak fails the test whe
 """
 
 import itertools
+import re
+import resource
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -14,7 +17,7 @@ from support.devices import cpu_devices
 from support.engine import run_suite
 from support.faults import IO, MEMORY, Plan, descriptors_of
 from support.scripted import CHAT, assistant, user
-from support.servers import Cluster, Gateway, program, wait_for
+from support.servers import Cluster, Gateway, program, serve, wait_for
 
 OPTIONS = ["--threads", "1", "--device-cache", "8M", "--image-tokens", "16"]
 SCHEMA = {
@@ -160,3 +163,36 @@ def test_the_worker_lacks_memory(model, plan):
     path, fields = REQUESTS["image"]
     with serve_faulty(model, "worker") as gateway:
         assert plan.sweep(MEMORY, gateway, path, fields | {"cache_prompt": False}) > 0
+
+
+def cap_data(process, spare_mib):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    held_bytes = int(re.search(r"VmData:\s*(\d+)", status)[1]) << 10
+    cap = (held_bytes + (spare_mib << 20), resource.RLIM_INFINITY)
+    resource.prlimit(process.pid, resource.RLIMIT_DATA, cap)
+
+
+@pytest.mark.slow  # the sanitizers' allocator takes no cap
+def test_a_long_string_under_any_cap_on_memory(model):
+    """Parsing it takes several times its size, and some caps end that in the middle."""
+    statuses = set()
+    with serve(model, *OPTIONS) as gateway:
+        for spare_mib in range(16, 80, 4):
+            cap_data(gateway.process, spare_mib)
+            body = {"prompt": "Is it", "padding": "x" * (9 << 20)}
+            statuses.add(gateway.http.post("/tokenize", json=body).status_code)
+            wait_for(lambda: gateway.metric("gateway_held_bytes") == 0, "the gateway")
+    assert statuses == {200, 503}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("text", "code", "cause"),
+    [("ab cd ", "context_length_exceeded", "more than 8388608"), ("QZQZQZ", None, "a word of")],
+)
+def test_the_longest_prompt_is_refused_in_little_memory(model, text, code, cause):
+    with serve(model, *OPTIONS) as gateway:
+        cap_data(gateway.process, 400)
+        response = gateway.http.post(CHAT, json={"messages": [user(text * (5 << 20))]})
+    error = response.json()["error"]
+    assert response.status_code == 400 and error["code"] == code and cause in error["message"]

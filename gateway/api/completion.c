@@ -5,6 +5,7 @@
 
 #include "gateway/api/document.h"
 #include "gateway/prompt/constraint/constraint.h"
+#include "gateway/prompt/tokenizer.h"
 #include "gateway/route/ahead.h"
 
 /* Outweighs any logit at any temperature. */
@@ -66,15 +67,16 @@ static bool make_prompt(struct prompt *prompt, const struct completion *completi
 static bool check_length(const struct prompt *prompt, uint32_t context_tokens, const char *field,
                          struct failure *failure)
 {
-    if (prompt->token_count == 0)
+    uint32_t count = prompt->too_long ? TOKENIZER_MAX_TOKENS : prompt->token_count;
+    if (count == 0)
         return failure_set(failure, FAILURE_INVALID, field, "must make at least one token");
-    if (prompt->token_count < context_tokens)
+    if (count < context_tokens && !prompt->too_long)
         return true;
     failure_format(failure, FAILURE_OVERFLOW, field,
                    "this model's maximum context length is %u tokens, for the prompt and the reply "
-                   "together, and the prompt has %u",
-                   context_tokens, prompt->token_count);
-    failure->prompt_tokens = prompt->token_count;
+                   "together, and the prompt has %s%u",
+                   context_tokens, prompt->too_long ? "more than " : "", count);
+    failure->prompt_tokens = count;
     failure->context_tokens = context_tokens;
     return false;
 }
@@ -200,7 +202,7 @@ bool completion_prepare(struct completion *completion, const struct served_model
 
     for (uint32_t i = 0; i < completion->prompt_count; i++) {
         struct error error;
-        if (!make_prompt(&prompts[i], completion, i, model, arena, &error))
+        if (!make_prompt(&prompts[i], completion, i, model, arena, &error) && !prompts[i].too_long)
             return failure_from_error(failure, field, &error);
         if (!check_length(&prompts[i], context_tokens, field, failure))
             return false;

@@ -281,6 +281,7 @@ bool prompt_from_chat(struct prompt *prompt, const struct prompter *prompter,
                 tokenizer_encode(prompter->tokenizer, &job.input, &job.tokenized, arena, error) &&
                 assemble(prompt, &job, arena, error) &&
                 prompt_images_expand(prompt, chat, arena, error);
+    prompt->too_long = job.tokenized.too_long;
     arena_free(&sandbox.arena);
     return made;
 }
@@ -290,9 +291,10 @@ bool prompt_from_text(struct prompt *prompt, const struct prompter *prompter, st
 {
     const struct passage whole = {text.length, TRUST_TEMPLATE};
     struct tokenized tokenized = {.add_bos = add_special && prompter->card->vocabulary.add_bos};
-    if (!tokenizer_encode(prompter->tokenizer, &(struct marked_text){text, &whole, 1}, &tokenized,
-                          arena, error))
-        return false;
-    *prompt = (struct prompt){.token_count = tokenized.token_count, .tokens = tokenized.tokens};
-    return true;
+    bool made = tokenizer_encode(prompter->tokenizer, &(struct marked_text){text, &whole, 1},
+                                 &tokenized, arena, error);
+    *prompt = (struct prompt){.token_count = tokenized.token_count,
+                              .tokens = tokenized.tokens,
+                              .too_long = tokenized.too_long};
+    return made;
 }

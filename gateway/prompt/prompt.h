@@ -19,6 +19,7 @@ struct prompt {
     const uint32_t *message_starts; /* [message_count]: each one's first token, never descending */
     bool in_reasoning;              /* the prompt ends inside an open reasoning block */
     bool may_reason; /* the template knows such blocks, and has closed none in the last turn */
+    bool too_long;   /* set by a failure for having more than TOKENIZER_MAX_TOKENS */
 };
 
 /* Borrows the card. `chat_template` overrides the card's unless it is absent. A card whose own

@@ -36,6 +36,7 @@ struct encoder {
     struct landmark *open_end;
     const struct landmark *landmarks_end;
     struct error *error;
+    bool too_long;
 };
 
 /* PCRE2 counts U+180E as whitespace and Oniguruma does not, so \s and \S are spelled out. */
@@ -134,13 +135,24 @@ const struct added_tokens *tokenizer_added_tokens(const struct tokenizer *tokeni
     return &tokenizer->added;
 }
 
+static bool check_count(struct encoder *encoder)
+{
+    encoder->too_long = encoder->output.token_count > TOKENIZER_MAX_TOKENS;
+    return !encoder->too_long ||
+           error_input(encoder->error, "the text has more than %d tokens", TOKENIZER_MAX_TOKENS);
+}
+
 static bool encode_piece(struct encoder *encoder, struct text piece)
 {
+    if (piece.length > TOKENIZER_MAX_WORD_BYTES)
+        return error_input(encoder->error, "the text has a word of %zu bytes, and the limit is %d",
+                           piece.length, TOKENIZER_MAX_WORD_BYTES);
     size_t end = (size_t)(piece.bytes - encoder->segment.bytes) + piece.length;
     for (; encoder->open < encoder->open_end && encoder->open->position < end; encoder->open++)
         encoder->open->position = (uint32_t)encoder->output.token_count;
-    return bpe_encode(&encoder->tokenizer->bpe, piece, &encoder->output) ||
-           error_no_memory(encoder->error);
+    return bpe_encode(&encoder->tokenizer->bpe, piece, &encoder->output)
+               ? check_count(encoder)
+               : error_no_memory(encoder->error);
 }
 
 /* Splits by pattern `stage` and those after it. */
@@ -311,6 +323,8 @@ static bool encode_all(struct encoder *encoder, const struct marked_text *input,
         pass_landmarks(encoder, match.end);
         if (match.token != TOKEN_NONE && !bpe_append(&encoder->output, match.token))
             return error_no_memory(encoder->error);
+        if (!check_count(encoder))
+            return false;
         at = match.end;
     }
     pass_landmarks(encoder, SIZE_MAX);
@@ -340,6 +354,7 @@ bool tokenizer_encode(const struct tokenizer *tokenizer, const struct marked_tex
         result->tokens = arena_copy(arena, encoder.output.tokens, count * sizeof(uint32_t));
         encoded = result->tokens || error_no_memory(error);
     }
+    result->too_long = encoder.too_long;
     pcre2_match_data_free(encoder.match);
     bpe_output_free(&encoder.output);
     buffer_free(&encoder.normal);

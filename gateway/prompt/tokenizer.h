@@ -3,6 +3,9 @@
 
 #include "gateway/prompt/added_tokens.h"
 
+/* Far beyond any context. Without them, a body of 30 MiB takes a gigabyte to be refused. */
+enum { TOKENIZER_MAX_TOKENS = 1 << 23, TOKENIZER_MAX_WORD_BYTES = 4 * MIB };
+
 /* Threads may share it. */
 struct tokenizer;
 
@@ -23,6 +26,7 @@ struct tokenized {
 
     const uint32_t *tokens; /* the result, in the arena */
     uint32_t token_count;
+    bool too_long; /* it failed for having more than TOKENIZER_MAX_TOKENS */
 };
 
 /* Borrows the vocabulary, which must have passed vocabulary_check. */
