@@ -59,12 +59,16 @@ install_packages() {
         fail "could not install ${chosen[*]}"
 }
 
-# build DIRECTORY [MESON OPTION...]. It configures each time, to find a newly installed nvcc.
-build() {
+# configure DIRECTORY [MESON OPTION...]. It does so afresh each time, to find a newly installed nvcc.
+configure() {
     local directory=$1 again=() log
     shift
     [[ ! -f $directory/build.ninja ]] || again=(--reconfigure)
     log=$(meson setup "${again[@]}" "$@" "$directory" "$root" 2>&1) ||
         fail "could not configure $directory:"$'\n'"$log"
-    ninja -C "$directory" >&2
+}
+
+build() {
+    configure "$@"
+    ninja -C "$1" >&2
 }
