@@ -72,7 +72,8 @@ static void reference(const void *shape, const float *const inputs[], size_t tok
     size_t dim = op->head_dim;
     for (size_t token = 0; token < token_count; token++, memory += token_values(op)) {
         for (size_t i = 0; i < token_values(op); i++)
-            memory[i] = inputs[i < dim ? KEYS : GATES][token * dim + i % dim];
+            memory[i] =
+                i < dim ? inputs[KEYS][token * dim + i] : inputs[GATES][token * dim + i - dim];
         if ((token + 1) % op->selection.group_tokens == 0)
             pool(memory, op, inputs, token + 1 - op->selection.group_tokens);
     }

@@ -106,10 +106,11 @@ static uint64_t check_shards(struct ngram_table *table, struct loader *loader,
     const struct tensor *shard;
     for (; !loader->failed && (shard = find_shard(loader, table->shard_count));
          table->shard_count++) {
-        uint64_t own_rows = shard->bytes / table->row_bytes;
+        uint64_t own_rows = shard->shape[0];
+        size_t bytes;
         if (strcmp(shard->type_name, first->type_name) != 0 || shard->rank != 2 ||
-            shard->shape[0] != own_rows || shard->shape[1] != table->head_dim ||
-            own_rows > table->shard_rows ||
+            __builtin_mul_overflow(own_rows, table->row_bytes, &bytes) || bytes != shard->bytes ||
+            shard->shape[1] != table->head_dim || own_rows > table->shard_rows ||
             (own_rows > 0 && rows != table->shard_count * table->shard_rows))
             loader_fail(loader, "tensor %s does not continue the table that %s starts", shard->name,
                         first->name);
