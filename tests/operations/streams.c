@@ -198,13 +198,38 @@ static void check_recall(struct stream_shape shape)
     assert_device_near(op.keys, norm_streams(taken, norms + 2 * count, shape), count);
 }
 
+static void issue_steer(void *op, const struct batch *batch)
+{
+    backend->table->steer(backend, batch, op);
+}
+
+/* Every stream of a row moves by that row's scale. */
+static void check_steer(struct stream_shape shape)
+{
+    size_t count = count_values(shape);
+    const float *streams = random_floats(count, 1);
+    const float *direction = random_floats(shape.width, 1);
+    struct batch batch = plain_batch(shape.row_count);
+    batch.steering_count = 1;
+    batch.steering = random_floats(shape.row_count, 1);
+    double *expected = widen(streams, count);
+    for (size_t i = 0; i < count; i++)
+        expected[i] += batch.steering[i / shape.width / shape.count] * direction[i % shape.width];
+    struct steer_op op = {floats_to_device(streams, count),
+                          floats_to_device(direction, shape.width), shape.width, false,
+                          shape.count};
+    backend->table->run(backend, &batch, issue_steer, &op);
+    assert_device_near(op.residual, expected, count);
+}
+
 static void every_shape_matches(UNUSED void **state)
 {
     open_backend(NUMERICS_EXACT);
-    prepare_backend((struct backend_limits){.columns = 300});
+    prepare_backend((struct backend_limits){.columns = 300, .steering_count = 1});
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
         check_norm(shapes[i]);
         check_recall(shapes[i]);
+        check_steer(shapes[i]);
         check_balance(shapes[i], i == 0 ? 20 : (uint32_t)i);
         for (int way = 0; way < 3; way++) {
             check_merge(shapes[i], way == 1, way == 2);
