@@ -50,6 +50,7 @@ struct worker {
     struct holdings holdings;
     uint64_t unread_tokens; /* as it reported, and what the router has sent since */
     size_t open_requests;   /* the router's */
+    size_t backlog_bytes;   /* the router's: of the bulky requests that have yet to start */
 
     struct fleet *fleet;
     struct link *link; /* NULL if the socket cannot be used */

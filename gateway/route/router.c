@@ -12,6 +12,10 @@
 enum {
     SUSPECT_DEATHS = 2,
     ACQUITTAL_TOKENS = 64, /* beyond where its worker died; else a long reply would gather blame */
+    /* Each of a request's choices takes its own copy of the prompt and the images to a worker. So
+     * a bulky job stays here while that many bytes of others have yet to start there. */
+    BULKY_BYTES = 256 * KIB,
+    BACKLOG_BYTES = 64 * MIB,
 };
 
 TAILQ_HEAD(jobs, job);
@@ -44,6 +48,23 @@ static void end_trial(struct router *router)
     dispatch_soon(router);
 }
 
+static size_t count_bulk(const struct request *request)
+{
+    size_t bytes = sizeof(uint32_t) * ((size_t)request->prompt_count + request->reply_count);
+    for (uint32_t i = 0; i < request->image_count; i++)
+        bytes += request->images[i].file.length;
+    return bytes >= BULKY_BYTES ? bytes : 0;
+}
+
+/* The job has started, or is leaving its worker. */
+static void leave_backlog(struct router *router, const struct job *job)
+{
+    if (job->started || job->bulk_bytes == 0)
+        return;
+    job->worker->backlog_bytes -= job->bulk_bytes;
+    dispatch_soon(router);
+}
+
 /* Takes the job off its list and its worker. */
 static void set_aside(struct router *router, struct job *job, enum job_state state)
 {
@@ -51,6 +72,7 @@ static void set_aside(struct router *router, struct job *job, enum job_state sta
         TAILQ_REMOVE(&router->waiting, job, siblings);
     if (job->state == JOB_RUNNING) {
         TAILQ_REMOVE(&router->running, job, siblings);
+        leave_backlog(router, job);
         if (--job->worker->open_requests == 0 && job->worker == router->court)
             dispatch_soon(router);
         job->worker = NULL;
@@ -98,6 +120,7 @@ static uint32_t finish_reason(const struct job *job)
 static void enqueue(struct router *router, struct job *job, struct job *successor)
 {
     set_aside(router, job, JOB_WAITING);
+    job->bulk_bytes = count_bulk(&job->request);
     job->deadline_ms = clock_now_ms() + (double)router->fleet.wait_ms;
     if (successor)
         TAILQ_INSERT_BEFORE(successor, job, siblings);
@@ -208,17 +231,27 @@ struct pick {
     uint32_t work_tokens;
 };
 
+static bool is_eligible(const struct router *router, const struct worker *worker,
+                        const struct job *job)
+{
+    return can_take(worker, job) && worker != router->court &&
+           (job->bulk_bytes == 0 || worker->backlog_bytes < BACKLOG_BYTES);
+}
+
 static struct pick choose_worker(const struct router *router, const struct job *job)
 {
+    size_t eligible_count = 0;
+    FOR_WORKERS (worker, &router->fleet)
+        eligible_count += is_eligible(router, worker, job);
     const struct request *request = &job->request;
     struct keyed_prompt prompt = {0};
-    bool keyed = !request->skip_cache && count_takers(router, job, router->court) > 1 &&
+    bool keyed = !request->skip_cache && eligible_count > 1 &&
                  keyed_prompt_make(&prompt, job->model->identity, request);
 
     struct pick best = {0};
     uint64_t best_cost = UINT64_MAX;
     FOR_WORKERS (worker, &router->fleet) {
-        if (!can_take(worker, job) || worker == router->court)
+        if (!is_eligible(router, worker, job))
             continue;
         struct resume_depths depths = {0};
         if (keyed)
@@ -262,6 +295,7 @@ static bool start_job(struct router *router, struct job *job, struct pick pick, 
     job->epoch = pick.worker->epoch;
     job->started = false;
     pick.worker->open_requests++;
+    pick.worker->backlog_bytes += job->bulk_bytes;
     pick.worker->unread_tokens += pick.work_tokens;
     return true;
 }
@@ -390,6 +424,7 @@ static void on_worker_event(void *context, struct worker *worker, const struct r
     if (!job)
         return; /* it was cancelled while this was on its way */
 
+    leave_backlog(router, job);
     job->started = true;
     if (event->kind == EVENT_TOKEN && !remember_token(router, job, event->token)) {
         strand(router, job, "out of memory");

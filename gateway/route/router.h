@@ -29,6 +29,7 @@ struct job {
     uint32_t *reply;
     size_t reply_capacity;
     double deadline_ms;
+    size_t bulk_bytes;     /* of its tokens and images, or 0 if those are few */
     bool started;          /* on its worker */
     uint32_t deaths;       /* of workers that were running it */
     uint32_t death_tokens; /* in its reply, at the latest of those */
