@@ -6,6 +6,8 @@
 #include <stdlib.h>
 
 enum { FRACTION_BITS = 22, KERNEL_RADIUS = 2 };
+/* Neighbouring windows overlap, and over so few rows their pixels stay in the processor's cache. */
+enum { BAND_ROWS = 8 };
 
 /* Keys' cubic, with a = -1/2. */
 static double kernel(double x)
@@ -54,23 +56,35 @@ static void blend(uint8_t *out, const uint8_t *pixel, ptrdiff_t step_bytes,
     }
 }
 
+static void blend_band(uint8_t *line, const struct picture *picture, ptrdiff_t top,
+                       const struct window *window)
+{
+    const uint8_t *column = picture->first + window->first * picture->across_bytes;
+    for (ptrdiff_t y = top; y < MIN(top + BAND_ROWS, (ptrdiff_t)picture->height); y++)
+        blend(line + y * PICTURE_CHANNELS, column + y * picture->down_bytes, picture->across_bytes,
+              window);
+}
+
 /* Scales the rows to `width`, and lays them out as columns: doing it twice scales both ways. The
  * result has no memory if that ran out. */
 static struct picture scale_and_transpose(const struct picture *picture, uint32_t width)
 {
     double scale = (double)picture->width / width;
     size_t most_weights = (size_t)(2 * KERNEL_RADIUS * fmax(scale, 1)) + 2;
-    struct window window = {.weights = malloc(most_weights * sizeof *window.weights)};
+    struct window *windows = malloc(width * sizeof *windows);
+    int32_t *weights = malloc(width * most_weights * sizeof *weights);
     ptrdiff_t line_bytes = (ptrdiff_t)picture->height * PICTURE_CHANNELS;
-    uint8_t *memory = window.weights ? malloc(width * line_bytes) : NULL;
+    uint8_t *memory = windows && weights ? malloc(width * line_bytes) : NULL;
     for (uint32_t x = 0; memory && x < width; x++) {
-        weigh(&window, x, scale, picture->width);
-        const uint8_t *top = picture->first + window.first * picture->across_bytes;
-        for (ptrdiff_t y = 0; y < picture->height; y++)
-            blend(memory + x * line_bytes + y * PICTURE_CHANNELS, top + y * picture->down_bytes,
-                  picture->across_bytes, &window);
+        windows[x].weights = weights + x * most_weights;
+        weigh(&windows[x], x, scale, picture->width);
     }
-    free(window.weights);
+    for (ptrdiff_t top = 0; memory && top < picture->height; top += BAND_ROWS) {
+        for (uint32_t x = 0; x < width; x++)
+            blend_band(memory + x * line_bytes, picture, top, &windows[x]);
+    }
+    free(weights);
+    free(windows);
     return (struct picture){picture->height, width, memory, PICTURE_CHANNELS, line_bytes, memory};
 }
 
