@@ -1,21 +1,23 @@
 """Images through a real gateway and worker: the logits, the dialects, the limits and the cache."""
 
 import base64
+import signal
 import struct
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from support import vision
-from support.chats import DEFAULTS, content_of, serve_pair
+from support import models, vision
+from support.chats import DEFAULTS, content_of, serve_pair, wait_until_idle
 from support.devices import cpu_devices
 from support.parked import EXACT, host_for, tier_of
 from support.qwen4 import Qwen4
 from support.scripted import CHAT, assistant, user, wait_for_state
-from support.servers import Cluster, Directories, refusal, serve
+from support.servers import Cluster, Directories, refusal, serve, wait_for
 from support.vision import IMAGE_TOKEN, Tower, data_url, image_part, picture, saved, text_part
 
 MAX_TOKENS = 80
@@ -167,6 +169,56 @@ def test_a_repeated_picture_is_encoded_once_for_each_salt(pair):
     assert pair.warm.metric("encoded_images_total") == before + 1
     pair.chat(messages, cache_salt="other")
     assert pair.warm.metric("encoded_images_total") == before + 2
+
+
+def test_a_purge_or_a_drop_leaves_no_encoded_picture(folder):
+    with serve(folder, *LIMIT) as gateway:
+
+        def encodings_after_asking():
+            gateway.chat([showing(CAT)], max_tokens=1)
+            wait_until_idle(gateway)
+            return gateway.metric("encoded_images_total")
+
+        assert [encodings_after_asking() for _ in range(2)] == [1, 1]
+        gateway.post("/admin/cache/purge")
+        assert encodings_after_asking() == 2
+        for conversation in gateway.http.get("/admin/cache").json()["conversations"]:
+            gateway.post("/admin/cache/drop", conversation=conversation["id"])
+        assert encodings_after_asking() == 3
+
+
+def test_the_gateway_knows_a_file_only_under_its_salt_and_until_a_purge(folder):
+    """Only time shows that, so the file takes far longer to decode than all else together."""
+    messages = [showing(saved(vision.Image.new("1", (8192, 8192))))]
+    with serve(folder, *LIMIT) as gateway:
+
+        def processor_ticks():
+            status = Path(f"/proc/{gateway.process.pid}/stat").read_text().rpartition(")")[2]
+            return sum(map(int, status.split()[11:13]))
+
+        def cost(salt):
+            before = processor_ticks()
+            gateway.post("/tokenize", messages=messages, cache_salt=salt)
+            return processor_ticks() - before
+
+        first, again, other = cost("a"), cost("a"), cost("b")
+        gateway.post("/admin/cache/purge")
+        assert min(first, other, cost("a")) > 3 * max(again, 1)
+
+
+def test_copies_of_a_large_file_wait_in_the_gateway(folder):
+    """128 at once would be more than a connection may leave unsent, which ends it for everyone."""
+    with serve(folder, *LIMIT) as gateway, ThreadPoolExecutor() as threads:
+        worker = gateway.cluster.workers[0].process
+        worker.send_signal(signal.SIGSTOP)
+        try:
+            large = threads.submit(
+                gateway.chat, [showing(CAT + bytes(4 << 20))], n=24, max_tokens=1
+            )
+            wait_for(lambda: gateway.metric("gateway_waiting_requests") == 24 - 16, "64 MiB to go")
+        finally:
+            worker.send_signal(signal.SIGCONT)
+        assert len(large.result()["choices"]) == 24 and "lost worker" not in gateway.log()
 
 
 @pytest.mark.parametrize(("how", "tier"), [("kill", "pool"), ("reboot", "disk")])
@@ -325,9 +377,11 @@ def test_a_model_with_no_tower_says_so(folder):
             assert response.status_code == 400 and "no vision tower" in response.text
 
 
-def test_a_wrong_mmproj_file_is_refused(tmp_path, zoo):
+def test_a_wrong_mmproj_file_is_refused(tmp_path):
     model = vision.write_gguf(tmp_path / "m.gguf")
     other = vision.write_mmproj(tmp_path / "other.gguf", Tower(), made_width=96)
     assert "for a model of width 96" in refusal(model, "--mmproj", other)
     assert "not an mmproj file" in refusal(model, "--mmproj", model)
-    assert "no token <|image_pad|>" in refusal(zoo.folder("tiny"), "--mmproj", other)
+    fitting = vision.write_mmproj(tmp_path / "fitting.gguf", Tower())
+    blind = models.write_folder(tmp_path / "blind", vision.TEXT)
+    assert "no token <|image_pad|>" in refusal(blind, "--mmproj", fitting)

@@ -122,8 +122,12 @@ static void take_order(struct server *server, const struct order *order)
     }
     errand->order = *order;
     errand->epoch = server->epoch;
-    if (order->tiers & 1U << TIER_DEVICE)
+    if (order->tiers & 1U << TIER_DEVICE) {
         survey_obey(engine_cache(engine), text_of(server->worker.settings->model_name), errand);
+        /* An encoded image belongs to no one conversation, so a drop takes them all. */
+        if (order->action == ORDER_DROP || order->action == ORDER_PURGE)
+            engine_forget_images(engine);
+    }
     tiers_send_errand(engine_tiers(engine), errand);
 }
 

@@ -6,6 +6,7 @@
 
 #include "common/log.h"
 #include "gateway/api/admin_listing.h"
+#include "gateway/api/images.h"
 #include "gateway/api/writer.h"
 
 enum {
@@ -53,9 +54,21 @@ static void on_report(void *context, const struct worker *worker, const struct o
     command->totals.damaged_entries += report->damaged_entries;
 }
 
+/* What the gateway remembers belongs to no one conversation, and is soon learnt again. */
+static void forget_prompts(const struct fleet *fleet)
+{
+    images_forget();
+    FOR_WORKERS (worker, fleet) {
+        if (worker->model)
+            prompter_forget(worker->model->prompter);
+    }
+}
+
 static bool send_order(struct command *command, enum order_action action, struct failure *failure)
 {
     struct error error;
+    if (action == ORDER_DROP || action == ORDER_PURGE)
+        forget_prompts(router_fleet(command->router));
     command->tour.order.action = action;
     command->tour.order.tiers = action == ORDER_VERIFY ? SHARED_TIERS : ALL_TIERS;
     return orders_send(router_orders(command->router), &command->tour, &error) ||

@@ -88,6 +88,9 @@ static bool read_body(struct call *call)
         return false;
     if (!json_is_object(body->json))
         return param_refuse(*body, "the body must be a JSON object");
+    const json_t *salt = json_object_get(body->json, "cache_salt");
+    call->reading.salt =
+        (struct text){json_string_value(salt), MIN(json_string_length(salt), MAX_SALT_BYTES)};
     return param_text(param_member(body, "model"), &call->guest.model_name);
 }
 

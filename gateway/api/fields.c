@@ -4,8 +4,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { MAX_SALT_BYTES = 1024 };
-
 bool fields_refuse(const struct param *object, const char *key)
 {
     struct param value = param_member(object, key);

@@ -18,7 +18,7 @@ enum {
 };
 
 struct acquaintance {
-    struct key key; /* of the tenant and the file */
+    struct key key; /* of the file, the tenant and the salt */
     uint32_t width;
     uint32_t height;
 };
@@ -46,6 +46,13 @@ static bool measure(struct acquaintance *found, struct key key, struct text file
     *known = *found;
     pthread_mutex_unlock(&acquaintances_lock);
     return true;
+}
+
+void images_forget(void)
+{
+    pthread_mutex_lock(&acquaintances_lock);
+    memset(acquaintances, 0, sizeof acquaintances);
+    pthread_mutex_unlock(&acquaintances_lock);
 }
 
 /* As transformers' smart_resize, whose results can pass the limit; these cannot. */
@@ -113,9 +120,12 @@ static bool read_image(struct image_span *image, const struct image_part *part, 
     if (!read_file(&image->file, part, error))
         return false;
     struct key digest = key_mix(vision->identity, image->file.bytes, image->file.length);
+    /* The time that is saved would tell one user what another has sent. */
     const char *tenant = reading->caller->tenant;
+    struct key key =
+        key_mix(key_mix(digest, tenant, strlen(tenant)), reading->salt.bytes, reading->salt.length);
     struct acquaintance size;
-    bool whole = measure(&size, key_mix(digest, tenant, strlen(tenant)), image->file, error);
+    bool whole = measure(&size, key, image->file, error);
     reading->image_pixels += (uint64_t)size.width * size.height;
     if (!whole)
         return false;

@@ -16,3 +16,5 @@ struct image_part {
 /* Appends the image to the list. One that a tool returned and the model cannot be shown is not
  * refused: `note` is then set to text for its place, which says why. */
 bool images_add(struct chat_image **list, const struct image_part *part, struct text *note);
+/* Every file will be decoded again. */
+void images_forget(void);

@@ -8,6 +8,8 @@
 #include "gateway/http/caller.h"
 #include "gateway/route/served_model.h"
 
+enum { MAX_SALT_BYTES = 1024 };
+
 /* What all the values of one request share. */
 struct reading {
     const struct served_model *model;
@@ -18,6 +20,7 @@ struct reading {
     uint64_t image_pixels;
     struct failure *failure;
     const struct caller *caller;
+    struct text salt; /* the body's cache_salt, for what is read before that has been checked */
     const char *request_id;
     struct response_store *responses;
     void *dialect_state; /* zeroed; the answer gets it next */

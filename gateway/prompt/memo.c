@@ -48,6 +48,13 @@ static void shrink(struct memo *memo, size_t limit_bytes)
     }
 }
 
+void memo_forget(struct memo *memo)
+{
+    pthread_mutex_lock(&memo->mutex);
+    shrink(memo, 0);
+    pthread_mutex_unlock(&memo->mutex);
+}
+
 void memo_destroy(struct memo *memo)
 {
     if (!memo)

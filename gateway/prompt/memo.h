@@ -9,6 +9,7 @@ struct memo;
 /* NULL when memory ran out. */
 struct memo *memo_create(size_t limit_bytes);
 void memo_destroy(struct memo *memo);
+void memo_forget(struct memo *memo);
 
 /* Appends the key's words to a malloc'ed array. False if it has none, or if memory ran out. */
 bool memo_recall(struct memo *memo, struct key key, uint32_t **words, size_t *count,

@@ -86,6 +86,11 @@ void prompter_destroy(struct prompter *prompter)
     free(prompter);
 }
 
+void prompter_forget(const struct prompter *prompter)
+{
+    tokenizer_forget(prompter->tokenizer);
+}
+
 bool prompter_check_tools(const struct prompter *prompter, struct error *error)
 {
     if (!prompter->template) {

@@ -27,6 +27,8 @@ struct prompt {
 struct prompter *prompter_create(const struct model_card *card, struct text chat_template,
                                  struct error *error);
 void prompter_destroy(struct prompter *prompter);
+/* Drops the tokens that it remembers of earlier chats. */
+void prompter_forget(const struct prompter *prompter);
 
 /* Whether the template shows tools, and spells calls in a form that can be read. */
 bool prompter_check_tools(const struct prompter *prompter, struct error *error);

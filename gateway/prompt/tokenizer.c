@@ -130,6 +130,11 @@ void tokenizer_destroy(struct tokenizer *tokenizer)
     free(tokenizer);
 }
 
+void tokenizer_forget(const struct tokenizer *tokenizer)
+{
+    memo_forget(tokenizer->memo);
+}
+
 const struct added_tokens *tokenizer_added_tokens(const struct tokenizer *tokenizer)
 {
     return &tokenizer->added;

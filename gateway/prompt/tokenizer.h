@@ -32,6 +32,8 @@ struct tokenized {
 /* Borrows the vocabulary, which must have passed vocabulary_check. */
 struct tokenizer *tokenizer_create(const struct vocabulary *vocabulary, struct error *error);
 void tokenizer_destroy(struct tokenizer *tokenizer);
+/* Drops what was remembered, under every salt. */
+void tokenizer_forget(const struct tokenizer *tokenizer);
 
 const struct added_tokens *tokenizer_added_tokens(const struct tokenizer *tokenizer);
 

@@ -1,5 +1,6 @@
 /* Images that no gateway would send, and what happens while one is being encoded. */
 #include <png.h>
+#include <stdlib.h>
 
 #include "tests/engine/rig.h"
 
@@ -109,6 +110,47 @@ static void a_damaged_file_fails_only_its_request(UNUSED void **state)
     rig_close(rig);
 }
 
+static void images_may_be_forgotten_at_any_step(UNUSED void **state)
+{
+    struct rig *rig = rig_open(SMALL_CHUNKS);
+    for (uint32_t steps = TEXT_TOKENS + 1; steps < TEXT_TOKENS + 14; steps++) {
+        struct showing *showing = show(rig, steps);
+        showing->request.salt = text_of(arena_format(&rig->arena, "%u", steps));
+        uint64_t before = rig_statistics(rig).encoded_images;
+        struct job *job = rig_submit(rig, showing->request);
+        for (uint32_t i = 0; i < steps; i++)
+            rig_step(rig);
+        engine_forget_images(rig->worker.engine);
+        rig_settle(rig);
+        assert_int_equal(rig_statistics(rig).encoded_images, before + 1);
+        cache_drop(engine_cache(rig->worker.engine), NULL);
+        rig_submit(rig, showing->request);
+        rig_settle(rig);
+        assert_int_equal(rig_statistics(rig).encoded_images, before + 2);
+        assert_equals_cold(job);
+    }
+    rig_close(rig);
+}
+
+static void background_requests_hold_a_bounded_number_of_bytes(UNUSED void **state)
+{
+    enum { LARGE_BYTES = 100 * MIB };
+    struct rig *rig = rig_open(SMALL_CHUNKS);
+    struct showing *showing = show(rig, 1);
+    char *file = calloc(LARGE_BYTES, 1);
+    assert_non_null(file);
+    showing->image.file = (struct text){file, LARGE_BYTES};
+    showing->request.purpose = PURPOSE_READ_AHEAD;
+    for (uint32_t count = 1; count <= 3; count++) {
+        struct error error;
+        assert_true(engine_submit(rig->worker.engine, &showing->request, &error));
+        assert_int_equal(rig_statistics(rig).background_requests, MIN(count, 2));
+    }
+    free(file);
+    engine_stop(rig->worker.engine);
+    rig_close(rig);
+}
+
 static void spans_that_do_not_fit_the_prompt_are_refused(UNUSED void **state)
 {
     struct rig *rig = rig_open(SMALL_CHUNKS);
@@ -137,6 +179,8 @@ int main(int count, char **arguments)
         cmocka_unit_test(a_read_may_be_cancelled_at_any_step),
         cmocka_unit_test(replies_go_on_while_an_image_is_encoded),
         cmocka_unit_test(a_damaged_file_fails_only_its_request),
+        cmocka_unit_test(images_may_be_forgotten_at_any_step),
+        cmocka_unit_test(background_requests_hold_a_bounded_number_of_bytes),
         cmocka_unit_test(spans_that_do_not_fit_the_prompt_are_refused),
     };
     rigs_start(count, arguments);

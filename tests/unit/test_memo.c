@@ -45,6 +45,10 @@ static void the_least_recently_used_is_forgotten(UNUSED void **state)
     remember(memo, 4, (size_t)4 * WORDS);
     assert_true(recalls(memo, 1) && recalls(memo, 3));
     assert_false(recalls(memo, 2) || recalls(memo, 4));
+    memo_forget(memo);
+    assert_false(recalls(memo, 1) || recalls(memo, 3));
+    remember(memo, 1, WORDS);
+    assert_true(recalls(memo, 1));
     memo_destroy(memo);
 }
 

@@ -5,7 +5,7 @@
 #include "worker/cache/survey.h"
 #include "worker/engine/state.h"
 
-enum { MAX_BACKGROUND_REQUESTS = 64 };
+enum { MAX_BACKGROUND_REQUESTS = 64, MAX_BACKGROUND_BYTES = 256 * MIB };
 
 static bool await_parking(void *tiers)
 {
@@ -129,6 +129,21 @@ static void cancel_overtaken(struct queue *queue, const struct sequence *arrival
     }
 }
 
+/* The oldest give way, but never the newest. Each holds the files of all its images. */
+static void thin_background(struct queue *queue)
+{
+    size_t bytes = 0;
+    FOR_QUEUE (sequence, queue)
+        bytes += sequence->arena.used_bytes;
+    FOR_QUEUE (sequence, queue) {
+        if (queue->count == 1 ||
+            (queue->count <= MAX_BACKGROUND_REQUESTS && bytes <= MAX_BACKGROUND_BYTES))
+            return;
+        bytes -= sequence->arena.used_bytes;
+        drop(queue, sequence);
+    }
+}
+
 bool engine_submit(struct engine *engine, const struct request *request, struct error *error)
 {
     struct sequence_rules rules = {
@@ -146,11 +161,10 @@ bool engine_submit(struct engine *engine, const struct request *request, struct 
         return false;
 
     if (sequence->purpose != PURPOSE_REPLY) {
-        if (engine->background.count >= MAX_BACKGROUND_REQUESTS)
-            drop(&engine->background, TAILQ_FIRST(&engine->background.list));
         sequence->cancelled = sequence->skip_cache || engine->budget.keeps_nothing;
         sequence->after_request = engine->cache.requests;
         queue_append(&engine->background, sequence);
+        thin_background(&engine->background);
         return true;
     }
     /* At once, so that what others park meanwhile cannot push its conversation out. */
@@ -193,6 +207,11 @@ void engine_cancel_all(struct engine *engine)
     cancel_in(&engine->restoring, NULL);
     cancel_in(&engine->waiting, NULL);
     engine->epoch++;
+}
+
+void engine_forget_images(struct engine *engine)
+{
+    gallery_forget(&engine->gallery);
 }
 
 bool engine_has_work(const struct engine *engine)
@@ -252,6 +271,9 @@ struct events engine_step(struct engine *engine)
         step_run(engine);
         heartbeat();
     }
+    /* No step may follow to find that the last one's images are no longer wanted. */
+    if (engine->running.count == 0)
+        encode_images(engine);
     return gather(engine, false);
 }
 

@@ -39,6 +39,8 @@ bool engine_submit(struct engine *engine, const struct request *request, struct 
 void engine_cancel(struct engine *engine, uint64_t id);
 /* All that clients wait for. Background requests go on. */
 void engine_cancel_all(struct engine *engine);
+/* Drops the encoded images: those that are being read, once they have been. */
+void engine_forget_images(struct engine *engine);
 
 bool engine_has_work(const struct engine *engine);
 /* The last step found that all its work waits for the tiers' descriptor. */

@@ -43,6 +43,19 @@ static void thin_out(struct gallery *gallery, size_t budget_bytes)
             free(exhibit);
         }
     }
+    const struct exhibit *unfinished = gallery->unfinished;
+    if (unfinished && unfinished->fleeting && unfinished->wanted_step != gallery->step)
+        clear_tower(gallery);
+}
+
+void gallery_forget(struct gallery *gallery)
+{
+    struct exhibit *exhibit;
+    TAILQ_FOREACH (exhibit, &gallery->exhibits, link)
+        exhibit->fleeting = true;
+    if (gallery->unfinished)
+        gallery->unfinished->fleeting = true;
+    thin_out(gallery, 0);
 }
 
 void gallery_destroy(struct gallery *gallery)

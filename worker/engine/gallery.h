@@ -22,6 +22,8 @@ struct gallery {
 
 void gallery_create(struct gallery *gallery, const struct tower *tower);
 void gallery_destroy(struct gallery *gallery);
+/* Makes every image fleeting. Those that this step wants stay, so it is safe during a pass. */
+void gallery_forget(struct gallery *gallery);
 
 void gallery_begin(struct gallery *gallery);
 /* Sets `rows` in the images among `count` tokens from `place` on, up to the first that is not
