@@ -9,8 +9,9 @@
  * A row that drops keys has a stint to itself, and its tiles are gathered from where its selection
  * says. All else is the same.
  *
- * A latent is too wide for one warp's registers. There a block's warps share 16 lines, and each has
- * a quarter of the width. They add up their scores, and then all go on with the same softmax.
+ * Such a stint has too few lines for four warps, and a latent is too wide for one warp's registers.
+ * So in sparse and latent attention a block's warps share 16 lines, and each has a quarter of the
+ * width. They add up their scores, and then all go on with the same softmax.
  *
  * Scores are in units of log 2. */
 #include "worker/backend/cuda/heads.cuh"
@@ -194,16 +195,20 @@ DEVICE uint4 widen(uint64_t bytes, float scale)
     return make_uint4(pair(0), pair(2), pair(4), pair(6));
 }
 
+enum class Kind { DENSE, SPARSE, LATENT };
+
 /* A block's lines of a stint. DIM is what a warp has of the head, which is padded with zeros. A
  * lane has two lines, which `half` chooses between. */
-template <uint32_t DIM, kv_type TYPE, bool LATENT>
+template <uint32_t DIM, kv_type TYPE, Kind KIND>
 struct Lines {
-    static constexpr uint32_t BLOCK_LINES = LATENT ? WARP_LINES : WARPS * WARP_LINES;
-    static constexpr uint32_t KEY_DIM = LATENT ? WARPS * DIM : DIM;
+    static constexpr bool QUARTERED = KIND != Kind::DENSE;
+    static constexpr uint32_t BLOCK_LINES = QUARTERED ? WARP_LINES : WARPS * WARP_LINES;
+    static constexpr uint32_t KEY_DIM = QUARTERED ? WARPS * DIM : DIM;
     static constexpr uint32_t CHUNKS = KEY_DIM * sizeof(uint16_t) / sizeof(uint4); /* of a key */
-    static constexpr uint32_t STAGE_ROWS = LATENT ? TILE_KEYS : 2 * TILE_KEYS;
+    static constexpr uint32_t STAGE_ROWS = KIND == Kind::LATENT ? TILE_KEYS : 2 * TILE_KEYS;
     static constexpr uint32_t STAGE_CHUNKS = STAGE_ROWS * CHUNKS;
-    static constexpr uint32_t SCORE_CHUNKS = LATENT ? THREADS * TILE_KEYS / 8 : 0; /* come first */
+    static constexpr uint32_t SCORE_CHUNKS =
+        QUARTERED ? THREADS * TILE_KEYS / 8 : 0; /* come first */
     static_assert(CHUNKS % 8 == 0);
 
     const Job &job;
@@ -226,12 +231,12 @@ struct Lines {
 
     static DEVICE uint32_t first_line_of_warp()
     {
-        return blockIdx.z * BLOCK_LINES + (LATENT ? 0 : warp_index() * WARP_LINES);
+        return blockIdx.z * BLOCK_LINES + (QUARTERED ? 0 : warp_index() * WARP_LINES);
     }
 
     static DEVICE uint32_t first_dim_of_warp()
     {
-        return LATENT ? warp_index() * DIM : 0;
+        return QUARTERED ? warp_index() * DIM : 0;
     }
 
     static DEVICE uint32_t line_at(uint32_t half)
@@ -254,12 +259,15 @@ struct Lines {
     static DEVICE uint4 *chunk_at(uint32_t stage, bool of_values, uint32_t key, uint32_t chunk)
     {
         return shared_memory<uint4>() + SCORE_CHUNKS + stage * STAGE_CHUNKS +
-               ((of_values && !LATENT ? TILE_KEYS : 0) + key) * CHUNKS + (chunk & ~7U) +
-               ((chunk ^ key) & 7);
+               ((of_values && KIND != Kind::LATENT ? TILE_KEYS : 0) + key) * CHUNKS +
+               (chunk & ~7U) + ((chunk ^ key) & 7);
     }
 
-    DEVICE uint32_t place_of_key(uint32_t key) const
+    /* Each lane finds one key of the tile, or the last that there is. */
+    DEVICE uint32_t place_of_lane(uint32_t first_key) const
     {
+        static_assert(TILE_KEYS == WARP);
+        uint32_t key = min(first_key + lane_index(), stint.start_token + stint.row_count - 1);
         return selection_place(&job.op.selection, stint.first_row, stint.place, key);
     }
 
@@ -282,25 +290,53 @@ struct Lines {
     DEVICE void copy_tile(uint32_t first_key, uint32_t stage) const
     {
         constexpr uint32_t PIECE_VALUES = BYTES / sizeof(uint16_t);
+        constexpr uint32_t PIECES = DIM / PIECE_VALUES; /* of a key */
         const attention_op &op = job.op;
-        auto find = [&](uint32_t place) {
-            return job.cached<uint16_t>(0, stint.first_page, place, blockIdx.y, op.head_dim);
-        };
-        const uint16_t *first = find(first_key);
-        bool gathers = stint.place != stint.start_token;
+        const auto *keys = job.cached<uint16_t>(op.keys_offset, stint.first_page, first_key,
+                                                blockIdx.y, op.head_dim);
+        const auto *values = job.cached<uint16_t>(op.values_offset, stint.first_page, first_key,
+                                                  blockIdx.y, op.head_dim);
         uint32_t key_count = stint.start_token + stint.row_count - first_key;
-        for_pieces<KEY_DIM / PIECE_VALUES>(TILE_KEYS, [&](uint32_t key, uint32_t piece) {
-            uint32_t dim = piece * PIECE_VALUES;
+        uint32_t dim = threadIdx.x % PIECES * PIECE_VALUES;
+        UNROLL_BY(1)
+        for (uint32_t key = threadIdx.x / PIECES; key < TILE_KEYS; key += THREADS / PIECES) {
             bool zeros = key >= key_count || dim >= op.head_dim;
-            const uint16_t *from = zeros     ? first
-                                   : gathers ? find(place_of_key(first_key + key)) + dim
-                                             : first + (key * op.kv_heads * op.head_dim + dim);
+            uint32_t from = zeros ? 0 : key * op.kv_heads * op.head_dim + dim;
             auto *to = reinterpret_cast<uint16_t *>(chunk_at(stage, false, key, dim / 8)) + dim % 8;
-            copy_to_shared<BYTES>(to, from + op.keys_offset / sizeof *from, zeros);
-            if constexpr (!LATENT)
-                copy_to_shared<BYTES>(to + TILE_KEYS * DIM, from + op.values_offset / sizeof *from,
-                                      zeros);
+            copy_to_shared<BYTES>(to, keys + from, zeros);
+            copy_to_shared<BYTES>(to + TILE_KEYS * DIM, values + from, zeros);
+        }
+    }
+
+    /* Likewise from wherever the keys lie, which takes registers that a whole head does not leave.
+     */
+    template <uint32_t BYTES>
+    DEVICE void gather_tile(uint32_t first_key, uint32_t stage) const
+    {
+        constexpr uint32_t PIECE_VALUES = BYTES / sizeof(uint16_t);
+        const attention_op &op = job.op;
+        auto own = reinterpret_cast<uint64_t>(job.cached<uint16_t>(
+            0, stint.first_page, place_of_lane(first_key), blockIdx.y, op.head_dim));
+        uint32_t key_count = stint.start_token + stint.row_count - first_key;
+        for_pieces<KEY_DIM / PIECE_VALUES>(STAGE_ROWS, [&](uint32_t i, uint32_t piece) {
+            uint32_t key = i % TILE_KEYS;
+            uint32_t dim = piece * PIECE_VALUES;
+            bool of_values = i >= TILE_KEYS;
+            bool zeros = key >= key_count || dim >= op.head_dim;
+            const auto *from = reinterpret_cast<const uint16_t *>(
+                __shfl_sync(ALL_LANES, own, key) + (of_values ? op.values_offset : op.keys_offset));
+            auto *to = reinterpret_cast<uint16_t *>(chunk_at(stage, of_values, key, dim / 8));
+            copy_to_shared<BYTES>(to + dim % 8, from + (zeros ? 0 : dim), zeros);
         });
+    }
+
+    template <uint32_t BYTES>
+    DEVICE void load_tile(uint32_t first_key, uint32_t stage) const
+    {
+        if constexpr (QUARTERED)
+            gather_tile<BYTES>(first_key, stage);
+        else
+            copy_tile<BYTES>(first_key, stage);
     }
 
     /* Likewise for int8, which becomes f16 on the way. Keys and values take turns, since registers
@@ -308,12 +344,13 @@ struct Lines {
     DEVICE void widen_tile(uint32_t first_key, uint32_t stage) const
     {
         const attention_op &op = job.op;
+        uint32_t own = QUARTERED ? place_of_lane(first_key) : 0;
         for_pieces<CHUNKS>(STAGE_ROWS, [&](uint32_t i, uint32_t chunk) {
             uint32_t key = first_key + i % TILE_KEYS;
             bool of_values = i >= TILE_KEYS;
+            uint32_t place = QUARTERED ? __shfl_sync(ALL_LANES, own, i % TILE_KEYS) : key;
             uint4 halves = {};
             if (key < stint.start_token + stint.row_count && chunk * 8 < op.head_dim) {
-                uint32_t place = place_of_key(key);
                 const int8_t *head =
                     job.cached<int8_t>(of_values ? op.values_offset : op.keys_offset,
                                        stint.first_page, place, blockIdx.y, op.head_dim);
@@ -473,7 +510,7 @@ struct Lines {
         earlier.x = __shfl_sync(ALL_LANES, earlier.x, lane_index() / 4 * 4);
         float2 own = make_float2(highest[half], reduce_lanes<Sum>(weight[half], 4));
         const Fold fold(earlier, own);
-        if constexpr (LATENT)
+        if constexpr (QUARTERED)
             __syncthreads(); /* every warp has read the total that the first now replaces */
         if (keeps_total && first_dim_of_warp() == 0)
             *total = is_first ? own : fold.total;
@@ -514,9 +551,9 @@ struct Lines {
             if constexpr (TYPE == KV_INT8)
                 widen_tile(key, stage);
             else if (job.op.head_dim % 8 == 0)
-                copy_tile<16>(key, stage);
+                load_tile<16>(key, stage);
             else
-                copy_tile<4>(key, stage);
+                load_tile<4>(key, stage);
         };
         pipeline.fill(load);
         bool has_lines = first_line_of_warp() < line_count();
@@ -527,7 +564,7 @@ struct Lines {
                 return;
             Scores scores = {};
             score(scores, stage);
-            if constexpr (LATENT)
+            if constexpr (QUARTERED)
                 join_scores(scores);
             weigh(scores, 0, first_key + tile * TILE_KEYS);
             weigh(scores, 1, first_key + tile * TILE_KEYS);
@@ -541,13 +578,13 @@ struct Lines {
     }
 };
 
-template <uint32_t DIM, kv_type TYPE, bool LATENT>
+template <uint32_t DIM, kv_type TYPE, Kind KIND>
 __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     attend_stints(const __grid_constant__ Job job)
 {
     begin_kernel();
     for (uint32_t index = blockIdx.x; index < *job.plan.stint_count; index += gridDim.x) {
-        Lines<DIM, TYPE, LATENT> lines = {job, job.plan.stints[index], {}, {}, {}, {}, {}};
+        Lines<DIM, TYPE, KIND> lines = {job, job.plan.stints[index], {}, {}, {}, {}, {}};
         if (blockIdx.z * lines.BLOCK_LINES < lines.line_count())
             lines.attend();
     }
@@ -587,17 +624,17 @@ __global__ void finish_lines(const Job job)
     *out = make_float2(finish(sums.x, dim), finish(sums.y, dim + 1));
 }
 
-template <uint32_t DIM, bool LATENT = false>
+template <uint32_t DIM, Kind KIND = Kind::DENSE>
 void launch_stints(const queue *queue, Job job)
 {
-    using Shape = Lines<DIM, KV_F16, LATENT>;
+    using Shape = Lines<DIM, KV_F16, KIND>;
     constexpr uint32_t STAGE_BYTES = Shape::STAGE_CHUNKS * sizeof(uint4);
     /* Bytes are not copied asynchronously, so a second buffer would gain them nothing. */
     job.stages = job.op.kv_type == KV_INT8 ? 1 : count_stages(queue, STAGE_BYTES, RESIDENT_BLOCKS);
     uint32_t lines = job.plan.stint_rows * (job.op.query_heads / job.op.kv_heads);
     launch(queue, "attention",
-           job.op.kv_type == KV_INT8 ? attend_stints<DIM, KV_INT8, LATENT>
-                                     : attend_stints<DIM, KV_F16, LATENT>,
+           job.op.kv_type == KV_INT8 ? attend_stints<DIM, KV_INT8, KIND>
+                                     : attend_stints<DIM, KV_F16, KIND>,
            dim3(job.plan.stint_blocks, job.op.kv_heads, count_units(lines, Shape::BLOCK_LINES)),
            THREADS, Shape::SCORE_CHUNKS * sizeof(uint4) + job.stages * STAGE_BYTES, job);
 }
@@ -605,11 +642,11 @@ void launch_stints(const queue *queue, Job job)
 void launch_latent_stints(const queue *queue, const Job &job)
 {
     if (job.op.head_dim <= 32 * WARPS)
-        launch_stints<32, true>(queue, job);
+        launch_stints<32, Kind::LATENT>(queue, job);
     else if (job.op.head_dim <= 128 * WARPS)
-        launch_stints<128, true>(queue, job);
+        launch_stints<128, Kind::LATENT>(queue, job);
     else
-        launch_stints<count_units(MAX_LATENT_DIM, 32 * WARPS) * 32, true>(queue, job);
+        launch_stints<count_units(MAX_LATENT_DIM, 32 * WARPS) * 32, Kind::LATENT>(queue, job);
 }
 
 } // namespace
@@ -625,6 +662,10 @@ void launch_attention(const queue *queue, const batch *batch, const plan *plan,
         return;
     if (op->latent_dim > 0)
         launch_latent_stints(queue, job);
+    else if (op->selection.kept_groups > 0 && op->head_dim <= 32 * WARPS)
+        launch_stints<32, Kind::SPARSE>(queue, job);
+    else if (op->selection.kept_groups > 0)
+        launch_stints<MAX_HEAD_DIM / WARPS, Kind::SPARSE>(queue, job);
     else if (op->head_dim <= 64)
         launch_stints<64>(queue, job);
     else if (op->head_dim <= 128)
