@@ -11,11 +11,10 @@ from gguf import GGMLQuantizationType as Type
 
 from support import models
 from support.devices import cpu_devices
-from support.families import FAMILIES
+from support.families import QWEN4 as SHAPE
 from support.oracle import assert_close, assert_identical, reference_logits
 from support.qwen4 import END_TOKEN, TABLE
 
-SHAPE = FAMILIES["qwen4_exp"]
 LAYER = f"model.layers.{SHAPE.ngram_layer}"
 TOKENS = [7, 8, 9, END_TOKEN, 8, 9, END_TOKEN, END_TOKEN, 9, 10, 11]
 

@@ -193,11 +193,12 @@ class Granite(Shape):
 ODD: dict[str, Any] = {"width": 54, "inner": 70, "heads": 3, "kv_heads": 1, "head_dim": 18}
 ODD |= {"value_heads": 6, "key_dim": 20, "value_dim": 18}
 QWEN: dict[str, Any] = ODD | {"head_dim": 24, "tied": False}
+QWEN4 = Qwen4("qwen4_exp", **QWEN, layers=3, experts=4, chosen=2)
 
 FAMILIES = {name: SHAPES[name] for name in ("hybrid-odd", "llama-odd", "qwen3")} | {
     "qwen3_5_moe": QwenExperts("qwen3_5_moe", **QWEN),
     "qwen3_next": QwenNext("qwen3_next", **QWEN),
-    "qwen4_exp": Qwen4("qwen4_exp", **QWEN, layers=3, experts=4, chosen=2),
+    "qwen4_exp": QWEN4,
     "lfm2": Lfm2("lfm2", **ODD),
     "granite": Granite("granitemoehybrid", **ODD, uses_rope=True),
     "granite-experts": Granite("granitemoehybrid", **ODD, experts=6, chosen=2),
@@ -209,7 +210,7 @@ MTP_SHAPES = {
     "odd-mtp": replace(SHAPES["hybrid-odd"], mtp=True),
     "experts-mtp": replace(FAMILIES["qwen3_5_moe"], mtp=True),
     # Its text is not chosen to avoid ties. With few heads, groups often tie at a score of 0.
-    "qwen4-mtp": replace(FAMILIES["qwen4_exp"], mtp=True, chosen=4, index_heads=8),
+    "qwen4-mtp": replace(QWEN4, mtp=True, chosen=4, index_heads=8),
 }
 
 # Qwen3.5-35B-A3B's layers, but 4 of its 40, and a tenth of its vocabulary to match.
