@@ -1,7 +1,7 @@
 """Kimi Linear and GLM-5.3-Flash as they are published: their heads' sizes, and their files' types
 and names. test_families.py has what they share with every family."""
 
-from dataclasses import replace
+from typing import Any
 
 import pytest
 from gguf import GGMLQuantizationType as Type
@@ -10,6 +10,7 @@ from support import models
 from support.devices import cpu_devices
 from support.families import FAMILIES
 from support.fp8 import write_fp8_model
+from support.latent_families import Glm5Next, KimiLinear
 from support.oracle import (
     assert_close,
     assert_identical,
@@ -21,11 +22,12 @@ from support.oracle import (
 
 ONE_THREAD = ("--threads", "1")
 # Few heads, in a narrow model. Every expert is chosen, so that rounding cannot change which.
-SIZES = {"width": 128, "inner": 128, "layers": 2, "heads": 2, "key_heads": 2, "key_dim": 128}
+SIZES: dict[str, Any] = {"width": 128, "inner": 128, "heads": 2, "key_heads": 2, "key_dim": 128}
 SIZES |= {"latent_dim": 512, "experts": 2, "chosen": 2, "groups": 1, "expert_inner": 128}
-KIMI = replace(FAMILIES["kimi_linear"], **SIZES, head_dim=128, shared_dim=64, value_dim=128)
-GLM = replace(FAMILIES["glm5_next"], **SIZES, head_dim=256, value_dim=256, query_rank=128)
-GLM = replace(GLM, index_heads=32, index_dim=128, index_budget=8)
+SIZES |= {"tied": False}
+KIMI = KimiLinear("kimi_linear", **SIZES, head_dim=128, shared_dim=64, value_dim=128)
+INDEX: dict[str, Any] = {"index_heads": 32, "index_dim": 128, "index_budget": 8}
+GLM = Glm5Next("glm5_next", **SIZES, **INDEX, head_dim=256, value_dim=256, query_rank=128)
 both = pytest.mark.parametrize("shape", [KIMI, GLM], ids=lambda shape: shape.family)
 
 
