@@ -105,14 +105,14 @@ def test_a_request_is_listed_at_every_stage(cluster):
         reaches(state="reading", processed_tokens=5, miss=None)
         request.say("ab")
         reaches(state="generating", completion_tokens=2, processed_tokens=len(request.prompt))
-    reaches(state="cancelled")
+    reaches(state="abandoned")
 
     worker.script = lambda request: request.fail("no luck")
     assert gateway.http.post(CHAT, json={"messages": HI}).status_code == 500
     worker.says("a")
     reply = gateway.chat(HI)
     latest, *earlier = requests_of(gateway)
-    assert [each["state"] for each in earlier] == ["failed", "cancelled"]
+    assert [each["state"] for each in earlier] == ["failed", "abandoned"]
     assert (latest["state"], latest["cache"]) == ("complete", reply["cache"])
     assert reply["id"].endswith(latest["id"]) and latest["first_token_ms"] <= latest["duration_ms"]
 

@@ -65,8 +65,11 @@ void delivery_wind_up(struct call *call, bool delivered)
         call_run_task(call, STAGE_WINDING_UP, free_on_helper, on_freed);
 }
 
-static void log_generation(const struct call *call, const char *ending, const char *cause)
+/* In the metrics, the journal and the log. */
+static void record_end(struct call *call, enum fate fate, const char *ending, const char *cause)
 {
+    call_count(call, fate);
+    journal_record(call, fate);
     struct buffer facts = {0};
     if (call->caller.name[0])
         buffer_format(&facts, "from %s: ", call->caller.name);
@@ -142,9 +145,7 @@ static void on_written(void *context)
 
 static void conclude(struct call *call)
 {
-    call_count(call, FATE_COMPLETE);
-    log_generation(call, "complete", "");
-    journal_record(call, END_COMPLETE);
+    record_end(call, FATE_COMPLETE, "complete", "");
     if (call->completion.stream && !call->reading.keeps_answer) {
         end_stream(call);
         return;
@@ -160,9 +161,7 @@ static void on_update(void *context, const struct update *update)
     if (update->kind == UPDATE_END) {
         conclude(call);
     } else if (update->kind == UPDATE_FAILURE) {
-        call_count(call, FATE_FAILED);
-        log_generation(call, "failed: ", update->failure->message);
-        journal_record(call, END_FAILED);
+        record_end(call, FATE_FAILED, "failed: ", update->failure->message);
         break_off(call, update->failure);
     } else if (call->completion.stream) {
         send_update(call, update);
@@ -187,9 +186,7 @@ static void on_closed(void *context)
     call->abandoned = true;
     if (call->stage == STAGE_GENERATING) {
         generation_cancel(&call->generation);
-        call_count(call, FATE_ABANDONED);
-        log_generation(call, "the client hung up", "");
-        journal_record(call, END_CANCELLED);
+        record_end(call, FATE_ABANDONED, "the client hung up", "");
         delivery_wind_up(call, call->completion.stream);
     } else if (call->stage == STAGE_IN_LOBBY) {
         lobby_leave(router_lobby(call->calls->router), &call->guest);

@@ -151,13 +151,11 @@ static void write_request(struct buffer *out, const struct call *call, const cha
     write_object_end(out);
 }
 
-void journal_record(const struct call *call, enum request_end end)
+void journal_record(const struct call *call, enum fate fate)
 {
-    static const char *const states[] = {
-        [END_COMPLETE] = "complete", [END_CANCELLED] = "cancelled", [END_FAILED] = "failed"};
     struct journal_entry entry = {.ended_ms = clock_now_ms(), .trace = trace_call(call)};
     memcpy(entry.tenant, call->caller.tenant, sizeof entry.tenant);
-    write_request(&entry.json, call, states[end]);
+    write_request(&entry.json, call, fate_name(fate));
     if (entry.json.failed) {
         buffer_free(&entry.json);
         return;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/buffer.h"
+#include "gateway/api/tally.h"
 #include "gateway/http/caller.h"
 
 struct call;
@@ -10,8 +11,6 @@ struct calls;
 struct exchange;
 
 enum { JOURNAL_LENGTH = 256 };
-
-enum request_end { END_COMPLETE, END_CANCELLED, END_FAILED };
 
 /* Recognises a later prompt that begins as this one did. */
 struct trace {
@@ -33,7 +32,7 @@ struct journal {
 };
 
 /* Once for each call that began to generate. */
-void journal_record(const struct call *call, enum request_end end);
+void journal_record(const struct call *call, enum fate fate);
 void journal_free(struct journal *journal);
 
 /* The route_handler of GET /requests. Only an admin sees other tenants'. */

@@ -148,15 +148,9 @@ static void write_gateway(struct buffer *out, const struct calls *calls)
 
 static void write_tally(struct buffer *out, const struct tally *tally)
 {
-    static const char *const fates[FATE_COUNT] = {
-        [FATE_COMPLETE] = "complete",
-        [FATE_FAILED] = "failed",
-        [FATE_ABANDONED] = "abandoned",
-        [FATE_REFUSED] = "refused",
-    };
     write_heading(out, "requests_total", "counter", "Requests to generate, by how they ended.");
-    for (size_t i = 0; i < FATE_COUNT; i++)
-        write_sample(out, "requests_total", "outcome", fates[i], tally->fates[i]);
+    for (enum fate fate = 0; fate < FATE_COUNT; fate++)
+        write_sample(out, "requests_total", "outcome", fate_name(fate), tally->fates[fate]);
 
     write_heading(out, "first_token_seconds", "histogram",
                   "Time from a request to its first token, by the tier that it resumed from.");

@@ -6,6 +6,17 @@ const double HISTOGRAM_BOUNDS_MS[HISTOGRAM_BOUNDS] = {
     250, 500, 750, 1000, 2500, 5000, 10000, 25000, 60000, 150000, 600000, 1800000,
 };
 
+const char *fate_name(enum fate fate)
+{
+    static const char *const names[FATE_COUNT] = {
+        [FATE_COMPLETE] = "complete",
+        [FATE_FAILED] = "failed",
+        [FATE_ABANDONED] = "abandoned",
+        [FATE_REFUSED] = "refused",
+    };
+    return names[fate];
+}
+
 void histogram_add(struct histogram *histogram, double ms)
 {
     size_t bucket = 0;

@@ -21,6 +21,9 @@ enum fate {
     FATE_COUNT,
 };
 
+/* As the metrics and GET /requests spell it. */
+const char *fate_name(enum fate fate);
+
 /* Starts zeroed. */
 struct tally {
     uint64_t fates[FATE_COUNT];
