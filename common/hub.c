@@ -4,12 +4,15 @@
 
 #include <fnmatch.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "common/file.h"
 #include "common/hub_cache.h"
 #include "common/log.h"
 #include "common/model_files.h"
 
+#define REPOSITORY "+([a-z0-9._-])/+([a-z0-9._-])?(:+([a-z0-9._/-]))"
+#define HUB_PAGE "https://huggingface.co/"
 #define WEIGHTS "model.safetensors"
 #define WEIGHTS_INDEX "model.safetensors.index.json"
 #define FIRST_PART "-00001-of-"
@@ -33,7 +36,7 @@ static bool matches(const char *pattern, const char *string)
 
 static bool parse_name(struct search *search, const char *name, struct error *error)
 {
-    if (!matches("+([a-z0-9._-])/+([a-z0-9._-])?(:+([a-z0-9._/-]))", name) || strstr(name, ".."))
+    if (!matches(REPOSITORY, name) || strstr(name, ".."))
         return error_input(error, "not of the form hf:ORG/NAME or hf:ORG/NAME:QUANT");
     size_t length = strcspn(name, ":");
     search->quant = name[length] ? name + length + 1 : NULL;
@@ -310,10 +313,22 @@ static bool is_usable_tower(const char *path)
     return usable;
 }
 
+/* Other servers take a repository's bare name, and people paste its page's address. */
+static bool check_path(const char *path, struct error *error)
+{
+    const char *name = path + (matches(HUB_PAGE "*", path) ? strlen(HUB_PAGE) : 0);
+    if (!matches(REPOSITORY, name) || matches("@(.*|+([!:]).gguf)", name) ||
+        access(path, F_OK) == 0)
+        return true;
+    return error_input(error,
+                       "cannot open %s; for the hub's model of that name, write " HUB_PREFIX "%s",
+                       path, name);
+}
+
 const char *hub_resolve(const char *model, struct settings *settings, struct error *error)
 {
     if (strncmp(model, HUB_PREFIX, strlen(HUB_PREFIX)) != 0)
-        return model;
+        return check_path(model, error) ? model : NULL;
 
     struct search search = {.wants_tower = hub_wants_tower(settings), .arena = &settings->arena};
     const char *path = parse_name(&search, model + strlen(HUB_PREFIX), error)

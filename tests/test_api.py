@@ -584,6 +584,7 @@ def test_unknown_routes_and_methods(gateway):
         "/chat/completions": "; OpenAI clients need a base URL that ends in /v1",
         "/v1/v1/messages": "; this client needs a base URL without /v1",
         "/v1/embeddings": "",
+        "/v1": "",
     }.items():
         message = gateway.http.post(path).json()["error"]["message"]
         assert message == f"there is no route {path}{advice}"

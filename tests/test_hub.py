@@ -92,8 +92,11 @@ def leave_partial(client, content):
     (client.blobs / f"{digest(WEIGHTS, NEEDED[WEIGHTS])}.incomplete").write_bytes(content)
 
 
-def test_a_path_is_left_alone(client):
-    assert client.resolve("some/folder") == Path("some/folder")
+def test_a_path_is_left_alone(client, tmp_path, monkeypatch):
+    (tmp_path / "some/folder").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    for path in ["some/folder", "some/absent.gguf", "./absent", "/absent/folder"]:
+        assert client.resolve(path) == Path(path)
 
 
 def test_downloads_what_is_needed_once(hub, client):
@@ -149,6 +152,8 @@ def test_chooses_gguf_files(hub, client, quant, paths):
         ({WEIGHTS: b"w", "config.json": b"{}"}, "hf:org/model", "tokenizer.json is missing"),
         ({"../../m.gguf": b"m"}, "hf:org/model", "a file outside itself"),
         (NEEDED, "hf:org/other", "hf:org/other: not found"),
+        (NEEDED, "org/model:Q8_0", "write hf:org/model:Q8_0"),
+        (NEEDED, "https://huggingface.co/org/model", "write hf:org/model"),
         (NEEDED, "hf:model", "not of the form hf:ORG/NAME"),
         (NEEDED, "hf:../model", "not of the form"),
         (NEEDED, "hf:org/model?x=1", "not of the form"),

@@ -86,7 +86,7 @@ static bool refuse_path(const char *path, struct failure *failure)
     const char *advice = "";
     if (fnmatch("/v1/v1/*", path, 0) == 0)
         advice = "; this client needs a base URL without /v1";
-    else if (fnmatch("/v1/*", path, 0) != 0)
+    else if (fnmatch("/v1?(/*)", path, FNM_EXTMATCH) != 0)
         advice = "; OpenAI clients need a base URL that ends in /v1";
     return failure_set(failure, FAILURE_NO_ROUTE, NULL, "there is no route %s%s", path, advice);
 }
