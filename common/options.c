@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <strings.h>
@@ -42,6 +43,16 @@ static bool parse_count(uint32_t *count, const struct option *option, const char
                            option->most);
     *count = (uint32_t)number;
     return true;
+}
+
+static bool parse_number(double *number, const struct option *option, const char *value,
+                         struct error *error)
+{
+    char *end;
+    *number = strtod(value, &end);
+    return (!*end && *number >= 0 && *number <= option->most) ||
+           error_input(error, "'%s' is not a number from 0 to %u, such as 0.5", value,
+                       option->most);
 }
 
 static bool parse_size(size_t *bytes, const char *value, struct error *error)
@@ -113,6 +124,8 @@ static bool set_value(struct option_reader *reader, const struct option *option,
     switch (option->kind) {
     case OPTION_COUNT:
         return parse_count(field, option, value, error);
+    case OPTION_NUMBER:
+        return parse_number(field, option, value, error);
     case OPTION_SIZE:
         return parse_size(field, value, error);
     case OPTION_TIME:
@@ -129,8 +142,11 @@ static bool set_presets(struct option_reader *reader, struct error *error)
 {
     for (size_t i = 0; i < reader->options.count; i++) {
         const struct option *option = &reader->options.table[i];
+        void *field = (char *)reader->values + option->offset;
+        if (option->kind == OPTION_NUMBER)
+            *(double *)field = NAN;
         if (option->kind == OPTION_SIZE)
-            *(size_t *)((char *)reader->values + option->offset) = SIZE_MAX;
+            *(size_t *)field = SIZE_MAX;
         if (option->preset && !set_value(reader, option, option->preset, error))
             return false;
     }
@@ -226,13 +242,21 @@ static bool refuse_argument(const struct options *options, const char *argument,
                        options->command);
 }
 
+/* A first one such as -m is a slip, though a later one may be part of a sentence. */
+static bool is_operand(const struct option_reader *reader, const char *argument)
+{
+    if (!reader->operands || strncmp(argument, "--", 2) == 0)
+        return false;
+    return reader->operands->count > 0 || *argument != '-' || !isalpha((unsigned char)argument[1]);
+}
+
 /* Reads arguments[*index], and moves on to its value if that is an argument of its own. */
 static bool read_argument(struct option_reader *reader, int count, char **arguments, int *index,
                           struct error *error)
 {
     const struct options *options = &reader->options;
     const char *argument = arguments[*index];
-    if (strncmp(argument, "--", 2) != 0 && reader->operands)
+    if (is_operand(reader, argument))
         return string_list_append(reader->operands, argument, reader->arena, error);
     if (strncmp(argument, "--", 2) != 0)
         return refuse_argument(options, argument, error);
@@ -361,6 +385,10 @@ static bool write_option(const struct option *option, const void *field,
     case OPTION_COUNT:
         snprintf(number, sizeof number, "%u", *(const uint32_t *)field);
         value = *(const uint32_t *)field >= option->least ? number : NULL;
+        break;
+    case OPTION_NUMBER:
+        snprintf(number, sizeof number, "%.15g", *(const double *)field);
+        value = isnan(*(const double *)field) ? NULL : number;
         break;
     case OPTION_SIZE:
         snprintf(number, sizeof number, "%zuB", *(const size_t *)field);

@@ -8,6 +8,7 @@
 enum option_kind {
     OPTION_FLAG,   /* bool */
     OPTION_COUNT,  /* uint32_t */
+    OPTION_NUMBER, /* double; NAN if not given */
     OPTION_SIZE,   /* size_t, in bytes; SIZE_MAX if not given */
     OPTION_TIME,   /* uint64_t, in milliseconds; needs a preset */
     OPTION_STRING, /* const char * */
@@ -25,7 +26,7 @@ struct option {
     const char *help;
     const char *preset; /* the default as a user would write it, or NULL */
     uint32_t least;     /* of a count; one that is below it was not given */
-    uint32_t most;
+    uint32_t most;      /* of a count or a number */
 };
 
 enum { OPTIONS_MAX = 128, OPTIONS_HELP_COLUMN = 26 };

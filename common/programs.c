@@ -3,7 +3,7 @@
 #include <stdio.h>
 
 #define ITEMS(...) ((const struct manual_item[]){__VA_ARGS__, {0}})
-#define SMALL_MODEL "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+#define SMALL_MODEL "hf:HuggingFaceTB/SmolLM2-135M-Instruct --temperature 0.2"
 
 enum { SERVERS = PROGRAM_SERVE | PROGRAM_GATEWAY | PROGRAM_WORKER };
 

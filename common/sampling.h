@@ -3,6 +3,8 @@
 
 #include "common/base.h"
 
+enum { MAX_TEMPERATURE = 100 };
+
 struct sampling {
     float repetition_penalty; /* over the prompt and the reply; 1 is off */
     float presence_penalty;   /* over the reply */

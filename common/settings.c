@@ -12,6 +12,7 @@
 
 #include "common/log.h"
 #include "common/programs.h"
+#include "common/sampling.h"
 #include "common/sections.h"
 
 enum {
@@ -32,6 +33,8 @@ static const struct option table[] = {
            "a GGUF file, a Hugging Face folder, or hf:ORG/NAME[:QUANT]"),
     OPTION("model-name", STRING, model_name, FOR_WORKER, "NAME",
            "the name that clients see (default: from --model)"),
+    OPTION("temperature", NUMBER, temperature, FOR_WORKER, "T",
+           "for requests that give none (default: the model's, or 1)", .most = MAX_TEMPERATURE),
     OPTION("devices", STRING, devices, PROGRAM_SERVE, "LIST",
            "auto, cpu, cuda:0,cuda:1 (two workers) or cuda:0+cuda:1 (one)", .preset = "auto"),
     OPTION("device", STRING, device, PROGRAM_WORKER, "DEVICE",
@@ -77,13 +80,13 @@ static const struct option table[] = {
            "the server's (default: from --host and --port)"),
     OPTION("json", FLAG, json, PROGRAM_CACHE | PROGRAM_STATUS, NULL,
            "print the server's answer as it is"),
-    /* A config file's `model` is the row above, which a client skips. */
+    /* A config file's `model` and `temperature` are the rows above, which a client skips. */
     OPTION("model", STRING, model_name, PROGRAM_CHAT, "NAME", "which model, if several are served"),
     OPTION("system", STRING, system, PROGRAM_CHAT, "TEXT", "the system prompt"),
     OPTION("max-tokens", COUNT, max_tokens, PROGRAM_CHAT, "N",
            "stop each reply after this many tokens", .least = 1, .most = 1 << 30),
-    OPTION("temperature", STRING, temperature, PROGRAM_CHAT, "T",
-           "0 takes the likeliest token (default: the model's)"),
+    OPTION("temperature", NUMBER, temperature, PROGRAM_CHAT, "T",
+           "0 takes the likeliest token (default: the server's)", .most = MAX_TEMPERATURE),
     OPTION("reasoning-effort", CHOICE, reasoning_effort, PROGRAM_CHAT,
            "none|minimal|low|medium|high|xhigh|max", "how long the model thinks first"),
 

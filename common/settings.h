@@ -66,7 +66,7 @@ struct settings {
 
     const char *system; /* of `dogear chat`, which asks for `model_name` */
     uint32_t max_tokens;
-    const char *temperature; /* unparsed */
+    double temperature; /* NAN if not given; a worker has it too */
     const char *reasoning_effort;
     bool no_colour; /* from the environment */
 

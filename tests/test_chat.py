@@ -126,6 +126,26 @@ def test_a_script_ends_at_its_first_fault(gateway, worker, line, complaint):
     assert complaint in err and not out and worker.requests.empty()
 
 
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ("-", "the message is empty"),
+        ("-model other Hi", "did you mean '--model'?"),
+        *[(f"--temperature {value} Hi", "from 0 to 100") for value in ("0,5", "nan", "-1", "101")],
+    ],
+)
+def test_faulty_arguments_send_nothing(gateway, worker, words, complaint):
+    assert complaint in chat(gateway, *words.split(), given="\n", status=78)[1]
+    assert worker.requests.empty()
+
+
+def test_a_message_may_have_dashes(gateway, worker):
+    worker.says("")
+    for words in ["-5 is odd", "Explain ls -la", "-- -la means?"]:
+        chat(gateway, *words.split())
+        assert worker.take().text == prompt(words.removeprefix("-- "))
+
+
 def test_a_reply_that_breaks_off_is_a_failure(gateway, worker, cluster):
     worker.script = lambda request: request.start().say("Half").fail("the card\x1b[2J fell off")
     out, err = chat(gateway, "Hi", status=1)
@@ -146,6 +166,7 @@ def test_any_key_and_any_model_may_be_chosen(cluster):
     gateway, _ = start(cluster, "--api-key-file", keys)
     add_worker(gateway, "other", model_name="other").says("Here")
     assert "needs a key" in chat(gateway, "Hi", status=78)[1]
+    assert "not know the key from DOGEAR" in chat(gateway, "Hi", DOGEAR_API_KEY="x", status=78)[1]
     assert "'other'" in chat(gateway, "Hi", DOGEAR_API_KEY="a-key-for-users", status=78)[1]
 
     config = cluster.directory / "config"

@@ -59,6 +59,15 @@ def test_the_cache_outlives_a_gateway_and_the_service_a_worker(serve, zoo):
     assert answer(service) == (text, 0)
 
 
+def test_a_temperature_holds_for_requests_that_give_none(serve, zoo):
+    def text(**fields):
+        request = {"prompt": REQUEST["prompt"], "max_tokens": 16, "ignore_eos": True, "seed": 1}
+        return service.complete(**request, **fields)["choices"][0]["text"]
+
+    service = serve(zoo.folder("tiny"), "--devices=cpu", "--temperature=0.125")
+    assert text() == text(temperature=0.125) != text(temperature=1)
+
+
 def test_a_frozen_worker_is_replaced_and_its_request_answered(serve, zoo):
     service = serve(zoo.folder("tiny"), "--devices=cpu", "--hang-limit=2s")
     text, _ = answer(service)
@@ -137,7 +146,7 @@ def test_installed_programs_run_from_anywhere(serve, zoo, tmp_path, monkeypatch)
 
 
 @pytest.mark.slow
-def test_quickstart_prints_a_curl_line_that_works(services):
+def test_quickstart_prints_lines_that_work(services):
     service = services.start([ROOT / "deploy/quickstart"], "--port", "0")
 
     def has_started():
@@ -147,8 +156,11 @@ def test_quickstart_prints_a_curl_line_that_works(services):
     line = service.wait_for_log(r"(?m)^curl .*\n")[0]
     output = subprocess.run(["sh", "-c", line], check=True, capture_output=True).stdout
     assert json.loads(output)["choices"][0]["message"]["content"].strip()
+    line = service.wait_for_log(r"(?m)^.* chat --url .*")[0] + " --max-tokens 3 Hello"
+    assert subprocess.run(["bash", "-c", line], check=True, capture_output=True).stdout.strip()
 
     service.connect()
+    assert options_of(service.pid_of("worker cpu"))["temperature"] == "0.2"
     busy = services.start([ROOT / "deploy/quickstart"], "--port", service.port)
     assert busy.wait() == 78
     assert f"port {service.port} on 127.0.0.1 is already in use" in busy.log()

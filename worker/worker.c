@@ -1,6 +1,7 @@
 #include "worker/worker.h"
 
 #include <malloc.h>
+#include <math.h>
 #include <sodium.h>
 
 #include "common/clock.h"
@@ -92,6 +93,8 @@ bool worker_open(struct worker *worker, const struct settings *settings, const c
         !control_vectors_load(&worker->vectors, &worker->model, settings, error))
         return false;
 
+    if (!isnan(settings->temperature))
+        worker->card.defaults.temperature = (float)settings->temperature;
     struct engine_parts parts = {
         &worker->model, worker->identity, &worker->card, &worker->vectors, settings, poll, context};
     worker->engine = engine_create(&parts, error);

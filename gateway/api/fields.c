@@ -41,7 +41,8 @@ static bool parse_sampling(struct sampling *sampling, const struct param *body)
         sampling->top_p = 1;
         sampling->top_k = 1;
     }
-    return param_float(param_member(body, "temperature"), 0, 100, &sampling->temperature) &&
+    return param_float(param_member(body, "temperature"), 0, MAX_TEMPERATURE,
+                       &sampling->temperature) &&
            param_float(param_member(body, "min_p"), 0, 1, &sampling->min_p) &&
            param_float(param_member(body, "presence_penalty"), -2, 2,
                        &sampling->presence_penalty) &&

@@ -91,8 +91,15 @@ static bool ask(struct session *session, json_t *messages, struct error *error)
     return fetched && kept == arrived;
 }
 
+static bool is_blank(struct text text)
+{
+    return strspn(text.bytes, BLANKS) == text.length;
+}
+
 static bool say(struct session *session, struct text text, struct error *error)
 {
+    if (is_blank(text))
+        return error_input(error, "the message is empty");
     /* One that got no answer, perhaps for being too long, must not fail the rest. */
     drop_last_message(session->messages, "user");
     /* It was kept only for /continue. The gateway reads ahead as if it will not come back. */
@@ -264,7 +271,7 @@ static bool take_line(struct session *session, struct buffer *line, struct error
     struct text text = buffer_text(line);
     if (line->failed)
         return error_no_memory(error);
-    if (strspn(text.bytes, BLANKS) == text.length)
+    if (is_blank(text))
         return true;
     /* A path such as /etc/hosts is a message. */
     if (fnmatch("/+([a-zA-Z])?([" BLANKS "]*)", text.bytes, FNM_EXTMATCH) == 0)
@@ -330,16 +337,13 @@ static bool ask_once(struct session *session, const struct string_list *words, s
 static bool make_body(struct session *session, struct error *error)
 {
     const struct settings *settings = session->settings;
-    double temperature = 0;
-    if (settings->temperature && !parse_number(&temperature, settings->temperature, error))
-        return error_context(error, "--temperature");
     json_error_t problem;
     session->body = json_pack_ex(
         &problem, 0, "{sb s{sb} sb s{} ss* ss* so so}", "stream", true, "stream_options",
         "include_usage", true, "return_progress", true, "steering", "model", settings->model_name,
         "reasoning_effort", settings->reasoning_effort, "max_tokens",
         settings->max_tokens > 0 ? json_integer(settings->max_tokens) : json_null(), "temperature",
-        settings->temperature ? json_real(temperature) : json_null());
+        isnan(settings->temperature) ? json_null() : json_real(settings->temperature));
     return session->body || error_input(error, "%s", problem.text);
 }
 

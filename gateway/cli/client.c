@@ -17,6 +17,7 @@ struct client {
     struct curl_slist *headers;
     struct buffer url;
     struct buffer key;
+    const char *key_source; /* NULL if no key is sent */
     char *body;
     struct buffer answer; /* or a stream's unfinished line */
     bool ended;           /* the stream, as it should */
@@ -102,6 +103,7 @@ static bool use_key(struct client *client, const struct settings *settings, stru
         return error_input(error, "DOGEAR_API_KEY must hold one key and nothing else");
     }
     const char *key = settings->api_key_file ? client->key.bytes : settings->api_key;
+    client->key_source = settings->api_key_file ?: "DOGEAR_API_KEY";
     curl_easy_setopt(client->curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
     return curl_easy_setopt(client->curl, CURLOPT_XOAUTH2_BEARER, key) == CURLE_OK ||
            error_no_memory(error);
@@ -137,6 +139,8 @@ static bool explain_refusal(const struct client *client, const json_t *answer, s
     if (!complaint)
         return error_input(error, "%s did not answer as dogear does (HTTP %ld)", client->url.bytes,
                            status);
+    if (status == STATUS_BAD_KEY && client->key_source)
+        return error_input(error, "the server does not know the key from %s", client->key_source);
     if (status == STATUS_BAD_KEY)
         return error_input(error, "the server needs %s key: see --api-key-file, or DOGEAR_API_KEY",
                            needs_admin(client) ? "an admin" : "a");
