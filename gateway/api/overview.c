@@ -8,18 +8,10 @@
 
 /* Sums */
 
-/* Absent for the device, and for a tier that is off. */
-static struct text path_of(const struct worker *worker, enum tier tier)
-{
-    if (tier == TIER_DEVICE)
-        return (struct text){0};
-    return tier == TIER_POOL ? worker->profile.pool_path : worker->profile.disk_path;
-}
-
 struct tier_totals overview_tier(const struct worker *worker, enum tier tier)
 {
     const struct statistics *now = &worker->statistics;
-    bool on = path_of(worker, tier).bytes != NULL;
+    bool on = worker_tier_path(worker, tier).bytes != NULL;
     if (tier == TIER_POOL)
         return (struct tier_totals){on, now->pool_used_bytes, now->pool_budget_bytes,
                                     now->pool_reused_tokens};
@@ -31,24 +23,12 @@ struct tier_totals overview_tier(const struct worker *worker, enum tier tier)
                                     now->disk_reused_tokens};
 }
 
-static bool follows_a_sharer(const struct worker *worker, enum tier tier)
-{
-    struct text path = path_of(worker, tier);
-    FOR_WORKERS (other, worker->fleet) {
-        if (other == worker)
-            break;
-        if (other->state == WORKER_READY && path.bytes && text_equals(path, path_of(other, tier)))
-            return true;
-    }
-    return false;
-}
-
 static void add_tier(struct tier_totals *sum, const struct worker *worker, enum tier tier)
 {
     struct tier_totals own = overview_tier(worker, tier);
     sum->on |= own.on;
     sum->reused_tokens += own.reused_tokens;
-    if (!follows_a_sharer(worker, tier)) {
+    if (worker_answers_for(worker, tier)) {
         sum->used_bytes += own.used_bytes;
         sum->budget_bytes += own.budget_bytes;
     }
@@ -111,7 +91,7 @@ static void write_worker_tiers(struct buffer *out, const struct worker *worker)
             continue;
         write_object(out, tier_name(tier));
         if (tier != TIER_DEVICE)
-            write_text(out, "path", path_of(worker, tier));
+            write_text(out, "path", worker_tier_path(worker, tier));
         write_space(out, &own);
         write_object_end(out);
     }

@@ -35,6 +35,25 @@ const char *worker_state_name(const struct worker *worker)
     return worker->draining ? "draining" : names[worker->state];
 }
 
+struct text worker_tier_path(const struct worker *worker, enum tier tier)
+{
+    if (tier == TIER_DEVICE)
+        return (struct text){0};
+    return tier == TIER_POOL ? worker->profile.pool_path : worker->profile.disk_path;
+}
+
+bool worker_answers_for(const struct worker *worker, enum tier tier)
+{
+    struct text path = worker_tier_path(worker, tier);
+    if (path.length == 0)
+        return tier == TIER_DEVICE;
+    FOR_WORKERS (other, worker->fleet) {
+        if (other->state == WORKER_READY && text_equals(worker_tier_path(other, tier), path))
+            return other == worker;
+    }
+    return false;
+}
+
 bool worker_is_expected(const struct worker *worker)
 {
     if (worker->state == WORKER_ABSENT || worker->state == WORKER_HUNG)

@@ -100,6 +100,10 @@ size_t fleet_ready_count(const struct fleet *fleet);
 bool worker_takes_requests(const struct worker *worker);
 /* As the API spells it. */
 const char *worker_state_name(const struct worker *worker);
+/* Absent for the device, and for a tier that is off. */
+struct text worker_tier_path(const struct worker *worker, enum tier tier);
+/* Whether it has that tier, and is the first of the ready workers that share it. */
+bool worker_answers_for(const struct worker *worker, enum tier tier);
 /* Whether it is ready, or may soon be. */
 bool worker_is_expected(const struct worker *worker);
 /* Whether it could take over that model's requests, once it is ready. */

@@ -8,22 +8,6 @@ struct stop {
     uint32_t tiers;
 };
 
-static struct text shared_path(const struct worker *worker, enum tier tier)
-{
-    return tier == TIER_POOL ? worker->profile.pool_path : worker->profile.disk_path;
-}
-
-/* The tier's bit, if this is the first ready worker with that path. */
-static uint32_t answers_for(const struct worker *worker, enum tier tier)
-{
-    struct text path = shared_path(worker, tier);
-    FOR_WORKERS (other, worker->fleet) {
-        if (other->state == WORKER_READY && text_equals(shared_path(other, tier), path))
-            return other == worker && path.length > 0 ? 1U << tier : 0;
-    }
-    return 0;
-}
-
 static void add_stop(struct tour *tour, struct worker *worker, uint32_t tiers)
 {
     tiers &= tour->order.tiers;
@@ -61,7 +45,9 @@ static void plan_stops(struct tour *tour, const struct fleet *fleet)
     FOR_WORKERS (worker, fleet)
         add_stop(tour, worker, 1U << TIER_DEVICE);
     FOR_WORKERS (worker, fleet)
-        add_stop(tour, worker, answers_for(worker, TIER_POOL) | answers_for(worker, TIER_DISK));
+        add_stop(tour, worker,
+                 worker_answers_for(worker, TIER_POOL) << TIER_POOL |
+                     worker_answers_for(worker, TIER_DISK) << TIER_DISK);
 }
 
 bool orders_send(struct orders *orders, struct tour *tour, struct error *error)
