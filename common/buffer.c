@@ -20,9 +20,11 @@ bool array_reserve(void *items_pointer, size_t *capacity, size_t count, size_t i
     return true;
 }
 
+/* One that has failed grows no more, since nothing would end the text in its new memory. */
 static bool make_room(struct buffer *buffer, size_t extra)
 {
-    if (!ARRAY_RESERVE(buffer->bytes, buffer->capacity, buffer->length + extra + 1))
+    if (!buffer->failed &&
+        !ARRAY_RESERVE(buffer->bytes, buffer->capacity, buffer->length + extra + 1))
         buffer->failed = true;
     return !buffer->failed;
 }

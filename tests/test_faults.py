@@ -122,7 +122,10 @@ def test_the_engine_and_its_tiers(zoo, tmp_path, name, wanted):
     run_suite(device, zoo, tmp_path, "faults", name, wanted)
 
 
-@pytest.mark.parametrize("name", REQUESTS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name == "forced call")) for name in REQUESTS],
+)
 def test_the_gateway_lacks_memory(model, plan, name):
     with serve_faulty(model, "gateway") as gateway:
         assert plan.sweep(MEMORY, gateway, *REQUESTS[name]) > 0
