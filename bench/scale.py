@@ -180,7 +180,7 @@ JOBS: list[tuple[str, int, Callable[[Host, int], Costs]]] = [
         for at in (CHAT, MESSAGES, RESPONSES)
     ],
     ("tools", 100, many_tools),
-    ("conversations cached", 100, many_conversations),
+    ("conversations cached", 50, many_conversations),
     ("turns on disk", 50, many_turns),
 ]
 
