@@ -341,8 +341,8 @@ bool tokenizer_encode(const struct tokenizer *tokenizer, const struct marked_tex
 {
     if (input->text.length > MAX_TEXT_BYTES)
         return error_input(error, "the text is longer than %zu bytes", MAX_TEXT_BYTES);
-    struct landmark none;
-    struct landmark *landmarks = result->landmarks ? result->landmarks : &none;
+    struct landmark none = {0};
+    struct landmark *landmarks = result->landmark_count > 0 ? result->landmarks : &none;
     struct encoder encoder = {
         .tokenizer = tokenizer,
         .match = pcre2_match_data_create(1, NULL),

@@ -25,10 +25,10 @@ fixtures = meson.project_source_root() / 'tests/fixtures/disk-1'
 fuzz_arguments = ['-DFUZZ_MODEL="@0@/model.gguf"'.format(fixtures),
   '-DFUZZ_VECTOR="@0@/vector.gguf"'.format(fixtures)]
 fuzz = declare_dependency(
-  link_whole: static_library('fuzz', 'fuzz.c', with_libfuzzer ? [] : 'replay.c',
+  link_whole: static_library('fuzz', 'fuzz.c', 'mutate.c', with_libfuzzer ? [] : 'replay.c',
     c_args: fuzz_arguments, dependencies: prompt),
   compile_args: fuzz_arguments,
-  link_args: with_libfuzzer ? '-fsanitize=fuzzer' : [],
+  link_args: ['-Wl,--wrap=json_object_get', with_libfuzzer ? '-fsanitize=fuzzer' : []],
   dependencies: prompt)
 
 foreach name, target : fuzz_targets

@@ -24,6 +24,7 @@ struct written {
     bool damaged;
 };
 
+static const enum tier tier = TIER;
 static struct backend *backend;
 static uint8_t payload[MAX_PAYLOAD_BYTES]; /* all one value, so any part of it is like its start */
 
@@ -89,7 +90,7 @@ static void damage(struct text how)
 {
     char pattern[PATH_MAX];
     glob_t files;
-    snprintf(pattern, sizeof pattern, TIER == TIER_POOL ? "%s/*-v1-*" : "%s/*/*", fuzz_folder());
+    snprintf(pattern, sizeof pattern, tier == TIER_POOL ? "%s/*-v1-*" : "%s/*/*", fuzz_folder());
     if (glob(pattern, 0, NULL, &files) != 0)
         return;
     int fd = open(files.gl_pathv[fuzz_take_byte(&how) % files.gl_pathc], O_RDWR | O_CLOEXEC);
@@ -147,7 +148,7 @@ void fuzz_one(struct text input)
         .pool_dir = fuzz_folder(), .pool_size = POOL_BYTES, .cache_dir = fuzz_folder()};
     struct error error;
     struct shelf *shelf =
-        TIER == TIER_POOL ? pool_open(&settings, 0, backend, &error) : disk_open(&settings, &error);
+        tier == TIER_POOL ? pool_open(&settings, 0, backend, &error) : disk_open(&settings, &error);
     CHECK(shelf);
 
     struct written written = {0};
@@ -163,7 +164,7 @@ void fuzz_one(struct text input)
             written.damaged = true;
         }
     }
-    struct store *store = store_create(shelf, TIER, &no_deadline_ms, &error);
+    struct store *store = store_create(shelf, tier, &no_deadline_ms, &error);
     CHECK(store);
     read_all(store, written.damaged);
     store_destroy(store);
