@@ -140,8 +140,8 @@ def many_tools(host: Host, size: int) -> Costs:
 
 
 def upkeep(host: Host) -> Costs:
-    """Of what has been written to the disk, after a reboot."""
-    host.restart("reboot")
+    """Of what has been written to the disk, after the host has crashed."""
+    host.restart("crash")
     await_pool(host)
     pid = host.worker.process.pid
     costs = {"starting": Cost(processor_ms(pid), status_mib(pid, "RssAnon"))}
@@ -155,7 +155,7 @@ def many_conversations(host: Host, size: int) -> Costs:
     def converse(numbers: range) -> None:
         for number in numbers:
             messages = [user(words(number, 100)), {"role": "assistant", "content": "1"}, user("2")]
-            host.gateway.chat(messages, **SHORT)
+            host.gateway.chat(messages, **SHORT, cache_bookmark=str(number))
             if number % 20 == 19:
                 host.settle()
 
@@ -251,9 +251,11 @@ def check_refusal(gateway: Gateway, name: str, fields: Json, cause: str) -> bool
 
 
 def check_limits(model: Path) -> bool:
-    print(f"refusals, with the gateway's data capped at {CAP_MIB} MiB")
+    print(f"refusals, with the gateway's data capped at {CAP_MIB} MiB more than at its start")
     with serve(model, "--threads=1", "--device-cache=64M") as gateway:
-        resource.prlimit(gateway.process.pid, resource.RLIMIT_DATA, (CAP_MIB << 20,) * 2)
+        pid = gateway.process.pid
+        cap_bytes = int(status_mib(pid, "VmData") + CAP_MIB) << 20
+        resource.prlimit(pid, resource.RLIMIT_DATA, (cap_bytes, cap_bytes))
         results = [check_refusal(gateway, *case) for case in beyond_limits()]
         gateway.chat([user("Go")], **SHORT)
     return all(results)

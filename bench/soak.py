@@ -51,7 +51,7 @@ class Watch:
         found = []
         for unit, values, slack in [
             ("MiB", self.memory_mib, SLACK_MIB),
-            ("descriptors", self.descriptors, 0),
+            ("descriptors", list(map(float, self.descriptors)), 0.0),
         ]:
             growth = statistics.median(values[late]) - statistics.median(values[early])
             if growth > slack:
