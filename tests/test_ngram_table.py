@@ -2,6 +2,7 @@
 shares with every family is in test_families.py."""
 
 import json
+import resource
 from dataclasses import replace
 
 import gguf
@@ -14,6 +15,7 @@ from support.devices import cpu_devices
 from support.families import QWEN4 as SHAPE
 from support.oracle import assert_close, assert_identical, reference_logits
 from support.qwen4 import END_TOKEN, TABLE
+from support.servers import serve
 
 LAYER = f"model.layers.{SHAPE.ngram_layer}"
 TOKENS = [7, 8, 9, END_TOKEN, 8, 9, END_TOKEN, END_TOKEN, 9, 10, 11]
@@ -115,10 +117,12 @@ def test_merged_matrices_read_as_their_parts(zoo, tmp_path):
     assert_identical(logits(models.finish_gguf(writer)), logits(zoo.gguf("qwen4_exp")))
 
 
-def test_a_huge_table_is_neither_copied_nor_counted(tmp_path):
-    """It is a hole in its file, with more rows than 32 bits count and more bytes than memory."""
-    rows = 2**33
-    name = f"{LAYER}.{TABLE}.shard_0.weight"
+WHOLE = replace(SHAPE, shards=1)
+ONLY_SHARD = f"{LAYER}.{TABLE}.shard_0.weight"
+
+
+def write_hollow(path, rows):
+    """Its table is a hole in its file."""
     size = rows * SHAPE.ngram_dim * 4
 
     def spread_heads(tensors):
@@ -127,18 +131,33 @@ def test_a_huge_table_is_neither_copied_nor_counted(tmp_path):
         tensors[f"{stem}_vocab_sizes"] = np.full(4, rows // 4)
 
     def enlarge(header, end):
-        header[name] |= {"shape": [rows, SHAPE.ngram_dim], "data_offsets": [end, end + size]}
+        header[ONLY_SHARD] |= {"shape": [rows, SHAPE.ngram_dim], "data_offsets": [end, end + size]}
         return b""
 
-    def zero_table(tensors):
-        tensors[name] = np.zeros_like(tensors[name])
-
-    shape = replace(SHAPE, shards=1)
-    file = write_with(tmp_path / "huge", spread_heads, shape) / "model.safetensors"
+    file = write_with(path, spread_heads, WHOLE) / "model.safetensors"
     edit_header(file, enlarge)
     with file.open("r+b") as opened:
         opened.truncate(file.stat().st_size + size)
-    assert_identical(logits(file.parent), logits(write_with(tmp_path / "small", zero_table, shape)))
+    return path
+
+
+def test_a_huge_table_is_neither_copied_nor_counted(tmp_path):
+    """It has more rows than 32 bits count, and more bytes than memory."""
+
+    def zero_table(tensors):
+        tensors[ONLY_SHARD] = np.zeros_like(tensors[ONLY_SHARD])
+
+    small = write_with(tmp_path / "small", zero_table, WHOLE)
+    assert_identical(logits(write_hollow(tmp_path / "huge", 2**33)), logits(small))
+
+
+def test_the_checksum_does_not_read_the_table_a_page_at_a_time(tmp_path):
+    rows = 2**21
+    pages = rows * SHAPE.ngram_dim * 4 // resource.getpagesize()
+    faults_before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_majflt
+    with serve(write_hollow(tmp_path / "model", rows)) as gateway:
+        assert gateway.complete(prompt=TOKENS, max_tokens=1)["choices"]
+    assert resource.getrusage(resource.RUSAGE_CHILDREN).ru_majflt - faults_before < pages / 2
 
 
 @pytest.mark.parametrize(

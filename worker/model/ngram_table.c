@@ -132,8 +132,7 @@ static void keep_shards(struct ngram_table *table, struct loader *loader)
     for (uint32_t i = 0; table->shards && i < table->shard_count; i++) {
         const struct tensor *shard = find_shard(loader, i);
         table->shards[i] =
-            (struct ngram_shard){shard->data, model_files_keep(loader->files, shard)};
-        advise(shard->data, shard->bytes, MADV_RANDOM);
+            (struct ngram_shard){shard->data, shard->bytes, model_files_keep(loader->files, shard)};
     }
 }
 
@@ -155,6 +154,12 @@ void ngram_table_describe(struct ngram_table *table, struct loader *loader)
     }
     if (!loader->failed && !loader->checking)
         keep_shards(table, loader);
+}
+
+void ngram_table_prepare(const struct ngram_table *table)
+{
+    for (uint32_t i = 0; table->shards && i < table->shard_count; i++)
+        advise(table->shards[i].rows, table->shards[i].bytes, MADV_RANDOM);
 }
 
 void ngram_table_close(struct ngram_table *table)

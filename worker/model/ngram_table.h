@@ -10,6 +10,7 @@ enum { MAX_NGRAM_TOKENS = 8, MAX_NGRAM_HEADS = 64 };
 
 struct ngram_shard {
     const uint8_t *rows;
+    size_t bytes;
     struct mapping file; /* empty if another shard owns it */
 };
 
@@ -34,6 +35,8 @@ struct ngram_table {
 
 /* Of the current layer. Close the table whether or not this succeeds. */
 void ngram_table_describe(struct ngram_table *table, struct loader *loader);
+/* Turns read-ahead off. So it must follow the files' checksum, which reads the same mappings. */
+void ngram_table_prepare(const struct ngram_table *table);
 void ngram_table_close(struct ngram_table *table);
 
 /* `out` is the host's [rows, head_count, head_dim], and so are the batch's arrays. */

@@ -129,6 +129,7 @@ bool ngram_prepare(struct model *model, uint32_t row_count, struct error *error)
         struct ngram_embedding *ngram = model->layers[i].ngram;
         if (!ngram)
             continue;
+        ngram_table_prepare(&ngram->table);
         size_t count = (size_t)row_count * ngram->key.columns;
         ngram->host_gathered = arena_alloc(&model->arena, count, sizeof(float));
         if (!ngram->host_gathered)
