@@ -93,6 +93,8 @@ static struct weights *load(enum tensor_type type, size_t rows, size_t columns, 
     struct error error;
     if (!backend->table->load_matrix(backend, &weights->matrix, &tensor, &error))
         fail_msg("%s", error.message);
+    assert_true(backend->table->matrix_bytes(backend, type, rows, columns) >=
+                weights->matrix.bytes);
     return weights;
 }
 

@@ -122,12 +122,6 @@ void *cpu_allocate_weights(struct backend *backend, size_t bytes, struct error *
     return cpu->slab - bytes;
 }
 
-static size_t cpu_matrix_bytes(UNUSED struct backend *backend, enum tensor_type type, size_t rows,
-                               size_t columns)
-{
-    return tensor_bytes(type, rows * columns);
-}
-
 /* `prepare` writes none of it, so it takes nothing until it is used. */
 static size_t cpu_scratch_bytes(UNUSED struct backend *backend,
                                 UNUSED const struct backend_limits *limits)
@@ -233,7 +227,6 @@ struct backend *cpu_open(const struct backend_options *options, const char *inst
     cpu->table.close = cpu_close;
     cpu->table.free_bytes = cpu_free_bytes;
     cpu->table.allocate = cpu_allocate;
-    cpu->table.matrix_bytes = cpu_matrix_bytes;
     cpu->table.scratch_bytes = cpu_scratch_bytes;
     cpu->table.upload = cpu_copy;
     cpu->table.download = cpu_copy;

@@ -27,6 +27,7 @@ static bool prepare(struct backend *backend, const struct backend_limits *limits
 const struct backend_table SIMD_NAME(cpu_kernels) = {
     .load_matrix = cpu_load_matrix,
     .prepare = prepare,
+    .matrix_bytes = cpu_matrix_bytes,
     .embed = cpu_embed,
     .norm = cpu_norm,
     .matmul = cpu_matmul,

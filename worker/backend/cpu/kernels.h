@@ -11,6 +11,7 @@ enum { SECOND_LEVEL_CACHE = 2 };
 enum { HEAD_PRODUCT_ROWS = 64 };
 
 #define cpu_load_matrix SIMD_NAME(cpu_load_matrix)
+#define cpu_matrix_bytes SIMD_NAME(cpu_matrix_bytes)
 #define cpu_embed SIMD_NAME(cpu_embed)
 #define cpu_norm SIMD_NAME(cpu_norm)
 #define cpu_matmul SIMD_NAME(cpu_matmul)
@@ -39,6 +40,8 @@ enum { HEAD_PRODUCT_ROWS = 64 };
 #define cpu_sample SIMD_NAME(cpu_sample)
 #define cpu_sample_scratch_bytes SIMD_NAME(cpu_sample_scratch_bytes)
 
+size_t cpu_matrix_bytes(struct backend *backend, enum tensor_type type, size_t rows,
+                        size_t columns);
 bool cpu_load_matrix(struct backend *backend, struct matrix *matrix, const struct tensor *tensor,
                      struct error *error);
 void cpu_embed(struct backend *backend, const struct batch *batch, float *out,

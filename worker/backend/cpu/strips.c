@@ -118,6 +118,13 @@ static void pack_strip(const void *context, uint32_t task, UNUSED uint32_t threa
     }
 }
 
+size_t cpu_matrix_bytes(UNUSED struct backend *backend, enum tensor_type type, size_t rows,
+                        size_t columns)
+{
+    struct matrix shape = {.type = type, .rows = (uint32_t)rows, .columns = (uint32_t)columns};
+    return divide_up(rows, STRIP_ROWS) * strip_bytes(&shape);
+}
+
 bool cpu_load_matrix(struct backend *backend, struct matrix *matrix, const struct tensor *tensor,
                      struct error *error)
 {
@@ -126,13 +133,12 @@ bool cpu_load_matrix(struct backend *backend, struct matrix *matrix, const struc
         .rows = (uint32_t)tensor->shape[0],
         .columns = (uint32_t)tensor->shape[1],
     };
-    size_t strip_count = divide_up(matrix->rows, STRIP_ROWS);
-    matrix->bytes = strip_count * strip_bytes(matrix);
+    matrix->bytes = cpu_matrix_bytes(backend, matrix->type, matrix->rows, matrix->columns);
     matrix->data = cpu_allocate_weights(backend, matrix->bytes, error);
     if (!matrix->data)
         return false;
     struct pack_job job = {matrix, tensor->data};
-    threads_run(cpu_of(backend)->threads, strip_count, pack_strip, &job);
+    threads_run(cpu_of(backend)->threads, divide_up(matrix->rows, STRIP_ROWS), pack_strip, &job);
     return true;
 }
 
