@@ -112,7 +112,9 @@ static void the_fewest_experts_move(UNUSED void **state)
     assert_int_equal(offloaded(HYBRID_MIB - 4500, 99999, hybrid()), 10);
     assert_int_equal(offloaded(HYBRID_MIB - 4501, 99999, hybrid()), 11);
     assert_int_equal(offloaded(100, 99999, hybrid()), 40);
-    assert_int_equal(offloaded(100, 1000, hybrid()), 2);
+    /* A layer's experts take 450 MiB, and the host keeps an eighth. */
+    assert_int_equal(offloaded(100, 1028, hybrid()), 1);
+    assert_int_equal(offloaded(100, 1029, hybrid()), 2);
 
     struct footprint *dense = hybrid();
     for (uint32_t i = 0; i < dense->layer_count; i++) {

@@ -98,8 +98,7 @@ static void offload(struct fit *fit, const struct footprint *footprint, const ch
     if (fit->host_layers == 0)
         return;
     log_info("plan: the experts of the first %u layers (%zu MiB) go to the host, since %s cannot "
-             "hold the "
-             "weights and a cache of %u tokens%s",
+             "hold the weights and a cache of %u tokens%s",
              fit->host_layers, divide_up(fit_host_bytes(footprint, fit->host_layers), MIB), devices,
              footprint->page_count * PAGE_TOKENS,
              fit_holds(fit, footprint) ? " (see --max-context)"

@@ -2,6 +2,9 @@
 
 #include "worker/engine/budget.h"
 
+/* Experts must leave the host room to load and compute them, and for the pool and the gateway. */
+enum { HOST_SPARE_SHARE = 8, MAX_HOST_SPARE_GIB = 4 };
+
 /* One question: do these devices hold this many pages, if each has extra_bytes more? */
 struct trial {
     const struct fit *fit;
@@ -138,6 +141,7 @@ size_t fit_host_bytes(const struct footprint *footprint, uint32_t host_layers)
 
 void fit_offload(struct fit *fit, const struct footprint *footprint, size_t host_bytes)
 {
+    host_bytes -= MIN(host_bytes / HOST_SPARE_SHARE, (size_t)MAX_HOST_SPARE_GIB * GIB);
     fit->host_layers = 0;
     for (uint32_t end = 1; end <= footprint->layer_count; end++) {
         if (fit_holds(fit, footprint) || fit_host_bytes(footprint, end) > host_bytes)

@@ -41,7 +41,7 @@ void fit_share_out(struct fit *fit, uint32_t layer_count, const uint32_t *shares
  * weights fit, the devices lack about equally much. */
 void fit_balance(struct fit *fit, const struct footprint *footprint);
 /* Sets host_layers to the fewest with which the devices hold the footprint, or else to the most
- * that `host_bytes` has room for. */
+ * that `host_bytes` has room for, with some to spare. */
 void fit_offload(struct fit *fit, const struct footprint *footprint, size_t host_bytes);
 size_t fit_host_bytes(const struct footprint *footprint, uint32_t host_layers);
 
