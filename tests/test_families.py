@@ -134,6 +134,7 @@ def test_other_settings_match_transformers(zoo, tmp_path, name, settings):
         ("kimi_linear", {"kv_lora_rank": 572}, r"a latent of 572 \+ 6 values"),
         ("kimi_linear", {"num_expert_group": 5}, "3 of 12 experts from 2 of 5 groups"),
         ("kimi_linear", {"v_head_dim": 16}, "kv_b_proj.weight has the shape"),
+        ("glm5_next", {"hc_sinkhorn_iters": 1001}, "more than 1000 Sinkhorn iterations"),
         ("glm5_next", {"index_kpool_always_select_tail": False}, "may drop the latest tokens"),
         ("glm5_next", {"indexer_types": ["full"] * 3}, "2.self_attn.indexer.wq_b.weight is miss"),
     ],

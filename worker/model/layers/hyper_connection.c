@@ -3,6 +3,9 @@
 #include "worker/model/family.h"
 #include "worker/model/streams.h"
 
+/* A damaged count would make every step look like a hang. */
+enum { MAX_ROUNDS = 1000 };
+
 static struct way_back read_streams(struct pass *pass, const struct connection *connection,
                                     struct reading *reading)
 {
@@ -60,6 +63,8 @@ struct hyper_connection describe_hyper_shape(struct loader *loader)
     struct hyper_connection shape = {.ones = loader_upload(loader, ones, wide)};
     shape.balance.rounds =
         loader_count(loader, NAME("hc_sinkhorn_iters", "hyper_connection.sinkhorn_iterations"), 20);
+    if (shape.balance.rounds > MAX_ROUNDS)
+        loader_fail(loader, "more than %d Sinkhorn iterations are not supported", MAX_ROUNDS);
     shape.balance.epsilon = loader_real(loader, NAME("hc_eps", "hyper_connection.epsilon"), 1e-6F);
     return shape;
 }
