@@ -124,6 +124,12 @@ def test_the_engine_with_all_state_on_one_device_and_all_pages_on_the_other(zoo,
     run_suite(CPUS, zoo, tmp_path, suite, "tiny-mtp", skipped="long_*")
 
 
+@pytest.mark.parametrize(("name", "host_layers"), [("glm5_next", "0"), ("qwen4-mtp", "1")])
+def test_rejected_drafts_leave_no_trace_on_either_card(twins, zoo, tmp_path, name, host_layers):
+    options = ("--cpu-experts", host_layers)
+    run_suite(twins, zoo, tmp_path, "speculation", name, "a_reply_leaves_*", options=options)
+
+
 class MovingHost(Host):
     """Its worker may be the emulator's."""
 
