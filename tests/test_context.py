@@ -1,5 +1,6 @@
 """The options for long contexts: --rope-scale and --kv."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -41,6 +42,17 @@ def test_the_option_replaces_the_scale_in_the_files(main_device, tmp_path):
         for name, shape in [("plain", SHORT), ("own", stretched)]
     )
     assert_identical(own, plain)
+
+
+@pytest.mark.parametrize("key", ["rope_type", "type"])
+def test_scaling_added_to_a_config_by_hand_counts(main_device, tmp_path, key):
+    folder = models.write_folder(tmp_path / "model", SHORT)
+    expected = main_device.logits(folder, TOKENS[:20], options=("--rope-scale", 2))
+    path = folder / "config.json"
+    config = json.loads(path.read_text())
+    config.get("text_config", config)["rope_scaling"] = {key: "yarn", "factor": 2}
+    path.write_text(json.dumps(config))
+    assert_identical(main_device.logits(folder, TOKENS[:20]), expected)
 
 
 @pytest.mark.parametrize(("options", "tokens"), [((), 64), (("--rope-scale", "4"), 256)])

@@ -115,10 +115,20 @@ static void refuse_second_stretch(struct loader *loader, const char *type)
                     type);
 }
 
+/* Users add `rope_scaling` by hand, so under either name its type outranks `rope_parameters`. */
+static const char *read_scaling_type(const struct loader *loader)
+{
+    static const char *const paths[] = {"rope_scaling.rope_type", "rope_scaling.type",
+                                        "rope_parameters.rope_type", "rope_parameters.type"};
+    const json_t *setting = NULL;
+    for (size_t i = 0; !setting && i < COUNT_OF(paths); i++)
+        setting = loader_setting(loader, NAME(paths[i], "rope.scaling.type"));
+    return json_string_value(setting);
+}
+
 static void stretch_as_configured(struct loader *loader, struct spectrum *spectrum)
 {
-    const json_t *setting = rope_setting(loader, "rope_type", "rope.scaling.type");
-    const char *type = json_string_value(setting ? setting : rope_setting(loader, "type", NULL));
+    const char *type = read_scaling_type(loader);
     bool plain = !type || strcmp(type, "default") == 0 || strcmp(type, "none") == 0;
     if (plain && loader->model->options.yarn_factor == 0)
         return;
