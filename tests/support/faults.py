@@ -16,7 +16,8 @@ COUNTDOWN, LASTING, KIND = range(3)
 AFTERMATH_S = 0.1
 # What differs between two replies to one request.
 PASSING = {"id", "item_id", "call_id", "created", "created_at", "completed_at", "timings"}
-PASSING |= {"checkpoint"}  # the kind of the one that it resumed from
+# A request that is sent again leaves checkpoints, which may push out the prompt's own.
+PASSING |= {"checkpoint", "reused", "read", "tier", "cached_tokens", "diverged_at"}
 PASSING |= {"store"}  # a reply that could not be stored says so
 
 
@@ -25,7 +26,10 @@ def descriptors_of(process):
 
 
 def lasting_part(pairs):
-    return {name: value for name, value in pairs if name not in PASSING}
+    part = {name: value for name, value in pairs if name not in PASSING}
+    if "cache_read_input_tokens" in part:
+        part["input_tokens"] += part.pop("cache_read_input_tokens")
+    return part
 
 
 def exchange(gateway, method, path, fields):
@@ -92,7 +96,6 @@ class Plan:
         def ask():
             return exchange(gateway, "POST" if fields else "GET", path, fields)
 
-        ask()  # so that the cache serves all the rest alike
         expected = ask()
         assert expected[0] == http.HTTPStatus.OK and not is_clean_failure(expected), expected
         failures, wrong = 0, []
