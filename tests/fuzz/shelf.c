@@ -30,11 +30,13 @@ static uint8_t payload[MAX_PAYLOAD_BYTES]; /* all one value, so any part of it i
 
 void fuzz_start(void)
 {
-    struct error error;
-    backend =
-        cpu_open(&(struct backend_options){.device = "cpu", .threads = 1}, "portable", &error);
-    CHECK(backend);
     memset(payload, 'p', sizeof payload);
+    if (tier == TIER_POOL) {
+        struct backend_options options = {.device = "cpu", .threads = 1};
+        struct error error;
+        backend = cpu_open(&options, "portable", &error);
+        CHECK(backend);
+    }
 }
 
 static bool decode_header(struct entry *entry, struct text header, struct arena *arena)
