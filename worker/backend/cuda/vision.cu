@@ -35,7 +35,8 @@ DEVICE float activate(float x, bias_activation activation)
     return activation == BIAS_GELU ? x * (1 + erff(x * GELU_SCALE)) / 2 : x;
 }
 
-__global__ void __launch_bounds__(MAX_BLOCK_THREADS) bias_rows(const Rounding<bias_op> job)
+/* Unless it is told that one resident block will do, the compiler spills to make room for two. */
+__global__ void __launch_bounds__(MAX_BLOCK_THREADS, 1) bias_rows(const Rounding<bias_op> job)
 {
     begin_kernel();
     const bias_op &op = job.op;
