@@ -1,6 +1,7 @@
 executable('eviction', 'eviction.c', dependencies: worker_core)
 executable('checkpoints', 'checkpoints.c', dependencies: worker)
 executable('attention', 'attention.c', dependencies: worker)
+executable('products', 'products.c', dependencies: worker)
 executable('masks', 'masks.c', dependencies: [prompt, worker_core])
 executable('copy_rate', 'copy_rate.c', dependencies: worker)
 foreach name, arguments : instruction_sets
