@@ -1,13 +1,13 @@
 /* Seeded random use under tiny budgets: appends, edits, branches, cancels, steering switches and
- * background reads, all at once, and for odd seeds with a small pool and disk too. Every reply must
- * equal a cold engine's, and the rig accounts for every block after each step. The worker needs a
- * control vector. */
+ * background reads, all at once, and for odd seeds with a small pool, a disk and a restart too.
+ * Every reply must equal a cold engine's, and the rig accounts for every block after each step. The
+ * worker needs a control vector. */
 #include "tests/engine/rig.h"
 
 enum { USERS = 6, MAX_TALK_TOKENS = 400 };
 
 struct user {
-    struct talk *talk;
+    struct talk talk;
     struct job *job; /* under way, or NULL */
     const struct steering_scale *steering;
     struct text salt;
@@ -16,7 +16,7 @@ struct user {
 
 static struct request request_of(const struct user *user, uint32_t max_tokens)
 {
-    struct request request = request_for(user->talk, max_tokens);
+    struct request request = request_for(&user->talk, max_tokens);
     request.steering = user->steering;
     request.steering_count = user->steering != NULL;
     request.salt = user->salt;
@@ -28,10 +28,10 @@ static struct request request_of(const struct user *user, uint32_t max_tokens)
 static void change_something(struct user *user, const struct user *other,
                              const struct steering_scale scales[2])
 {
-    struct talk *talk = user->talk;
+    struct talk *talk = &user->talk;
     uint32_t choice = random_below(12);
     if (choice == 0 && other != user)
-        *talk = *other->talk;
+        *talk = other->talk;
     if (choice <= 2 || talk->count > MAX_TALK_TOKENS)
         talk_cut(talk, random_below(MIN(talk->count, MAX_TALK_TOKENS) + 1));
     if (choice == 3 && talk->boundary_count > 0)
@@ -48,10 +48,10 @@ static void take_reply(struct rig *rig, struct user *user)
 {
     assert_equals_cold(user->job);
     if (user->job->count > 0 && random_below(4) > 0)
-        talk_add_reply(user->talk, user->job);
+        talk_add_reply(&user->talk, user->job);
     user->job = NULL;
     if (random_below(3) == 0) {
-        talk_add_random(user->talk, random_below(20));
+        talk_add_random(&user->talk, random_below(20));
         struct request request = request_of(user, 0);
         request.purpose = random_below(2) ? PURPOSE_READ_AHEAD : PURPOSE_DELIVERED;
         rig_submit(rig, request);
@@ -66,29 +66,16 @@ static void arrive_sometimes(struct rig *rig)
                             .prompt = prompt, .prompt_count = 3, .sampling = SAMPLING_NEUTRAL});
 }
 
-static struct statistics run_with_seed(uint64_t seed, uint32_t actions)
+/* One engine's life. Only the users' talks and salts outlast it. */
+static struct statistics live(struct rig_options options, struct user users[USERS], uint64_t seed,
+                              uint32_t actions)
 {
-    char place[32];
-    snprintf(place, sizeof place, "seed-%u", (unsigned)seed);
-    random_seed(seed << 32);
-    struct rig *rig = rig_open((struct rig_options){
-        .tokens = 640 + random_below(600),
-        .checkpoints = random_below(7),
-        .parallel = 1 + random_below(5),
-        .chunk_tokens = 8 + random_below(100),
-        .poison = true,
-        .place = place,
-        .pool_bytes = seed % 4 == 1 ? 512 * KIB : 0,
-        .disk_bytes = seed % 2 == 1 ? MIB : 0,
-    });
-    random_seed(seed << 32);
+    struct rig *rig = rig_open(options);
+    random_seed(seed);
     rig->interruption = arrive_sometimes;
     assert_true(rig->worker.vectors.count > 0);
     struct text name = rig->worker.vectors.defaults[0].name;
     const struct steering_scale scales[] = {{name, 0}, {name, -0.5F}};
-    struct user users[USERS] = {0};
-    for (size_t i = 0; i < USERS; i++)
-        users[i] = (struct user){.talk = talk_new(rig), .repetitive = i % 2 == 0};
 
     for (uint32_t i = 0; i < actions; i++) {
         struct user *user = &users[random_below(USERS)];
@@ -110,10 +97,50 @@ static struct statistics run_with_seed(uint64_t seed, uint32_t actions)
             assert_true(users[i].job->ended);
             assert_equals_cold(users[i].job);
         }
+        users[i].job = NULL;
+        users[i].steering = NULL;
     }
     struct statistics statistics = rig_statistics(rig);
     rig_close(rig);
     return statistics;
+}
+
+static void add_statistics(struct statistics *total, struct statistics part)
+{
+    total->reused_tokens += part.reused_tokens;
+    total->evictions += part.evictions;
+    total->read_ahead_tokens += part.read_ahead_tokens;
+    total->pool_restores += part.pool_restores;
+    total->disk_restores += part.disk_restores;
+    total->drafted_tokens += part.drafted_tokens;
+    total->accepted_draft_tokens += part.accepted_draft_tokens;
+    assert_int_equal(part.damaged_entries, 0);
+}
+
+static void run_with_seed(struct statistics *total, uint64_t seed, uint32_t actions)
+{
+    char place[32];
+    snprintf(place, sizeof place, "seed-%u", (unsigned)seed);
+    random_seed(seed << 32);
+    struct rig_options options = {
+        .tokens = 640 + random_below(600),
+        .checkpoints = random_below(7),
+        .parallel = 1 + random_below(5),
+        .chunk_tokens = 8 + random_below(100),
+        .poison = true,
+        .place = place,
+        .pool_bytes = seed % 4 == 1 ? 512 * KIB : 0,
+        .disk_bytes = seed % 2 == 1 ? MIB : 0,
+    };
+    static struct user users[USERS];
+    memset(users, 0, sizeof users);
+    for (size_t i = 0; i < USERS; i++)
+        users[i].repetitive = i % 2 == 0;
+
+    add_statistics(total, live(options, users, seed << 32, actions));
+    /* On a busy machine parking falls behind, and then only a restart is sure to restore. */
+    if (options.disk_bytes > 0)
+        add_statistics(total, live(options, users, ~seed << 32, actions / 4));
 }
 
 static void run_seeds(uint64_t first, uint64_t count, uint32_t actions)
@@ -121,15 +148,7 @@ static void run_seeds(uint64_t first, uint64_t count, uint32_t actions)
     struct statistics total = {0};
     for (uint64_t seed = first; seed < first + count; seed++) {
         print_message("seed %u\n", (unsigned)seed);
-        struct statistics statistics = run_with_seed(seed, actions);
-        total.reused_tokens += statistics.reused_tokens;
-        total.evictions += statistics.evictions;
-        total.read_ahead_tokens += statistics.read_ahead_tokens;
-        total.pool_restores += statistics.pool_restores;
-        total.disk_restores += statistics.disk_restores;
-        total.drafted_tokens += statistics.drafted_tokens;
-        total.accepted_draft_tokens += statistics.accepted_draft_tokens;
-        assert_int_equal(statistics.damaged_entries, 0);
+        run_with_seed(&total, seed, actions);
     }
     assert_true(total.accepted_draft_tokens > 0);
     assert_true(total.drafted_tokens > total.accepted_draft_tokens);
