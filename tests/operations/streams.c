@@ -108,13 +108,15 @@ static void divide_lines(double *matrices, struct stream_shape shape, bool colum
 {
     size_t count = shape.count;
     size_t stride = columns ? count : 1;
-    for (size_t i = 0; i < shape.row_count * count; i++) {
-        double *line = matrices + (columns ? i / count * count * count + i % count : i * count);
-        double sum = epsilon;
-        for (size_t j = 0; j < count; j++)
-            sum += line[j * stride];
-        for (size_t j = 0; j < count; j++)
-            line[j * stride] /= sum;
+    for (size_t row = 0; row < shape.row_count; row++) {
+        for (size_t i = 0; i < count; i++) {
+            double *line = matrices + row * count * count + (columns ? i : i * count);
+            double sum = epsilon;
+            for (size_t j = 0; j < count; j++)
+                sum += line[j * stride];
+            for (size_t j = 0; j < count; j++)
+                line[j * stride] /= sum;
+        }
     }
 }
 

@@ -52,15 +52,17 @@ static void close_groups(float *ranks, const struct route_op *op)
         group_ranks[group] = own[best[0]] + own[best[1]];
     }
     choose(best, op->groups, group_ranks, op->groups);
-    for (size_t i = op->open_groups * size; i < op->count; i++)
-        ranks[best[i / size] * size + i % size] = -INFINITY;
+    for (size_t place = op->open_groups; place < op->groups; place++) {
+        for (size_t i = 0; i < size; i++)
+            ranks[best[place] * size + i] = -INFINITY;
+    }
 }
 
 static void route_row(const void *context, UNUSED const struct batch *batch, size_t row)
 {
     const struct route_op *op = context;
     float scores[MAX_EXPERTS] = {0};
-    float ranks[MAX_EXPERTS];
+    float ranks[MAX_EXPERTS] = {0};
     uint32_t best[MAX_CHOSEN_EXPERTS + 1] = {0};
     score_row(scores, ranks, op, op->logits + row * op->count);
     if (op->groups > 0)

@@ -7,6 +7,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "common/log.h"
 #include "worker/model/family.h"
 #include "worker/model/joining.h"
 #include "worker/model/pass.h"
@@ -183,6 +184,7 @@ static struct matrix load_transposed(struct loader *loader, struct row_run run, 
     size_t rows = (run.repeats + 1) * stack_pitch_rows(columns);
     struct tensor stack = {
         .name = run.tensor->name, .type = TENSOR_F32, .bytes = rows * run.count * sizeof(float)};
+    CHECK(stack.bytes > 0);
     float *floats = loader->checking ? NULL : calloc(stack.bytes, 1);
     if (floats) {
         transpose_run(floats, run, columns);
