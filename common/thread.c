@@ -26,6 +26,17 @@ void thread_wait(pthread_cond_t *condition, pthread_mutex_t *mutex, uint32_t ms)
     pthread_cond_clockwait(condition, mutex, CLOCK_MONOTONIC, &until);
 }
 
+bool thread_rest(pthread_cond_t *condition, pthread_mutex_t *mutex, const bool *stopping,
+                 uint32_t ms)
+{
+    pthread_mutex_lock(mutex);
+    if (!*stopping)
+        thread_wait(condition, mutex, ms);
+    bool goes_on = !*stopping;
+    pthread_mutex_unlock(mutex);
+    return goes_on;
+}
+
 /* Linux keeps the value for each thread. */
 void thread_give_way(void)
 {

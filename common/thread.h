@@ -10,5 +10,8 @@ bool thread_start(pthread_t *thread, const char *name, void *(*run)(void *), voi
                   struct error *error);
 /* As pthread_cond_wait, for at most `ms`. */
 void thread_wait(pthread_cond_t *condition, pthread_mutex_t *mutex, uint32_t ms);
+/* Takes `mutex`, which guards `stopping`, and waits likewise. False once the thread is to stop. */
+bool thread_rest(pthread_cond_t *condition, pthread_mutex_t *mutex, const bool *stopping,
+                 uint32_t ms);
 /* From now on the calling thread gets about a tenth of a core that another wants too. */
 void thread_give_way(void);

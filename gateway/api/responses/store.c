@@ -377,24 +377,14 @@ static size_t sweep(struct response_store *store)
     return count;
 }
 
-/* False once the store is to stop. */
-static bool rest(struct response_store *store, uint32_t pause_ms)
-{
-    pthread_mutex_lock(&store->lock);
-    if (!store->stopping)
-        thread_wait(&store->stop, &store->lock, pause_ms);
-    bool goes_on = !store->stopping;
-    pthread_mutex_unlock(&store->lock);
-    return goes_on;
-}
-
 static void *run_sweeper(void *context)
 {
     struct response_store *store = context;
     uint32_t period_ms = (uint32_t)MAX(SWEEP_LEAST_MS, MIN(store->retention_ms, SWEEP_MOST_MS));
     for (bool goes_on = store->retention_ms > 0; goes_on;) {
         bool more = may_hold_any(store) && sweep(store) == SWEEP_BATCH;
-        goes_on = rest(store, more ? SWEEP_LEAST_MS : period_ms);
+        goes_on = thread_rest(&store->stop, &store->lock, &store->stopping,
+                              more ? SWEEP_LEAST_MS : period_ms);
     }
     return NULL;
 }

@@ -14,12 +14,7 @@ enum {
 /* False once the tiers close. */
 static bool rest(struct tiers *tiers, uint32_t ms)
 {
-    pthread_mutex_lock(&tiers->mutex);
-    if (!tiers->closing)
-        thread_wait(&tiers->for_watchers, &tiers->mutex, ms);
-    bool open = !tiers->closing;
-    pthread_mutex_unlock(&tiers->mutex);
-    return open;
+    return thread_rest(&tiers->for_watchers, &tiers->mutex, &tiers->closing, ms);
 }
 
 void *lookout_run(void *context)
