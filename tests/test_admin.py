@@ -69,11 +69,18 @@ def test_the_list_merges_tiers_and_workers(fleet):
     }
     assert [(int(each["id"], 16), len(each["copies"])) for each in others] == [(1, 1), (2, 1)]
     assert cache_command(gateway, "list", TZ="UTC").splitlines() == [
-        "ID                  TOKENS  DEVICE    POOL    DISK  USED              MODEL     BOOKMARKS",
-        "fedcba9876543210       300    4.7M    3.1M    1.6M  1970-01-01 00:01  scripted  plan/é",
-        "0000000000000001         9       -       -    144K  1970-01-01 00:01  scripted",
-        "0000000000000002       100       -    1.6M       -  1970-01-01 00:00  other",
+        "ID                TOKENS  DEVICE  POOL  DISK  USED              MODEL     BOOKMARKS",
+        "fedcba9876543210     300    4.7M  3.1M  1.6M  1970-01-01 00:01  scripted  plan/é",
+        "0000000000000001       9       -     -  144K  1970-01-01 00:01  scripted",
+        "0000000000000002     100       -  1.6M     -  1970-01-01 00:00  other",
     ]
+
+
+def test_the_list_shows_whole_bookmarks_and_that_there_are_more(cluster):
+    gateway, worker = start(cluster, disk_path="/disk")
+    names = [str(number) * 128 for number in range(9)]
+    stock(worker, held(ID, DISK, bookmarks=names))
+    assert cache_command(gateway, "list").endswith("  " + ", ".join([*names[:7], "...\n"]))
 
 
 def test_each_shared_tier_is_asked_once(fleet):

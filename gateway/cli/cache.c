@@ -1,22 +1,20 @@
 #include "gateway/cli/cache.h"
 
 #include <stdio.h>
-#include <time.h>
 
 #include "common/suggestion.h"
 #include "gateway/cli/client.h"
 #include "gateway/cli/output.h"
 #include "proto/message.h"
 
-static struct cell spell_tier(const json_t *conversation, enum tier tier)
+static struct cell spell_tier(const json_t *copies, enum tier tier)
 {
     long long bytes = 0;
     bool held = false;
     size_t index;
     const json_t *copy;
-    json_array_foreach (json_object_get(conversation, "copies"), index, copy) {
-        const char *name = json_string_value(json_object_get(copy, "tier"));
-        if (name && strcmp(name, tier_name(tier)) == 0) {
+    json_array_foreach (copies, index, copy) {
+        if (text_is(member_text(copy, "tier"), tier_name(tier))) {
             bytes += member_count(copy, "bytes");
             held = true;
         }
@@ -24,50 +22,35 @@ static struct cell spell_tier(const json_t *conversation, enum tier tier)
     return held ? output_size(bytes) : (struct cell){"-"};
 }
 
-static struct cell spell_time(time_t moment)
+static struct cell spell_device(const json_t *copies)
 {
-    struct cell cell = {"-"};
-    struct tm local;
-    if (localtime_r(&moment, &local))
-        strftime(cell.text, sizeof cell.text, "%F %R", &local);
-    return cell;
+    return spell_tier(copies, TIER_DEVICE);
 }
 
-/* Returns the number of bytes that stand for it. */
-static int print_name(const json_t *string)
+static struct cell spell_pool(const json_t *copies)
 {
-    return printf("%s", output_string(string).text);
+    return spell_tier(copies, TIER_POOL);
 }
 
-static void print_conversation(const json_t *conversation, int model_width)
+static struct cell spell_disk(const json_t *copies)
 {
-    print_name(json_object_get(conversation, "id"));
-    printf("  %8lld  %6s  %6s  %6s  %s  ", member_count(conversation, "tokens"),
-           spell_tier(conversation, TIER_DEVICE).text, spell_tier(conversation, TIER_POOL).text,
-           spell_tier(conversation, TIER_DISK).text,
-           spell_time(member_count(conversation, "used_at")).text);
-    int padding = model_width - print_name(json_object_get(conversation, "model"));
-    size_t index;
-    const json_t *bookmark;
-    json_array_foreach (json_object_get(conversation, "bookmarks"), index, bookmark) {
-        printf("%*s", index == 0 ? padding + 2 : 0, index == 0 ? "" : ", ");
-        print_name(bookmark);
-    }
-    putchar('\n');
+    return spell_tier(copies, TIER_DISK);
 }
+
+static const struct column COLUMNS[] = {
+    {"ID", "id", output_string, ON_LEFT},
+    {"TOKENS", "tokens", output_number, ON_RIGHT},
+    {"DEVICE", "copies", spell_device, ON_RIGHT},
+    {"POOL", "copies", spell_pool, ON_RIGHT},
+    {"DISK", "copies", spell_disk, ON_RIGHT},
+    {"USED", "used_at", output_time, ON_LEFT},
+    {"MODEL", "model", output_string, ON_LEFT},
+    {"BOOKMARKS", "bookmarks", output_strings, ON_LEFT},
+};
 
 static void print_list(const json_t *answer)
 {
-    const json_t *conversations = json_object_get(answer, "conversations");
-    size_t model_width = strlen("MODEL");
-    size_t index;
-    const json_t *conversation;
-    json_array_foreach (conversations, index, conversation)
-        model_width = MAX(model_width, json_string_length(json_object_get(conversation, "model")));
-    printf("%-16s  %8s  %6s  %6s  %6s  %-16s  %-*s  %s\n", "ID", "TOKENS", "DEVICE", "POOL", "DISK",
-           "USED", (int)model_width, "MODEL", "BOOKMARKS");
-    json_array_foreach (conversations, index, conversation)
-        print_conversation(conversation, (int)model_width);
+    output_table(COLUMNS, COUNT_OF(COLUMNS), json_object_get(answer, "conversations"));
 }
 
 static void print_removal(const json_t *answer)

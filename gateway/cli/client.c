@@ -5,7 +5,6 @@
 #include <sodium.h>
 #include <stdlib.h>
 
-#include "gateway/cli/output.h"
 #include "gateway/http/keys.h"
 
 enum { CONNECT_TIMEOUT_S = 10, MAX_ANSWER_BYTES = GIB, STATUS_OK = 200, STATUS_BAD_KEY = 401 };

@@ -5,6 +5,7 @@
 #include <signal.h>
 
 #include "common/settings.h"
+#include "common/text.h"
 
 /* Set the fields up to `stop`, which are borrowed, and zero the rest. */
 struct client_call {
@@ -24,3 +25,16 @@ bool client_call(const struct settings *settings, struct client_call *call, stru
 /* A call's answer, or NULL. */
 json_t *client_ask(const struct settings *settings, const char *path, const json_t *body,
                    struct error *error);
+
+/* Members of an answer. One that is absent gives 0, or no bytes. */
+
+static inline long long member_count(const json_t *object, const char *key)
+{
+    return json_integer_value(json_object_get(object, key));
+}
+
+static inline struct text member_text(const json_t *object, const char *key)
+{
+    const json_t *string = json_object_get(object, key);
+    return (struct text){json_string_value(string), json_string_length(string)};
+}

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <stdio.h>
+#include <time.h>
 
 #include "common/log.h"
 #include "common/printable.h"
@@ -20,6 +21,22 @@ struct cell output_string(const json_t *string)
     return cell;
 }
 
+struct cell output_strings(const json_t *strings)
+{
+    struct cell cell = {""};
+    char *end = cell.text;
+    for (size_t i = 0; i < json_array_size(strings); i++) {
+        struct cell item = output_string(json_array_get(strings, i));
+        end = stpcpy(end, i > 0 ? ", " : "");
+        bool fits =
+            (size_t)(end - cell.text) + strlen(item.text) + sizeof ", ..." <= sizeof cell.text;
+        end = stpcpy(end, fits ? item.text : "...");
+        if (!fits)
+            break;
+    }
+    return cell;
+}
+
 struct cell output_number(const json_t *integer)
 {
     struct cell cell = {"-"};
@@ -33,6 +50,16 @@ struct cell output_percent(const json_t *share)
     struct cell cell = {"-"};
     if (json_is_number(share))
         snprintf(cell.text, sizeof cell.text, "%.1f%%", json_number_value(share) * 100);
+    return cell;
+}
+
+struct cell output_time(const json_t *unix_seconds)
+{
+    struct cell cell = {"-"};
+    struct tm local;
+    if (json_is_integer(unix_seconds) &&
+        localtime_r(&(time_t){json_integer_value(unix_seconds)}, &local))
+        strftime(cell.text, sizeof cell.text, "%F %R", &local);
     return cell;
 }
 
@@ -67,9 +94,12 @@ static void print_row(const struct column *columns, const size_t *widths, size_t
     for (size_t i = 0; i < column_count; i++) {
         struct cell cell = spell_cell(&columns[i], row);
         int padding = (int)(widths[i] - unicode_count(text_of(cell.text)));
-        bool on_left = columns[i].spell == output_string;
-        printf("%*s%s", owed + (on_left ? 0 : padding), "", cell.text);
-        owed = 2 + (on_left ? padding : 0);
+        owed += columns[i].side == ON_RIGHT ? padding : 0;
+        if (cell.text[0]) {
+            printf("%*s%s", owed, "", cell.text);
+            owed = 0;
+        }
+        owed += 2 + (columns[i].side == ON_LEFT ? padding : 0);
     }
     putchar('\n');
 }

@@ -4,11 +4,10 @@
 #include <jansson.h>
 
 #include "common/error.h"
-#include "common/text.h"
 
 /* A short value, spelt. Longer text is cut off. */
 struct cell {
-    char text[256];
+    char text[1024];
 };
 
 /* Each of these gives "-" for a value that is absent or null. */
@@ -16,6 +15,9 @@ struct cell output_string(const json_t *string);
 struct cell output_number(const json_t *integer);
 struct cell output_percent(const json_t *share);
 struct cell output_bytes(const json_t *integer);
+struct cell output_time(const json_t *unix_seconds);
+/* With commas between them, and "..." for those that do not fit. Empty if there are none. */
+struct cell output_strings(const json_t *strings);
 /* As options take sizes. */
 struct cell output_size(long long bytes);
 
@@ -23,22 +25,11 @@ struct column {
     const char *heading;
     const char *key;
     struct cell (*spell)(const json_t *value);
+    enum { ON_LEFT, ON_RIGHT } side;
 };
 
-/* One line for each object in `rows`. Strings keep to the left, and the rest to the right. */
+/* The headings, and a line for each object in `rows`. */
 void output_table(const struct column *columns, size_t column_count, const json_t *rows);
 void output_json(const json_t *answer);
 /* Whether all has reached standard output. */
 bool output_flush(struct error *error);
-
-/* 0 if it is absent. */
-static inline long long member_count(const json_t *object, const char *key)
-{
-    return json_integer_value(json_object_get(object, key));
-}
-
-static inline struct text member_text(const json_t *object, const char *key)
-{
-    const json_t *string = json_object_get(object, key);
-    return (struct text){json_string_value(string), json_string_length(string)};
-}

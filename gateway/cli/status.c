@@ -6,20 +6,22 @@
 #include "gateway/cli/output.h"
 
 static const struct column WORKER_COLUMNS[] = {
-    {"WORKER", "name", output_string},
-    {"STATE", "state", output_string},
-    {"VERSION", "version", output_string},
-    {"DEVICE", "device", output_string},
-    {"RUNNING", "running_requests", output_number},
-    {"WAITING", "waiting_requests", output_number},
-    {"HIT RATE", "hit_rate", output_percent},
-    {"MODEL", "model", output_string},
+    {"WORKER", "name", output_string, ON_LEFT},
+    {"STATE", "state", output_string, ON_LEFT},
+    {"VERSION", "version", output_string, ON_LEFT},
+    {"DEVICE", "device", output_string, ON_LEFT},
+    {"RUNNING", "running_requests", output_number, ON_RIGHT},
+    {"WAITING", "waiting_requests", output_number, ON_RIGHT},
+    {"HIT RATE", "hit_rate", output_percent, ON_RIGHT},
+    {"MODEL", "model", output_string, ON_LEFT},
 };
 
 static const struct column TIER_COLUMNS[] = {
-    {"TIER", "name", output_string},          {"USED", "used_bytes", output_bytes},
-    {"BUDGET", "budget_bytes", output_bytes}, {"REUSED TOKENS", "reused_tokens", output_number},
-    {"HIT RATE", "hit_rate", output_percent},
+    {"TIER", "name", output_string, ON_LEFT},
+    {"USED", "used_bytes", output_bytes, ON_RIGHT},
+    {"BUDGET", "budget_bytes", output_bytes, ON_RIGHT},
+    {"REUSED TOKENS", "reused_tokens", output_number, ON_RIGHT},
+    {"HIT RATE", "hit_rate", output_percent, ON_RIGHT},
 };
 
 static void print_uptime(long long seconds)
