@@ -293,6 +293,17 @@ def test_starts_nothing_after_a_wrong_option(serve, option, cause):
     assert len(service.log().splitlines()) == 1
 
 
+@pytest.mark.parametrize(
+    ("ending", "status", "cause"),
+    [("exit 78", 78, "failed"), ("exit 1", 1, "failed"), ("kill -KILL $$", 1, "failed: Killed")],
+)
+def test_a_failed_search_for_devices_keeps_its_kind(serve, tmp_path, ending, status, cause):
+    (tmp_path / "dogear-worker").write_text(f"#!/bin/sh\n{ending}\n")
+    service = serve("--devices=auto")
+    assert service.wait() == status
+    assert f"dogear-worker {cause}" in service.log()
+
+
 def test_names_a_missing_worker_program(serve, tmp_path):
     (tmp_path / "dogear-worker").unlink()
     service = serve()

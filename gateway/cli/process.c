@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <systemd/sd-daemon.h>
@@ -83,6 +84,19 @@ pid_t process_start(const struct string_list *command, const struct handover *ha
     return start(command, handover, STDOUT_FILENO, error);
 }
 
+/* A child that exits has logged its own complaint. */
+static bool await_success(pid_t child, const char *program, struct error *error)
+{
+    int status;
+    if (waitpid(child, &status, 0) != child)
+        return error_system(error, "cannot wait for %s: %s", program, strerror(errno));
+    if (WIFSIGNALED(status))
+        return error_system(error, "%s failed: %s", program, strsignal(WTERMSIG(status)));
+    if (WEXITSTATUS(status) == EXIT_DO_NOT_RESTART)
+        return error_input(error, "%s failed", program);
+    return status == 0 || error_system(error, "%s failed", program);
+}
+
 bool process_capture(const struct string_list *command, struct buffer *output, struct error *error)
 {
     int ends[2];
@@ -96,10 +110,6 @@ bool process_capture(const struct string_list *command, struct buffer *output, s
         buffer_append(output, chunk, (size_t)length);
     close(ends[0]);
 
-    int status;
-    if (child < 0)
-        return false;
-    if (waitpid(child, &status, 0) != child || status != 0)
-        return error_input(error, "%s failed", command->items[0]);
-    return !output->failed || error_no_memory(error);
+    return child > 0 && await_success(child, command->items[0], error) &&
+           (!output->failed || error_no_memory(error));
 }

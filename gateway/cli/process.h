@@ -18,5 +18,6 @@ struct handover {
  * Returns -1 on failure. A program that cannot be run shows as EXIT_DO_NOT_RESTART. */
 pid_t process_start(const struct string_list *command, const struct handover *handover,
                     struct error *error);
-/* Runs the command to its end, and appends what it printed. It must succeed. */
+/* Runs the command to its end, and appends what it printed. It must succeed, and its failure is an
+ * error of input only if its exit status says so. */
 bool process_capture(const struct string_list *command, struct buffer *output, struct error *error);
