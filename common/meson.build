@@ -1,3 +1,7 @@
+# With --git-dir, sources that were unpacked inside another repository do not count its commits.
+version_source = vcs_tag(input: 'version.c.in', output: 'version.c', fallback: '1',
+  command: ['git', '--git-dir', meson.project_source_root() / '.git', 'rev-list', '--count', 'HEAD'])
+
 common_deps = [crypto, curl, exif, jansson, jpeg, libm, png, sodium, threads, utf8proc, xxhash]
 common = declare_dependency(
   link_with: static_library('common',
@@ -38,5 +42,6 @@ common = declare_dependency(
     'vocabulary.c',
     'vocabulary_folder.c',
     'vocabulary_gguf.c',
+    version_source,
     include_directories: root, dependencies: common_deps),
   include_directories: root, dependencies: common_deps)

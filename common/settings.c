@@ -14,6 +14,7 @@
 #include "common/programs.h"
 #include "common/sampling.h"
 #include "common/sections.h"
+#include "common/version.h"
 
 enum {
     FOR_GATEWAY = PROGRAM_SERVE | PROGRAM_GATEWAY,
@@ -469,7 +470,7 @@ bool settings_parse(struct settings *settings, enum program program, int count, 
     if (reader.wants_help)
         programs_print_help(&reader.options);
     else
-        puts("dogear " DOGEAR_VERSION);
+        printf("dogear %s\n", VERSION_WITH_REVISION);
     settings_free(settings);
     exit(EXIT_SUCCESS);
 }

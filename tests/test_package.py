@@ -1,6 +1,7 @@
 """The Debian package: built from the tests' build, and installed under a systemd of its own."""
 
 import json
+import re
 import shutil
 import subprocess
 import threading
@@ -23,7 +24,6 @@ CONFIG = "/etc/dogear/dogear.conf"
 GATEWAY = "dogear-gateway.service"
 MODEL = "model = /shared/model\nnumerics = exact\nthreads = 1\ndevice-cache = 16M\npool-size = 16M"
 STREAM = {"prompt": list(range(20, 220)), "max_tokens": 400, "ignore_eos": True, "seed": 3}
-NEXT_VERSION = "9.9.9"
 
 
 def run(*command):
@@ -40,18 +40,23 @@ def package(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def version(package):
-    return run("dpkg-deb", "--field", package, "Version").split("-")[0]
+    return run("dpkg-deb", "--field", package, "Version")
 
 
 @pytest.fixture(scope="module")
-def next_package(package, version):
+def next_version(version):
+    """Of the same length."""
+    return re.sub(r"\d", "9", version)
+
+
+@pytest.fixture(scope="module")
+def next_package(package, version, next_version):
     """The same programs, with another version written into them."""
     tree, path = package.with_name("next"), package.with_name("next.deb")
     run("dpkg-deb", "--raw-extract", package, tree)
-    assert len(version) == len(NEXT_VERSION)
     for name in ("DEBIAN/control", "usr/bin/dogear", "usr/bin/dogear-worker"):
         content = (tree / name).read_bytes()
-        (tree / name).write_bytes(content.replace(version.encode(), NEXT_VERSION.encode()))
+        (tree / name).write_bytes(content.replace(version.encode(), next_version.encode()))
     run("dpkg-deb", "--root-owner-group", "-Znone", "--build", tree, path)
     return path
 
@@ -152,6 +157,11 @@ def test_it_has_all_that_an_operator_needs(package, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"DEBIAN", "etc", "usr"}
 
 
+def test_the_programs_tell_the_packages_revision(version):
+    for name in ("gateway/dogear", "worker/dogear-worker"):
+        assert run(program(name), "--version") == f"dogear {version}"
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [(["--build", "/"], "meson has set up"), (["--biuld"], "there is no option '--biuld'")],
@@ -162,13 +172,13 @@ def test_a_mistake_in_the_command_is_named(arguments, complaint):
 
 
 @pytest.mark.parametrize("names", [["main"], ["main", "second"]], ids=len)
-def test_an_upgrade_fails_no_request(system, version, names):
+def test_an_upgrade_fails_no_request(system, version, next_version, names):
     units = [GATEWAY, *map(unit_of, names)]
     with serving(system, names) as config:
         wait_for(lambda: versions(system) == [version] * len(units), "every worker")
         with users_streaming(system, 3):
             dpkg(system, "--install", "/shared/next.deb")
-            wait_for(lambda: versions(system) == [NEXT_VERSION] * len(units), "the new version")
+            wait_for(lambda: versions(system) == [next_version] * len(units), "the new version")
         assert system.metric("failovers_total") == 0
 
     assert system.path(CONFIG).read_text() == config
@@ -177,12 +187,12 @@ def test_an_upgrade_fails_no_request(system, version, names):
     assert times == sorted(times) and times[0] > 0
 
 
-def test_an_upgrade_ends_at_a_worker_that_does_not_come_back(system, version):
+def test_an_upgrade_ends_at_a_worker_that_does_not_come_back(system, version, next_version):
     with serving(system, ["main", "second"]) as config:
         system.path(CONFIG).write_text(config.replace("device = cpu", "device = abacus"))
         dpkg(system, "--install", "/shared/next.deb")
         assert system.show(unit_of("main"), "ActiveState") == "failed"
-        assert versions(system) == [NEXT_VERSION, version]
+        assert versions(system) == [next_version, version]
         assert stream(system)
 
 

@@ -315,7 +315,7 @@ def test_commands(dogear):
     def run(*arguments):
         return subprocess.run([dogear, *arguments], capture_output=True, text=True, check=False)
 
-    assert re.fullmatch(r"dogear \d+\.\d+\.\d+\n", run("--version").stdout)
+    assert re.fullmatch(r"dogear \d+\.\d+\.\d+-\d+\n", run("--version").stdout)
     assert "gateway" in run("--help").stdout
     assert "--port" in run("gateway", "--help").stdout
     assert "--model" not in run("gateway", "--help").stdout

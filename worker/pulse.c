@@ -7,6 +7,7 @@
 #include "common/heartbeat.h"
 #include "common/log.h"
 #include "common/thread.h"
+#include "common/version.h"
 
 enum { BEAT_MS = PULSE_MS / 2 };
 
@@ -14,7 +15,7 @@ struct welcome pulse_introduction(const struct settings *settings)
 {
     return (struct welcome){
         .worker_name = text_of(settings->name),
-        .worker_version = text_of(DOGEAR_VERSION),
+        .worker_version = text_of(VERSION_WITH_REVISION),
         .device = text_of(settings->device),
         .model_name = text_of(settings->model_name),
         .process_id = (uint32_t)getpid(),

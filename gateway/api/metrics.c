@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "common/version.h"
 #include "gateway/api/overview.h"
 
 struct metric {
@@ -133,7 +134,7 @@ static void write_gateway(struct buffer *out, const struct calls *calls)
 {
     struct router_statistics routing = router_statistics(calls->router);
     write_heading(out, "gateway_info", "gauge", "The gateway's version.");
-    write_sample(out, "gateway_info", "version", DOGEAR_VERSION, 1);
+    write_sample(out, "gateway_info", "version", VERSION_WITH_REVISION, 1);
     write_single(out, "ready_workers", "gauge", "Workers that can serve.",
                  fleet_ready_count(router_fleet(calls->router)));
     write_single(out, "gateway_held_bytes", "gauge", "Memory that open requests take.",

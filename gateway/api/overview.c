@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "common/clock.h"
+#include "common/version.h"
 #include "gateway/api/inquiry.h"
 #include "gateway/api/writer.h"
 
@@ -181,7 +182,7 @@ static void answer_status(struct exchange *exchange, struct calls *calls,
     struct overview sum = overview_take(router);
     struct buffer out = {0};
     write_object(&out, NULL);
-    write_string(&out, "version", DOGEAR_VERSION);
+    write_string(&out, "version", VERSION_WITH_REVISION);
     write_count(&out, "uptime_s",
                 (uint64_t)(clock_now_ms() - router_fleet(router)->opened_ms) / 1000);
     write_count(&out, "running_requests", sum.running_requests);
