@@ -4,7 +4,6 @@
 
 #include <fnmatch.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "common/file.h"
 #include "common/hub_cache.h"
@@ -317,8 +316,7 @@ static bool is_usable_tower(const char *path)
 static bool check_path(const char *path, struct error *error)
 {
     const char *name = path + (matches(HUB_PAGE "*", path) ? strlen(HUB_PAGE) : 0);
-    if (!matches(REPOSITORY, name) || matches("@(.*|+([!:]).gguf)", name) ||
-        access(path, F_OK) == 0)
+    if (!matches(REPOSITORY, name) || matches("@(.*|+([!:]).gguf)", name) || file_exists(path))
         return true;
     return error_input(error,
                        "cannot open %s; for the hub's model of that name, write " HUB_PREFIX "%s",

@@ -130,6 +130,7 @@ static bool make_parent(const struct hub_cache *cache, const char *path, struct 
     return copy ? paths_make_directory(dirname(copy), error) : error_no_memory(error);
 }
 
+/* libsodium has no SHA-1, so this alone takes libcrypto. */
 static bool digest_matches(int fd, const struct hub_file *file)
 {
     /* git hashes a header, with its NUL, before the content. */
@@ -173,7 +174,7 @@ static bool write_blob(const struct hub_cache *cache, struct hub_client *client,
     const char *partial = arena_format(cache->arena, "%s.incomplete", blob);
     if (!partial)
         return error_no_memory(error);
-    int fd = open(partial, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, DEFFILEMODE);
+    int fd = open(partial, O_RDWR | O_CREAT | O_CLOEXEC, DEFFILEMODE);
     if (fd < 0)
         return failed_on("write", partial, error);
 

@@ -1,7 +1,5 @@
 #include "common/hub_client.h"
 
-#include <ctype.h>
-#include <errno.h>
 #include <fnmatch.h>
 #include <strings.h>
 #include <unistd.h>
@@ -26,7 +24,8 @@ struct exchange {
     int fd;
     size_t length; /* with what the file held before */
     size_t limit_bytes;
-    int write_errno;
+    bool unwritable;
+    struct error write_error;
     CURLcode result;
 };
 
@@ -93,14 +92,10 @@ static size_t on_body(char *bytes, UNUSED size_t one, size_t length, void *conte
         return length;
     }
 
-    for (size_t done = 0; done < length;) {
-        ssize_t written = write(exchange->fd, bytes + done, length - done);
-        if (written < 0) {
-            exchange->write_errno = errno;
-            return 0;
-        }
-        done += (size_t)written;
-    }
+    exchange->unwritable =
+        !file_write_at(exchange->fd, exchange->length, bytes, length, &exchange->write_error);
+    if (exchange->unwritable)
+        return 0;
     exchange->length += length;
     progress_update(exchange->progress, exchange->length);
     return length;
@@ -172,9 +167,9 @@ static bool perform(struct hub_client *client, const char *url, struct exchange 
     const char *endpoint = client->settings->endpoint;
     if (exchange->body.failed || exchange->next_query.failed)
         return error_no_memory(error);
-    if (exchange->write_errno)
-        return error_input(error, "cannot write to %s: %s", client->settings->cache_dir,
-                           strerror(exchange->write_errno));
+    if (exchange->unwritable)
+        return error_input(error, "%s: %s", client->settings->cache_dir,
+                           exchange->write_error.message);
     switch (exchange->result) {
     case CURLE_OK:
         return true;
@@ -288,14 +283,15 @@ bool hub_client_list(struct hub_client *client, struct hub_listing *listing, str
 
 static const char *file_url(struct hub_client *client, const char *commit, const char *path)
 {
-    struct buffer escaped = {0};
-    for (const unsigned char *at = (const unsigned char *)path; *at; at++)
-        buffer_format(&escaped, isalnum(*at) || strchr("/-._~", *at) ? "%c" : "%%%02X", *at);
-    const char *url = escaped.failed ? NULL
-                                     : arena_format(client->arena, "%s/%s/resolve/%s/%s",
-                                                    client->settings->endpoint, client->repository,
-                                                    commit, buffer_text(&escaped).bytes);
-    buffer_free(&escaped);
+    char *rest = arena_format(client->arena, "%s", path);
+    const char *url = rest ? arena_format(client->arena, "%s/%s/resolve/%s",
+                                          client->settings->endpoint, client->repository, commit)
+                           : NULL;
+    while (url && rest) {
+        char *name = curl_easy_escape(client->curl, strsep(&rest, "/"), 0);
+        url = name ? arena_format(client->arena, "%s/%s", url, name) : NULL;
+        curl_free(name);
+    }
     return url;
 }
 
