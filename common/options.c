@@ -55,20 +55,35 @@ static bool parse_number(double *number, const struct option *option, const char
                        option->most);
 }
 
-static bool parse_size(size_t *bytes, const char *value, struct error *error)
+struct unit {
+    const char *names; /* NULL ends a table */
+    double size;
+};
+
+/* A plain decimal times its unit, or NAN. Only 0 may stand bare, since 512 could as well mean
+ * megabytes as bytes. */
+static double read_quantity(const char *value, const struct unit *unit)
 {
-    static const char units[] = "KMGT";
     char *end;
     double number = strtod(value, &end);
-    bool is_plain = end > value && end == value + strspn(value, DIGITS ".");
+    if (end == value || end != value + strspn(value, DIGITS "."))
+        return NAN;
     end += strspn(end, BLANKS);
+    while (unit->names && !is_one_of(end, unit->names))
+        unit++;
+    if (unit->names)
+        return number * unit->size;
+    return number == 0 && !*end ? 0 : NAN;
+}
 
-    const char *unit = *end ? strchr(units, toupper((unsigned char)*end)) : NULL;
-    bool has_unit = unit ? !end[1] || is_one_of(end + 1, "B|iB") : is_one_of(end, "B");
-    if (unit)
-        number *= (double)(KIB << (10 * (unit - units)));
-    /* A bare 512 could as well mean megabytes as bytes. */
-    if (!is_plain || !(has_unit || (number == 0 && !*end)) || number >= (double)PTRDIFF_MAX)
+static bool parse_size(size_t *bytes, const char *value, struct error *error)
+{
+    static const struct unit units[] = {
+        {"B", 1},          {"K|KB|KiB", KIB},          {"M|MB|MiB", MIB},
+        {"G|GB|GiB", GIB}, {"T|TB|TiB", 1024.0 * GIB}, {0},
+    };
+    double number = read_quantity(value, units);
+    if (isnan(number) || number >= (double)PTRDIFF_MAX)
         return error_input(error, "'%s' is not a size, such as 512M or 8G", value);
     *bytes = (size_t)number;
     return true;
@@ -76,22 +91,14 @@ static bool parse_size(size_t *bytes, const char *value, struct error *error)
 
 static bool parse_time(uint64_t *ms, const char *value, struct error *error)
 {
-    static const struct {
-        const char *names;
-        double ms;
-    } units[] = {{"ms", 1}, {"s|sec", 1e3}, {"m|min", 6e4}, {"h", 3.6e6}, {"d", 8.64e7}};
-    char *end;
-    double number = strtod(value, &end);
-    bool is_plain = end > value && end == value + strspn(value, DIGITS ".");
-    end += strspn(end, BLANKS);
-    for (size_t i = 0; is_plain && i < COUNT_OF(units); i++) {
-        if ((is_one_of(end, units[i].names) || (number == 0 && !*end)) &&
-            number * units[i].ms < 1e15) {
-            *ms = (uint64_t)(number * units[i].ms);
-            return true;
-        }
-    }
-    return error_input(error, "'%s' is not a time, such as 500ms, 30s, 10m, 12h or 7d", value);
+    static const struct unit units[] = {
+        {"ms", 1}, {"s|sec", 1e3}, {"m|min", 6e4}, {"h", 3.6e6}, {"d", 8.64e7}, {0},
+    };
+    double number = read_quantity(value, units);
+    if (isnan(number) || number >= 1e15)
+        return error_input(error, "'%s' is not a time, such as 500ms, 30s, 10m, 12h or 7d", value);
+    *ms = (uint64_t)number;
+    return true;
 }
 
 static bool parse_string(const char **string, struct option_reader *reader,
