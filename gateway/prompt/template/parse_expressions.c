@@ -29,7 +29,7 @@ struct lexeme parser_take(struct parser *parser)
     return *parser->next++;
 }
 
-bool parser_at(const struct parser *parser, const char *spelling)
+static bool parser_at(const struct parser *parser, const char *spelling)
 {
     const struct lexeme *next = parser->next;
     return (next->kind == LEXEME_NAME || next->kind == LEXEME_SYMBOL) &&
@@ -76,7 +76,7 @@ struct expression *parser_node(struct parser *parser, enum expression_kind kind,
     return node;
 }
 
-static struct expression *constant(struct parser *parser, struct value value)
+struct expression *parser_constant(struct parser *parser, struct value value)
 {
     struct expression *node = parser_node(parser, EXPRESSION_CONSTANT, NULL);
     node->constant = value;
@@ -150,11 +150,19 @@ static struct expression *parse_constant(struct parser *parser)
 {
     struct value value = parser_take(parser).value;
     if (value.type != VALUE_STRING)
-        return constant(parser, value);
+        return parser_constant(parser, value);
     while (parser->next->kind == LEXEME_CONSTANT && parser->next->value.type == VALUE_STRING)
         string_append(parser->sandbox, &value.string, parser_take(parser).value.string);
     value.string = string_borrow(parser->sandbox, string_text(value.string), ORIGIN_TEMPLATE);
-    return constant(parser, value);
+    return parser_constant(parser, value);
+}
+
+struct expression *parse_variable(struct parser *parser)
+{
+    struct string name = parser_expect_name(parser);
+    struct expression *variable = parser_node(parser, EXPRESSION_VARIABLE, NULL);
+    variable->name = name;
+    return variable;
 }
 
 static struct expression *parse_primary(struct parser *parser)
@@ -162,11 +170,11 @@ static struct expression *parse_primary(struct parser *parser)
     if (parser->next->kind == LEXEME_CONSTANT)
         return parse_constant(parser);
     if (parser_accept(parser, "true") || parser_accept(parser, "True"))
-        return constant(parser, value_boolean(true));
+        return parser_constant(parser, value_boolean(true));
     if (parser_accept(parser, "false") || parser_accept(parser, "False"))
-        return constant(parser, value_boolean(false));
+        return parser_constant(parser, value_boolean(false));
     if (parser_accept(parser, "none") || parser_accept(parser, "None"))
-        return constant(parser, VALUE_OF_NONE);
+        return parser_constant(parser, VALUE_OF_NONE);
     if (parser_accept(parser, "["))
         return container(parser, EXPRESSION_LIST, parse_items(parser, parse_expression, "]"));
     if (parser_accept(parser, "{"))
@@ -180,16 +188,13 @@ static struct expression *parse_primary(struct parser *parser)
     }
     if (parser->next->kind != LEXEME_NAME)
         parser_unexpected(parser, "an expression");
-    struct string name = parser_expect_name(parser);
-    struct expression *variable = parser_node(parser, EXPRESSION_VARIABLE, NULL);
-    variable->name = name;
-    return variable;
+    return parse_variable(parser);
 }
 
 static struct expression *parse_slice_part(struct parser *parser)
 {
     bool left_out = parser_at(parser, ":") || parser_at(parser, "]");
-    return left_out ? constant(parser, VALUE_OF_NONE) : parse_expression(parser);
+    return left_out ? parser_constant(parser, VALUE_OF_NONE) : parse_expression(parser);
 }
 
 static struct expression *parse_subscript(struct parser *parser, const struct expression *subject)

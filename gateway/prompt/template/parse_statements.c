@@ -58,13 +58,6 @@ static const struct statement *parse_block(struct parser *parser, bool in_loop)
     return body;
 }
 
-static struct expression *parse_variable(struct parser *parser)
-{
-    struct expression *variable = parser_node(parser, EXPRESSION_VARIABLE, NULL);
-    variable->name = parser_expect_name(parser);
-    return variable;
-}
-
 static struct expression *parse_target(struct parser *parser)
 {
     struct expression *target;
@@ -149,13 +142,9 @@ static struct statement *parse_set(struct parser *parser)
 static struct expression *parse_parameter(struct parser *parser)
 {
     struct string name = parser_expect_name(parser);
-    struct expression *fallback;
-    if (parser_accept(parser, "=")) {
-        fallback = parse_expression(parser);
-    } else {
-        fallback = parser_node(parser, EXPRESSION_CONSTANT, NULL);
-        fallback->constant = value_undefined(name);
-    }
+    struct expression *fallback = parser_accept(parser, "=")
+                                      ? parse_expression(parser)
+                                      : parser_constant(parser, value_undefined(name));
     fallback->keyword = name;
     return fallback;
 }
@@ -206,11 +195,8 @@ static struct statement *parse_statement(struct parser *parser)
     struct lexeme first = parser_take(parser);
     if (first.kind == LEXEME_STATEMENT_OPEN)
         return parse_tag(parser);
-    if (first.kind == LEXEME_TEXT) {
-        struct expression *text = parser_node(parser, EXPRESSION_CONSTANT, NULL);
-        text->constant = first.value;
-        return new_output(parser, text);
-    }
+    if (first.kind == LEXEME_TEXT)
+        return new_output(parser, parser_constant(parser, first.value));
     struct statement *output = new_output(parser, parse_bare_tuple(parser, parse_expression));
     expect_close(parser);
     return output;

@@ -18,7 +18,6 @@ const struct statement *parse_template(struct sandbox *sandbox, struct text sour
 
 struct lexeme parser_take(struct parser *parser);
 /* Each takes a name or a symbol. */
-bool parser_at(const struct parser *parser, const char *spelling);
 bool parser_accept(struct parser *parser, const char *spelling);
 void parser_expect(struct parser *parser, const char *spelling);
 struct string parser_expect_name(struct parser *parser);
@@ -26,9 +25,11 @@ _Noreturn void parser_unexpected(struct parser *parser, const char *expected);
 
 struct expression *parser_node(struct parser *parser, enum expression_kind kind,
                                const struct expression *subject);
+struct expression *parser_constant(struct parser *parser, struct value value);
 
 typedef struct expression *expression_parser(struct parser *parser);
 
+struct expression *parse_variable(struct parser *parser);
 struct expression *parse_expression(struct parser *parser);
 /* An expression that leaves an `if` after it alone. */
 struct expression *parse_unconditional(struct parser *parser);

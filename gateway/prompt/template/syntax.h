@@ -52,8 +52,7 @@ enum statement_kind {
 struct statement {
     enum statement_kind kind;
     uint32_t line;
-    const struct expression
-        *target; /* a variable, a tuple of targets, or a namespace's attribute */
+    const struct expression *target; /* a variable, a tuple of them, or a namespace's attribute */
     const struct expression *value;
     const struct expression *condition;
     const struct expression *parameters; /* each is a default value, with the name as its keyword */

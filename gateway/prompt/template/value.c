@@ -201,22 +201,20 @@ bool value_equals(struct sandbox *sandbox, struct value a, struct value b)
     }
 }
 
-#define ORDER(a, b) (((a) > (b)) - ((a) < (b)))
-
 int value_compare(struct sandbox *sandbox, struct value a, struct value b)
 {
     if (value_is_integer(a) && value_is_integer(b))
-        return ORDER(a.integer, b.integer);
+        return COMPARE(a.integer, b.integer);
     if (a.type == VALUE_STRING) {
         size_t shared = MIN(a.string.length, value_as_string(sandbox, b).length);
         sandbox_scan(sandbox, shared);
         int order = memcmp(string_text(a.string).bytes, string_text(b.string).bytes, shared);
-        return order != 0 ? order : ORDER(a.string.length, b.string.length);
+        return order != 0 ? order : COMPARE(a.string.length, b.string.length);
     }
     if (value_is_list(a) && a.type == b.type) {
         size_t same = count_equal_items(sandbox, a.list, b.list);
         if (same == MIN(a.list.count, b.list.count))
-            return ORDER(a.list.count, b.list.count);
+            return COMPARE(a.list.count, b.list.count);
         sandbox_enter(sandbox);
         int order = value_compare(sandbox, list_at(a.list, same), list_at(b.list, same));
         sandbox_leave(sandbox);
@@ -224,7 +222,7 @@ int value_compare(struct sandbox *sandbox, struct value a, struct value b)
     }
     double left = value_as_float(sandbox, a);
     double right = value_as_float(sandbox, b);
-    return ORDER(left, right);
+    return COMPARE(left, right);
 }
 
 struct list value_sort(struct sandbox *sandbox, struct list items, struct list keys, bool reverse)
