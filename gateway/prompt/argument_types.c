@@ -21,7 +21,7 @@ static unsigned combine(struct walk *walk, const json_t *schema, reader *read)
 {
     static const char *const unions[] = {"anyOf", "oneOf"};
     if (++walk->visits > MAX_VISITS || !json_is_object(schema))
-        return ARGUMENT_ANY;
+        return TYPE_ANY;
     const json_t *referent =
         reference_follow(walk->root, json_object_get(schema, "$ref"), &walk->failed);
     unsigned types = read(walk, schema) & combine(walk, referent, read);
@@ -32,39 +32,21 @@ static unsigned combine(struct walk *walk, const json_t *schema, reader *read)
     for (size_t i = 0; i < COUNT_OF(unions); i++) {
         const json_t *branches = json_object_get(schema, unions[i]);
         unsigned any = 0;
-        for (size_t j = 0; j < json_array_size(branches) && any != ARGUMENT_ANY; j++)
+        for (size_t j = 0; j < json_array_size(branches) && any != TYPE_ANY; j++)
             any |= combine(walk, json_array_get(branches, j), read);
-        types &= any ? any : ARGUMENT_ANY;
+        types &= any ? any : TYPE_ANY;
     }
-    return json_is_true(json_object_get(schema, "nullable")) ? types | ARGUMENT_NULL : types;
+    return json_is_true(json_object_get(schema, "nullable")) ? types | TYPE_NULL : types;
 }
 
 static unsigned type_named(const json_t *name)
 {
-    static const struct {
-        const char *name;
-        unsigned type;
-    } types[] = {
-        {"string", ARGUMENT_STRING},   {"number", ARGUMENT_NUMBER}, {"integer", ARGUMENT_NUMBER},
-        {"boolean", ARGUMENT_BOOLEAN}, {"null", ARGUMENT_NULL},     {"array", ARGUMENT_ARRAY},
-        {"object", ARGUMENT_OBJECT},
-    };
-    for (size_t i = 0; json_is_string(name) && i < COUNT_OF(types); i++) {
-        if (strcasecmp(json_string_value(name), types[i].name) == 0)
-            return types[i].type;
-    }
-    return ARGUMENT_ANY;
+    return schema_types_named(name, strcasecmp) ?: TYPE_ANY;
 }
 
 static unsigned type_of(const json_t *value)
 {
-    static const unsigned types[] = {
-        [JSON_OBJECT] = ARGUMENT_OBJECT, [JSON_ARRAY] = ARGUMENT_ARRAY,
-        [JSON_STRING] = ARGUMENT_STRING, [JSON_INTEGER] = ARGUMENT_NUMBER,
-        [JSON_REAL] = ARGUMENT_NUMBER,   [JSON_TRUE] = ARGUMENT_BOOLEAN,
-        [JSON_FALSE] = ARGUMENT_BOOLEAN, [JSON_NULL] = ARGUMENT_NULL,
-    };
-    return value ? types[json_typeof(value)] : ARGUMENT_ANY;
+    return value ? schema_type_of(value) : TYPE_ANY;
 }
 
 static unsigned union_of(const json_t *array, unsigned (*type_of_item)(const json_t *))
@@ -72,7 +54,7 @@ static unsigned union_of(const json_t *array, unsigned (*type_of_item)(const jso
     unsigned types = 0;
     for (size_t i = 0; i < json_array_size(array); i++)
         types |= type_of_item(json_array_get(array, i));
-    return types ? types : ARGUMENT_ANY;
+    return types ? types : TYPE_ANY;
 }
 
 static unsigned read_value(struct walk *walk, const json_t *schema)
@@ -98,5 +80,5 @@ unsigned argument_types(const struct tool *tool, struct text key, bool *failed)
     struct walk walk = {.root = tool ? tool->parameters : NULL, .key = key};
     unsigned types = combine(&walk, walk.root, read_member);
     *failed |= walk.failed;
-    return types ? types : ARGUMENT_ANY;
+    return types ? types : TYPE_ANY;
 }

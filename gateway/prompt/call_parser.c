@@ -270,7 +270,7 @@ static bool step_value_start(struct call_parser *parser, char byte)
     bool padded = byte == '\n' && strchr(markers_of(parser)->after_key, '\n');
     parser->scanner = (struct json_scanner){0};
     move(parser, parser->read_bytes + padded, CALL_IN_HELD_VALUE);
-    return parser->types != ARGUMENT_STRING || stream_as_string(parser);
+    return parser->types != TYPE_STRING || stream_as_string(parser);
 }
 
 /* Whether a value that starts like this JSON is to be read as JSON. Quotes are part of a bare
@@ -278,17 +278,13 @@ static bool step_value_start(struct call_parser *parser, char byte)
 static bool reads_as_json(const struct call_parser *parser, struct text value)
 {
     static const char initials[] = "\"{[tfn";
-    static const unsigned types[] = {0,
-                                     ARGUMENT_OBJECT,
-                                     ARGUMENT_ARRAY,
-                                     ARGUMENT_BOOLEAN,
-                                     ARGUMENT_BOOLEAN,
-                                     ARGUMENT_NULL,
-                                     ARGUMENT_NUMBER};
+    static const unsigned types[] = {
+        0, TYPE_OBJECT, TYPE_ARRAY, TYPE_BOOLEAN, TYPE_BOOLEAN, TYPE_NULL, TYPE_NUMBER,
+    };
     if (value.length == 0)
         return false;
     unsigned type = types[strchrnul(initials, value.bytes[0]) - initials];
-    return (parser->types & type) || !(parser->types & ARGUMENT_STRING);
+    return (parser->types & type) || !(parser->types & TYPE_STRING);
 }
 
 /* Qwen3.5's template, and so the model, spells these as Python does. */
@@ -338,7 +334,7 @@ static bool extend_held_value(struct call_parser *parser, char byte)
         return true; /* it may be either, until its end */
     if (!reads_as_json(parser, trim(value)))
         return stream_as_string(parser);
-    return (parser->types & ARGUMENT_STRING) || stream_as_json(parser, value);
+    return (parser->types & TYPE_STRING) || stream_as_json(parser, value);
 }
 
 static bool extend_value(struct call_parser *parser, char byte)

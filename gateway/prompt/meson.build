@@ -1,4 +1,4 @@
-# From chats and text to tokens.
+# From chats and text to tokens, from tokens to replies, and from schemas to grammars.
 prompt_deps = [proto, pcre2]
 prompt = declare_dependency(
   link_with: static_library('prompt',
@@ -6,9 +6,6 @@ prompt = declare_dependency(
     'argument_types.c',
     'bpe.c',
     'call_parser.c',
-    'json_scanner.c',
-    'memo.c',
-    'probe.c',
     'constraint/builder.c',
     'constraint/constraint.c',
     'constraint/keywords.c',
@@ -16,11 +13,15 @@ prompt = declare_dependency(
     'constraint/schema.c',
     'constraint/shape.c',
     'constraint/spelling.c',
+    'json_scanner.c',
+    'memo.c',
+    'probe.c',
     'prompt.c',
     'prompt_images.c',
     'reference.c',
     'rendering.c',
     'reply.c',
+    'schema_types.c',
     'template/builtins.c',
     'template/format.c',
     'template/lexer.c',

@@ -1,32 +1,18 @@
 #include "gateway/prompt/constraint/keywords.h"
 
 #include <math.h>
+#include <string.h>
 
-#include "gateway/prompt/constraint/shape.h"
+#include "common/base.h"
+#include "gateway/prompt/schema_types.h"
 
 enum { MAX_LEAST_LENGTH = 100000, MAX_TYPE_NAMES = 16 };
 
-static unsigned read_type_name(json_t *name)
-{
-    static const struct {
-        const char *name;
-        unsigned bits;
-    } types[] = {{"null", TYPE_NULL},       {"boolean", TYPE_BOOLEAN},
-                 {"integer", TYPE_INTEGER}, {"number", TYPE_INTEGER | TYPE_FRACTION},
-                 {"string", TYPE_STRING},   {"array", TYPE_ARRAY},
-                 {"object", TYPE_OBJECT}};
-    for (size_t i = 0; i < COUNT_OF(types); i++) {
-        if (text_is(text_of_json(name), types[i].name))
-            return types[i].bits;
-    }
-    return 0;
-}
-
 unsigned keywords_read_type(json_t *type)
 {
-    unsigned bits = read_type_name(type);
+    unsigned bits = schema_types_named(type, strcmp);
     for (size_t i = 0; i < json_array_size(type); i++) {
-        unsigned more = read_type_name(json_array_get(type, i));
+        unsigned more = schema_types_named(json_array_get(type, i), strcmp);
         if (more == 0 || i == MAX_TYPE_NAMES)
             return 0;
         bits |= more;

@@ -252,16 +252,6 @@ static bool is_listed(struct schema_reader *reader, json_t *value, json_t *list)
     return false;
 }
 
-static unsigned type_of(json_t *value)
-{
-    static const unsigned types[] = {
-        [JSON_OBJECT] = TYPE_OBJECT,   [JSON_ARRAY] = TYPE_ARRAY,   [JSON_STRING] = TYPE_STRING,
-        [JSON_INTEGER] = TYPE_INTEGER, [JSON_REAL] = TYPE_FRACTION, [JSON_TRUE] = TYPE_BOOLEAN,
-        [JSON_FALSE] = TYPE_BOOLEAN,   [JSON_NULL] = TYPE_NULL};
-    bool whole = json_is_real(value) && json_real_value(value) == floor(json_real_value(value));
-    return whole ? TYPE_INTEGER : types[json_typeof(value)];
-}
-
 static bool fits_limits(const struct shape *shape, json_t *value)
 {
     if (json_is_number(value))
@@ -283,7 +273,7 @@ static bool is_choice(struct schema_reader *reader, const struct shape *shape, j
     static const char *const inner[] = {"properties", "additionalProperties", "required",
                                         "items",      "prefixItems",          NULL};
     if (!reader_proceeds(reader, shape->count * weigh(value)) ||
-        !(shape_types(shape) & type_of(value)) || !fits_limits(shape, value))
+        !(shape_types(shape) & schema_type_of(value)) || !fits_limits(shape, value))
         return false;
     for (uint32_t i = 0; i < shape->count; i++) {
         json_t *only = part_get(shape->parts[i], "const");
@@ -343,7 +333,7 @@ static unsigned narrow_types(const struct shape *shape, json_t *choices)
 {
     unsigned types = choices ? 0 : shape_types(shape);
     for (size_t i = 0; i < json_array_size(choices); i++)
-        types |= type_of(json_array_get(choices, i));
+        types |= schema_type_of(json_array_get(choices, i));
     return types;
 }
 

@@ -6,19 +6,9 @@
 
 #include "common/arena.h"
 #include "gateway/prompt/constraint/numbers.h"
+#include "gateway/prompt/schema_types.h"
 
 enum { MAX_SHAPE_PARTS = 32 };
-
-enum type_bit {
-    TYPE_NULL = 1 << 0,
-    TYPE_BOOLEAN = 1 << 1,
-    TYPE_INTEGER = 1 << 2,
-    TYPE_FRACTION = 1 << 3, /* any other number */
-    TYPE_STRING = 1 << 4,
-    TYPE_ARRAY = 1 << 5,
-    TYPE_OBJECT = 1 << 6,
-    TYPE_ANY = (1 << 7) - 1,
-};
 
 /* A schema, and the way to it for a refusal to name. */
 struct part {
