@@ -143,6 +143,7 @@ struct transcript {
     struct list messages;
     const struct chat_message *caller; /* the latest that has calls, or NULL */
     size_t call_count;                 /* up to the end of that one */
+    size_t result_count;               /* since that one */
     bool past_preamble;                /* a message that is not the system's has come */
     enum role last_role;
     bool last_was_system; /* whatever role it was given */
@@ -168,21 +169,29 @@ static void number_calls(struct sandbox *sandbox, struct transcript *transcript,
                          const struct chat_message *message, struct dict *described,
                          uint32_t origin)
 {
-    if (message->tool_call_count > 0) {
-        transcript->caller = message;
-        transcript->call_count += message->tool_call_count;
-    }
+    transcript->caller = message;
+    transcript->call_count += message->tool_call_count;
+    transcript->result_count = 0;
+    struct list calls = dict_find(sandbox, described, literal(sandbox, "tool_calls"))->list;
+    for (size_t i = 0; i < calls.count; i++)
+        dict_set_named(sandbox, list_at(calls, i).dict, "id",
+                       numbered_id(sandbox, transcript, i, origin));
+}
+
+/* The nth result tries the nth call first, since a client's ids may be absent or alike. */
+static void number_result(struct sandbox *sandbox, struct transcript *transcript,
+                          const struct chat_message *message, struct dict *described,
+                          uint32_t origin)
+{
     const struct chat_message *caller = transcript->caller;
-    const struct value *calls = dict_find(sandbox, described, literal(sandbox, "tool_calls"));
+    struct text id = id_or_default(message->tool_call_id);
+    size_t first = transcript->result_count++;
     for (size_t i = 0; caller && i < caller->tool_call_count; i++) {
-        if (calls) {
-            dict_set_named(sandbox, list_at(calls->list, i).dict, "id",
-                           numbered_id(sandbox, transcript, i, origin));
-        } else if (message->role == ROLE_TOOL &&
-                   text_equals(id_or_default(message->tool_call_id),
-                               id_or_default(caller->tool_calls[i].id))) {
+        size_t index = (first + i) % caller->tool_call_count;
+        sandbox_step(sandbox, 1);
+        if (text_equals(id, id_or_default(caller->tool_calls[index].id))) {
             dict_set_named(sandbox, described, "tool_call_id",
-                           numbered_id(sandbox, transcript, i, origin));
+                           numbered_id(sandbox, transcript, index, origin));
             return;
         }
     }
@@ -206,8 +215,11 @@ static void add_message(const struct renderer *renderer, struct transcript *tran
 
     uint32_t origin = index < chat->message_count ? ORIGIN_MESSAGES + index : ORIGIN_UNKNOWN;
     struct dict *described = describe_message(renderer, message, role, origin);
-    if (CALL_MARKERS[format->call_form].numbered)
+    bool numbered = CALL_MARKERS[format->call_form].numbered;
+    if (numbered && message->tool_call_count > 0)
         number_calls(sandbox, transcript, message, described, origin);
+    else if (numbered && message->role == ROLE_TOOL)
+        number_result(sandbox, transcript, message, described, origin);
     described->written_at = &renderer->result->messages[index].turn;
     if (chat->ending == ENDING_CONTINUE && index + 1 == chat->message_count)
         leave_open(renderer, described, index);
