@@ -203,6 +203,8 @@ static bool read_number(const struct call *call, struct value *number)
 
 static struct value filter_int(const struct call *call)
 {
+    if (value_as_integer(call->sandbox, call_optional(call, 1, "base", value_integer(10))) != 10)
+        sandbox_fail(call->sandbox, "int takes no base but 10");
     struct value number;
     if (!read_number(call, &number))
         return call_optional(call, 0, "default", value_integer(0));

@@ -1,4 +1,6 @@
 /* The filters that work on the items of a value. Where Jinja's yield lazily, these give a list. */
+#include <ctype.h>
+
 #include "gateway/prompt/template/builtins.h"
 #include "gateway/prompt/template/operators.h"
 #include "gateway/prompt/template/spell.h"
@@ -11,6 +13,19 @@ enum selection { SELECT_PASSING = 1, SELECT_BY_ATTRIBUTE = 2 };
 static struct list items_of(const struct call *call)
 {
     return value_items(call->sandbox, call->subject);
+}
+
+/* A step of digits is an index. */
+static struct value key_of_step(struct string step)
+{
+    struct text text = string_text(step);
+    int64_t index = 0;
+    for (size_t i = 0; i < text.length; i++) {
+        if (!isdigit((uint8_t)text.bytes[i]) || index > UINT32_MAX)
+            return value_string(step);
+        index = 10 * index + (text.bytes[i] - '0');
+    }
+    return text.length > 0 ? value_integer(index) : value_string(step);
 }
 
 /* `path` is none for the item itself, an index, or names joined by dots. */
@@ -26,10 +41,7 @@ static struct value follow(struct sandbox *sandbox, struct value item, struct va
     for (size_t start = 0, end; start <= text.length; start = end + 1) {
         const char *dot = memchr(text.bytes + start, '.', text.length - start);
         end = dot ? (size_t)(dot - text.bytes) : text.length;
-        bool is_index = end - start == 1 && text.bytes[start] >= '0' && text.bytes[start] <= '9';
-        struct value key = is_index ? value_integer(text.bytes[start] - '0')
-                                    : value_string(string_cut(path.string, start, end));
-        item = operator_item(sandbox, item, key);
+        item = operator_item(sandbox, item, key_of_step(string_cut(path.string, start, end)));
     }
     return item;
 }

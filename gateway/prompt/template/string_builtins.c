@@ -19,6 +19,14 @@ static struct string string_argument(const struct call *call, size_t position, c
     return value_as_string(call->sandbox, call_required(call, position, name));
 }
 
+/* For the methods that Python also lets search a slice. */
+static struct value sought_argument(const struct call *call)
+{
+    if (call->positional.count > 1)
+        sandbox_fail(call->sandbox, "a search in a string takes no start or end");
+    return call_required(call, 0, "sub");
+}
+
 /* Negative counts mean no limit, which an unsigned one has in effect. */
 static uint64_t limit_argument(const struct call *call, size_t position, const char *name)
 {
@@ -75,7 +83,7 @@ static bool has_affix(const struct call *call, struct string affix)
 
 static struct value test_affix(const struct call *call)
 {
-    struct value affixes = call_required(call, 0, "affix");
+    struct value affixes = sought_argument(call);
     if (affixes.type != VALUE_TUPLE)
         return value_boolean(has_affix(call, value_as_string(call->sandbox, affixes)));
     bool found = false;
@@ -229,16 +237,14 @@ static struct value replace(const struct call *call)
 
 static struct value count(const struct call *call)
 {
-    struct string wanted = string_argument(call, 0, "sub");
+    struct string wanted = value_as_string(call->sandbox, sought_argument(call));
     return value_integer(split_at(call, call->subject.string, wanted, UINT64_MAX).count - 1);
 }
 
 static struct value find(const struct call *call)
 {
     struct string string = call->subject.string;
-    struct string wanted = string_argument(call, 0, "sub");
-    if (call->positional.count > 1)
-        sandbox_fail(call->sandbox, "find and rfind take no start or end");
+    struct string wanted = value_as_string(call->sandbox, sought_argument(call));
     size_t at = call->variant == SIDE_LEFT ? string_find(call->sandbox, string, wanted, 0)
                                            : find_last(call, wanted, string.length);
     if (at == SIZE_MAX)
