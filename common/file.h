@@ -1,4 +1,4 @@
-/* Whole files: mapped, read as text, or parsed as JSON. Errors name the path. */
+/* Files: mapped, read as text or as JSON, and written. Errors name the path, where one is given. */
 #pragma once
 
 #include <jansson.h>

@@ -129,7 +129,7 @@ static struct text find_template(const json_t *list, const char *name)
 static bool read_template_setting(struct loader *loader, const char *file_name)
 {
     json_t *config;
-    if (!vocabulary_read_json(&config, loader->files, file_name, loader->arena, loader->error))
+    if (!model_files_read_json(&config, loader->files, file_name, loader->error))
         return false;
     const json_t *setting = json_object_get(config, "chat_template");
     struct text usual =
@@ -173,8 +173,7 @@ static const json_t *config_setting(const struct model_files *files, const char 
 static bool load_from_folder(struct loader *loader)
 {
     json_t *generation;
-    if (!vocabulary_read_json(&generation, loader->files, "generation_config.json", loader->arena,
-                              loader->error))
+    if (!model_files_read_json(&generation, loader->files, "generation_config.json", loader->error))
         return false;
     add_stop_tokens(loader, json_object_get(generation, "eos_token_id"));
     add_stop_tokens(loader, config_setting(loader->files, "eos_token_id"));

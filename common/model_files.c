@@ -1,6 +1,7 @@
 #include "common/model_files.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -87,6 +88,18 @@ void model_files_close(struct model_files *files)
     json_decref(files->config);
     arena_free(&files->arena);
     *files = (struct model_files){0};
+}
+
+bool model_files_read_json(json_t **json, const struct model_files *files, const char *name,
+                           struct error *error)
+{
+    char *path;
+    *json = NULL;
+    if (asprintf(&path, "%s/%s", files->path, name) < 0)
+        return error_no_memory(error);
+    bool read = !file_exists(path) || (*json = file_read_json(path, error));
+    free(path);
+    return read;
 }
 
 const struct tensor *model_files_tensor(const struct model_files *files, const char *name)

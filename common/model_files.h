@@ -26,6 +26,10 @@ struct model_files {
 bool model_files_open(struct model_files *files, const char *path, struct error *error);
 void model_files_close(struct model_files *files);
 
+/* Reads a file of the folder. The caller owns `*json`, which is NULL if there is no such file. */
+bool model_files_read_json(json_t **json, const struct model_files *files, const char *name,
+                           struct error *error);
+
 /* NULL if there is none. */
 const struct tensor *model_files_tensor(const struct model_files *files, const char *name);
 /* Whether these are an mmproj file with a kind of vision tower that a worker can run. */

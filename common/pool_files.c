@@ -45,8 +45,8 @@ static int open_own(DIR *directory, const char *name, int flags)
     return -1;
 }
 
-/* Returns the size of the pool to join, or 0. Of the unused, one of `least` to `most` bytes does.
- */
+/* Returns the size of the pool to join, or 0: one in use, or one of `least` to `most` bytes.
+ * Removes the other pools that nobody uses. */
 static size_t survey(DIR *directory, size_t least, size_t most)
 {
     size_t found = 0;

@@ -113,19 +113,18 @@ static bool read_shards(struct model_files *files, json_t *weight_map, json_t *s
 bool safetensors_read(struct model_files *files, struct error *error)
 {
     const char *config = arena_format(&files->arena, "%s/config.json", files->path);
-    const char *index_path =
-        arena_format(&files->arena, "%s/model.safetensors.index.json", files->path);
-    if (!config || !index_path)
+    if (!config)
         return error_no_memory(error);
     files->config = file_read_json(config, error);
-    if (!files->config)
+    json_t *index;
+    if (!files->config ||
+        !model_files_read_json(&index, files, "model.safetensors.index.json", error))
         return false;
-    if (!file_exists(index_path))
+    if (!index)
         return read_file(files, "model.safetensors", error);
 
-    json_t *index = file_read_json(index_path, error);
     json_t *seen = json_object();
-    bool read = index && read_shards(files, json_object_get(index, "weight_map"), seen, error);
+    bool read = read_shards(files, json_object_get(index, "weight_map"), seen, error);
     json_decref(seen);
     json_decref(index);
     return read;

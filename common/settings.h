@@ -5,6 +5,7 @@
 #include "common/options.h"
 
 enum { MAX_DRAFT_TOKENS = 15 };
+
 enum program {
     PROGRAM_SERVE = 1 << 0,
     PROGRAM_GATEWAY = 1 << 1,

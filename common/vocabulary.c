@@ -6,19 +6,6 @@
 #include "common/token_index.h"
 #include "common/vocabulary_draft.h"
 
-bool vocabulary_read_json(json_t **json, const struct model_files *files, const char *name,
-                          struct arena *arena, struct error *error)
-{
-    *json = NULL;
-    const char *path = arena_format(arena, "%s/%s", files->path, name);
-    if (!path)
-        return error_no_memory(error);
-    if (!file_exists(path))
-        return true;
-    *json = file_read_json(path, error);
-    return *json != NULL;
-}
-
 bool vocabulary_draft_token(struct vocabulary_draft *draft, uint32_t id, struct text spelling,
                             enum token_kind kind, struct error *error)
 {

@@ -1,7 +1,7 @@
-/* What the readers of the two layouts share: a vocabulary as files spell it, before it is packed.
- */
+/* What the readers of both layouts share: a vocabulary as files spell it, before it is packed. */
 #pragma once
 
+#include "common/json.h"
 #include "common/vocabulary.h"
 
 #define GPT2_SPLIT                                                                                 \
@@ -53,19 +53,9 @@ bool vocabulary_read_folder(struct vocabulary *vocabulary, const struct model_fi
 bool vocabulary_read_gguf(struct vocabulary *vocabulary, const json_t *metadata,
                           struct arena *arena, struct error *error);
 
-/* Reads a JSON file beside the weights. `*json` is NULL if there is no such file. */
-bool vocabulary_read_json(json_t **json, const struct model_files *files, const char *name,
-                          struct arena *arena, struct error *error);
-
 /* TOKEN_NONE unless the value is a number that could be an id. */
 static inline uint32_t token_from_json(const json_t *value)
 {
     double id = json_number_value(value);
     return json_is_number(value) && id >= 0 && id < MAX_TOKENS ? (uint32_t)id : TOKEN_NONE;
-}
-
-/* Absent unless the value is a string. */
-static inline struct text text_from_json(const json_t *value)
-{
-    return (struct text){json_string_value(value), json_string_length(value)};
 }

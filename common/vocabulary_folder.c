@@ -269,9 +269,9 @@ bool vocabulary_read_folder(struct vocabulary *vocabulary, const struct model_fi
     json_t *tokenizer = NULL;
     json_t *config = NULL;
     json_t *names = NULL;
-    bool read = vocabulary_read_json(&tokenizer, files, "tokenizer.json", arena, error) &&
-                vocabulary_read_json(&config, files, "tokenizer_config.json", arena, error) &&
-                vocabulary_read_json(&names, files, "special_tokens_map.json", arena, error) &&
+    bool read = model_files_read_json(&tokenizer, files, "tokenizer.json", error) &&
+                model_files_read_json(&config, files, "tokenizer_config.json", error) &&
+                model_files_read_json(&names, files, "special_tokens_map.json", error) &&
                 (tokenizer ? read_tokenizer(&reader, tokenizer, config)
                            : read_tiktoken(&reader, files, config));
     if (read) {

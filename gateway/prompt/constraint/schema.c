@@ -93,7 +93,7 @@ static size_t spell_literal(struct job *job, json_t *value, enum style style,
                             struct text spellings[MAX_SPELLINGS])
 {
     bool bare = style == STYLE_BARE;
-    struct text text = text_of_json(value);
+    struct text text = text_from_json(value);
     if (!bare || !json_is_string(value)) {
         char *dumped = dump(value);
         text.length = dumped ? strlen(dumped) : 0;

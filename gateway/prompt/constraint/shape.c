@@ -308,7 +308,7 @@ json_t *shape_choices(struct schema_reader *reader, const struct shape *shape)
 
 static void require(struct schema_reader *reader, json_t *required, json_t *name)
 {
-    struct text key = text_of_json(name);
+    struct text key = text_from_json(name);
     if (reader_proceeds(reader, 4 + key.length / 16) && key.bytes)
         reader->builder->failed |=
             json_object_setn_new(required, key.bytes, key.length, json_true()) != 0;

@@ -2,9 +2,8 @@
  * describes it, what that names by $ref and allOf, and one branch of each anyOf and oneOf. */
 #pragma once
 
-#include <jansson.h>
-
 #include "common/arena.h"
+#include "common/json.h"
 #include "gateway/prompt/constraint/numbers.h"
 #include "gateway/prompt/schema_types.h"
 
@@ -84,8 +83,3 @@ bool shapes_exclude(struct schema_reader *reader, const struct shape *a, const s
 
 static const char *const MEMBER_KEYWORDS[] = {"properties", "additionalProperties", NULL};
 static const char *const ITEM_KEYWORDS[] = {"items", "prefixItems", NULL};
-
-static inline struct text text_of_json(const json_t *string)
-{
-    return (struct text){json_string_value(string), json_string_length(string)};
-}

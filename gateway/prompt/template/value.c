@@ -1,5 +1,6 @@
 #include "gateway/prompt/template/value.h"
 
+#include "common/json.h"
 #include "gateway/prompt/unicode.h"
 
 struct list_store {
@@ -118,10 +119,8 @@ struct value value_from_json(struct sandbox *sandbox, json_t *json, uint32_t ori
         return value_integer(json_integer_value(json));
     if (json_is_real(json))
         return value_float(json_real_value(json));
-    if (json_is_string(json)) {
-        struct text text = {json_string_value(json), json_string_length(json)};
-        return value_string(string_borrow(sandbox, text, origin));
-    }
+    if (json_is_string(json))
+        return value_string(string_borrow(sandbox, text_from_json(json), origin));
     sandbox_enter(sandbox);
     struct value container = container_from_json(sandbox, json, origin);
     sandbox_leave(sandbox);

@@ -1,7 +1,7 @@
 /* Binds a tower's settings and tensors, from a model's folder or from an mmproj file. */
 #include <math.h>
 
-#include "common/vocabulary_draft.h"
+#include "common/json.h"
 #include "worker/identity.h"
 #include "worker/model/loader.h"
 #include "worker/model/vision/tower.h"
@@ -225,10 +225,9 @@ static void read_processor(struct loader *loader, struct tower *tower, uint32_t 
     json_t *both = NULL;
     json_t *own = NULL;
     if (!loader->gguf && !loader->failed)
-        loader->failed = !vocabulary_read_json(&both, loader->files, "processor_config.json",
-                                               &loader->scratch, loader->error) ||
-                         !vocabulary_read_json(&own, loader->files, "preprocessor_config.json",
-                                               &loader->scratch, loader->error);
+        loader->failed =
+            !model_files_read_json(&both, loader->files, "processor_config.json", loader->error) ||
+            !model_files_read_json(&own, loader->files, "preprocessor_config.json", loader->error);
     if (!loader->failed)
         describe_scaling(loader, tower, json_object_get(both, "image_processor") ?: own,
                          max_tokens);
