@@ -65,14 +65,14 @@ static bool compile_split(pcre2_code **code, struct text pattern, struct error *
 {
     struct buffer translated = {0};
     translate_pattern(&translated, pattern);
-    int problem = 0;
+    int problem = PCRE2_ERROR_HEAP_FAILED;
     size_t offset;
     if (!translated.failed)
         *code = pcre2_compile((PCRE2_SPTR)buffer_text(&translated).bytes, translated.length,
                               PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C,
                               &problem, &offset, NULL);
     buffer_free(&translated);
-    if (!problem)
+    if (problem == PCRE2_ERROR_HEAP_FAILED)
         return error_no_memory(error);
     if (!*code) {
         PCRE2_UCHAR reason[128];
@@ -175,6 +175,8 @@ static bool encode_split(struct encoder *encoder, struct text text, size_t stage
         int status =
             pcre2_match(tokenizer->splits[stage], (PCRE2_SPTR)text.bytes, text.length, at,
                         PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, encoder->match, tokenizer->limits);
+        if (status == PCRE2_ERROR_NOMEMORY)
+            return error_no_memory(encoder->error);
         if (status < PCRE2_ERROR_NOMATCH)
             return error_input(encoder->error, "the tokenizer's pattern cannot split this text");
         size_t start = status < 0 ? text.length : found[0];
