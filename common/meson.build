@@ -39,6 +39,7 @@ common = declare_dependency(
     'tensor.c',
     'thread.c',
     'token_index.c',
+    'unicode.c',
     'vocabulary.c',
     'vocabulary_folder.c',
     'vocabulary_gguf.c',

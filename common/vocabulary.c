@@ -1,9 +1,8 @@
 /* Packs a draft into plain arrays, and checks such arrays. */
 #include "common/vocabulary.h"
 
-#include <utf8proc.h>
-
 #include "common/token_index.h"
+#include "common/unicode.h"
 #include "common/vocabulary_draft.h"
 
 bool vocabulary_draft_token(struct vocabulary_draft *draft, uint32_t id, struct text spelling,
@@ -37,16 +36,12 @@ static bool append_unspelled(struct buffer *bytes, struct text spelling)
 {
     size_t start = bytes->length;
     for (size_t at = 0; at < spelling.length;) {
-        int32_t letter;
-        ssize_t width = utf8proc_iterate((const uint8_t *)spelling.bytes + at,
-                                         (ssize_t)(spelling.length - at), &letter);
-        int byte = width > 0 ? byte_of_letter(letter) : -1;
+        int byte = byte_of_letter(unicode_next(spelling, &at));
         if (byte < 0) {
             buffer_truncate(bytes, start);
             return false;
         }
         buffer_append(bytes, &(uint8_t){(uint8_t)byte}, 1);
-        at += (size_t)width;
     }
     return true;
 }

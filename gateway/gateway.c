@@ -8,11 +8,11 @@
 
 #include "common/file.h"
 #include "common/log.h"
+#include "common/unicode.h"
 #include "gateway/api/api.h"
 #include "gateway/api/responses/store.h"
 #include "gateway/bounds.h"
 #include "gateway/http/listener.h"
-#include "gateway/prompt/unicode.h"
 #include "gateway/timeval.h"
 
 enum {

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "common/clock.h"
+#include "common/unicode.h"
 
 /* Drives one choice. */
 struct runner {
@@ -109,7 +110,7 @@ static bool add_score(struct runner *runner, const struct request_event *event, 
     for (uint32_t i = 0; i < score->top_count; i++)
         score->top[i] = event->top[i];
     for (size_t i = 0; i < shown.length; i++)
-        runner->character_count += !continues_character(shown.bytes[i]);
+        runner->character_count += !unicode_continues(shown.bytes[i]);
     return true;
 }
 

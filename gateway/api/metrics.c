@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "common/unicode.h"
 #include "common/version.h"
 #include "gateway/api/overview.h"
 
@@ -71,7 +72,7 @@ static void write_single(struct buffer *out, const char *name, const char *type,
 static void write_label(struct buffer *out, const char *key, struct text value)
 {
     struct buffer decoded = {0};
-    reply_decode(&decoded, value);
+    unicode_append_repaired(&decoded, value);
     buffer_format(out, "%s=\"", key);
     for (size_t i = 0; i < decoded.length; i++) {
         const char *byte = &decoded.bytes[i];

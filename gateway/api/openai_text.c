@@ -1,4 +1,5 @@
 /* POST /v1/completions */
+#include "common/unicode.h"
 #include "gateway/api/fields.h"
 #include "gateway/api/openai.h"
 #include "gateway/api/writer.h"
@@ -47,7 +48,7 @@ static struct text spell_token(struct buffer *scratch, const struct served_model
 {
     struct text bytes = served_model_spell(model, token);
     buffer_truncate(scratch, 0);
-    reply_decode(scratch, bytes);
+    unicode_append_repaired(scratch, bytes);
     if (bytes.length > 0 && text_equals(buffer_text(scratch), bytes))
         return bytes;
 

@@ -5,7 +5,7 @@
 #include <jansson.h>
 #include <math.h>
 
-#include "gateway/prompt/reply.h"
+#include "common/unicode.h"
 
 static void begin_value(struct buffer *out, const char *key)
 {
@@ -74,7 +74,7 @@ void write_text(struct buffer *out, const char *key, struct text text)
         return;
     }
     struct buffer decoded = {0};
-    reply_decode(&decoded, text);
+    unicode_append_repaired(&decoded, text);
     json_t *string = decoded.failed ? NULL : json_stringn_nocheck(decoded.bytes, decoded.length);
     begin_value(out, key);
     if (!string || json_dump_callback(string, append_dumped, out, JSON_ENCODE_ANY) != 0)

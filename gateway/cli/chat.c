@@ -9,11 +9,11 @@
 #include "common/log.h"
 #include "common/programs.h"
 #include "common/suggestion.h"
+#include "common/unicode.h"
 #include "gateway/cli/chat_input.h"
 #include "gateway/cli/chat_reply.h"
 #include "gateway/cli/client.h"
 #include "gateway/cli/output.h"
-#include "gateway/prompt/unicode.h"
 
 #define BLANKS " \t\n"
 

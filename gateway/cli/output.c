@@ -6,7 +6,7 @@
 
 #include "common/log.h"
 #include "common/printable.h"
-#include "gateway/prompt/unicode.h"
+#include "common/unicode.h"
 
 enum { MAX_COLUMNS = 16 };
 

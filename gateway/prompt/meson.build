@@ -15,6 +15,7 @@ prompt = declare_dependency(
     'constraint/spelling.c',
     'json_scanner.c',
     'memo.c',
+    'nfc.c',
     'probe.c',
     'prompt.c',
     'prompt_images.c',
@@ -38,6 +39,5 @@ prompt = declare_dependency(
     'template/value.c',
     'tokenizer.c',
     'turns.c',
-    'unicode.c',
     dependencies: prompt_deps),
   dependencies: prompt_deps)

@@ -1,55 +1,11 @@
 #include "gateway/prompt/reply.h"
 
 #include <stdlib.h>
-#include <utf8proc.h>
 
-static const char REPLACEMENT_CHARACTER[] = "\xEF\xBF\xBD";
+#include "common/unicode.h"
 
 /* Whether more bytes may come, and if not, whether the model chose that. */
 enum supply { SUPPLY_OPEN, SUPPLY_ENDED, SUPPLY_CUT_OFF };
-
-/* The bytes that one U+FFFD stands for: a lead byte and as many as it calls for. `*cut` tells
- * whether it calls for more than the text has. */
-static size_t measure_fault(struct text text, bool *cut)
-{
-    size_t wanted = (size_t)utf8proc_utf8class[(unsigned char)text.bytes[0]];
-    size_t length = 1;
-    while (length < MIN(wanted, text.length) && continues_character(text.bytes[length]))
-        length++;
-    *cut = length == text.length && length < wanted;
-    return length;
-}
-
-/* Returns the bytes used, which is all of them unless more may come to complete a character. */
-static size_t decode(struct buffer *text, struct text bytes, bool more_may_come)
-{
-    size_t copied = 0;
-    size_t at = 0;
-    while (at < bytes.length) {
-        struct text rest = {bytes.bytes + at, bytes.length - at};
-        utf8proc_ssize_t length = utf8proc_iterate(
-            (const uint8_t *)rest.bytes, (utf8proc_ssize_t)rest.length, &(utf8proc_int32_t){0});
-        if (length > 0) {
-            at += (size_t)length;
-            continue;
-        }
-        bool cut;
-        size_t fault_length = measure_fault(rest, &cut);
-        if (cut && more_may_come)
-            break;
-        buffer_append(text, bytes.bytes + copied, at - copied);
-        buffer_append_string(text, REPLACEMENT_CHARACTER);
-        at += fault_length;
-        copied = at;
-    }
-    buffer_append(text, bytes.bytes + copied, at - copied);
-    return at;
-}
-
-void reply_decode(struct buffer *text, struct text bytes)
-{
-    decode(text, bytes, false);
-}
 
 static void drop_front(struct buffer *buffer, size_t length)
 {
@@ -384,8 +340,6 @@ static bool has_failed(const struct reply *reply)
 
 static void advance(struct reply *reply, enum supply supply)
 {
-    drop_front(&reply->undecoded,
-               decode(&reply->held, buffer_text(&reply->undecoded), supply == SUPPLY_OPEN));
     while (!reply->over && step(reply, supply))
         continue;
 }
@@ -393,12 +347,16 @@ static void advance(struct reply *reply, enum supply supply)
 bool reply_feed(struct reply *reply, struct text bytes)
 {
     buffer_append(&reply->undecoded, bytes.bytes, bytes.length);
+    drop_front(&reply->undecoded,
+               unicode_append_settled(&reply->held, buffer_text(&reply->undecoded)));
     advance(reply, SUPPLY_OPEN);
     return !has_failed(reply);
 }
 
 bool reply_finish(struct reply *reply, bool cut_off)
 {
+    unicode_append_repaired(&reply->held, buffer_text(&reply->undecoded));
+    buffer_truncate(&reply->undecoded, 0);
     advance(reply, cut_off ? SUPPLY_CUT_OFF : SUPPLY_ENDED);
     bool follows_call = reply->part_count > 0 && last_part(reply)->kind == PART_CALL &&
                         reply->unstopped.length == 0;

@@ -86,11 +86,3 @@ static inline bool reply_is_reasoning(const struct reply *reply)
 {
     return reply->place == REPLY_REASONING_START || reply->place == REPLY_REASONING;
 }
-
-static inline bool continues_character(char byte)
-{
-    return ((unsigned char)byte & 0xC0) == 0x80;
-}
-
-/* Appends `bytes`, with U+FFFD for each piece that is not UTF-8. */
-void reply_decode(struct buffer *text, struct text bytes);

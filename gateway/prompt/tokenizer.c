@@ -5,9 +5,10 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
+#include "common/unicode.h"
 #include "gateway/prompt/bpe.h"
 #include "gateway/prompt/memo.h"
-#include "gateway/prompt/unicode.h"
+#include "gateway/prompt/nfc.h"
 
 #define MAX_TEXT_BYTES GIB /* so that offsets fit 32 bits, even after NFC has tripled a text */
 
@@ -219,7 +220,7 @@ static bool normalise_segment(struct encoder *encoder)
         if (is_ascii)
             buffer_append(normal, stretch.bytes, stretch.length);
         else
-            unicode_append_nfc(normal, stretch);
+            nfc_append(normal, stretch);
         if (normal->failed)
             return error_no_memory(encoder->error);
 

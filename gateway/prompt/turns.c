@@ -4,7 +4,7 @@
  * message, so an opener that follows a stop token is preferred. */
 #include "gateway/prompt/turns.h"
 
-#include "gateway/prompt/unicode.h"
+#include "common/unicode.h"
 
 /* Looks in [from, to). Returns `known` unless there is a better place; it may be NOWHERE. */
 static size_t find_opener(const struct turn_finder *finder, size_t from, size_t to, size_t known)

@@ -1,9 +1,9 @@
 /* A request's body in DIALECT, and then what the model says. It goes the way of a call, with the
  * router left out. All that the client would be sent is JSON in UTF-8. */
+#include "common/unicode.h"
 #include "gateway/api/generation.h"
 #include "gateway/api/responses/responses.h"
 #include "gateway/api/responses/store.h"
-#include "gateway/prompt/unicode.h"
 #include "tests/fuzz/fuzz.h"
 
 enum { CONTEXT_TOKENS = 8192, CELL_PIXELS = 32 };

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <utf8proc.h>
 
+#include "common/unicode.h"
 #include "gateway/prompt/tokenizer.h"
-#include "gateway/prompt/unicode.h"
 #include "tests/fuzz/fuzz.h"
 
 /* Each pair of these is a token, so that where a piece ends shows in the ids. */

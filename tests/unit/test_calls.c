@@ -7,6 +7,7 @@
 #include <cmocka.h>
 #include <stdlib.h>
 
+#include "common/unicode.h"
 #include "gateway/prompt/reply.h"
 
 #define XML(body) "<tool_call>\n<function=f>\n" body "</function>\n</tool_call>"
@@ -159,7 +160,7 @@ static void write_outline(struct buffer *outline, const struct reply *reply)
         struct text text = reply_part_text(reply, part);
         const char *label = part->kind == PART_REASONING ? "R" : "T";
         assert_true(text.length > 0);
-        assert_false(continues_character(text.bytes[0]));
+        assert_false(unicode_continues(text.bytes[0]));
         buffer_format(outline, "%s[%.*s%s%s", part->kind == PART_CALL ? part->name : label,
                       (int)text.length, text.bytes, part->ended ? "]" : "",
                       part->broken ? "!" : "");
@@ -283,7 +284,7 @@ static void mutate(struct buffer *said, const struct example *examples, size_t c
     struct buffer spliced = {0};
     buffer_format(&spliced, "%.*s%.*s%s", (int)cut, host, (int)draw(seed, 24), donor + taken,
                   host + MIN(cut + gap, strlen(host)));
-    reply_decode(said, buffer_text(&spliced));
+    unicode_append_repaired(said, buffer_text(&spliced));
     buffer_free(&spliced);
 }
 

@@ -4,6 +4,7 @@
 
 #include <cmocka.h>
 
+#include "common/unicode.h"
 #include "gateway/prompt/reply.h"
 
 #define BAD "\xEF\xBF\xBD"
@@ -41,7 +42,7 @@ static void assert_prefix(const struct buffer *text, const char *whole)
 {
     assert_true(text->length <= strlen(whole));
     assert_memory_equal(buffer_text(text).bytes, whole, text->length);
-    assert_false(continues_character(whole[text->length]));
+    assert_false(unicode_continues(whole[text->length]));
 }
 
 static void run_in_pieces(const struct example *example, size_t first_length, size_t piece_length)

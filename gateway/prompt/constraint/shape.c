@@ -2,9 +2,9 @@
 #include "gateway/prompt/constraint/shape.h"
 
 #include <math.h>
-#include <utf8proc.h>
 
 #include "common/buffer.h"
+#include "common/unicode.h"
 #include "gateway/prompt/constraint/keywords.h"
 #include "gateway/prompt/reference.h"
 
@@ -260,9 +260,7 @@ static bool fits_limits(const struct shape *shape, json_t *value)
         return true;
     struct lengths lengths = json_is_array(value) ? shape_lengths(shape, "minItems", "maxItems")
                                                   : shape_lengths(shape, "minLength", "maxLength");
-    size_t length = json_array_size(value);
-    for (size_t i = 0; i < json_string_length(value); i++)
-        length += utf8proc_utf8class[(uint8_t)json_string_value(value)[i]] > 0;
+    size_t length = json_array_size(value) + unicode_count(text_from_json(value));
     return length >= lengths.least && length <= lengths.most;
 }
 

@@ -6,9 +6,9 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "common/unicode.h"
 #include "gateway/prompt/template/operators.h"
 #include "gateway/prompt/template/spell.h"
-#include "gateway/prompt/unicode.h"
 
 const struct value *call_find(const struct call *call, size_t position, const char *name)
 {

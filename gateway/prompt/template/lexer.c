@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <utf8proc.h>
 
-#include "gateway/prompt/unicode.h"
+#include "common/unicode.h"
 
 /* The sandbox's line is that of `at`. */
 struct lexer {

@@ -1,10 +1,10 @@
 /* The filters that work on the items of a value. Where Jinja's yield lazily, these give a list. */
 #include <ctype.h>
 
+#include "common/unicode.h"
 #include "gateway/prompt/template/builtins.h"
 #include "gateway/prompt/template/operators.h"
 #include "gateway/prompt/template/spell.h"
-#include "gateway/prompt/unicode.h"
 
 #define BY_NAME_ONLY SIZE_MAX /* as an argument's position */
 

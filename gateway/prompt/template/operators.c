@@ -2,9 +2,9 @@
 
 #include <math.h>
 
+#include "common/unicode.h"
 #include "gateway/prompt/template/builtins.h"
 #include "gateway/prompt/template/spell.h"
-#include "gateway/prompt/unicode.h"
 
 static struct value float_arithmetic(enum operation operation, double a, double b)
 {

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <utf8proc.h>
 
-#include "gateway/prompt/unicode.h"
+#include "common/unicode.h"
 
 enum { SPELLING_BYTES = 48 }; /* holds any number or escape */
 

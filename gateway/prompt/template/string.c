@@ -2,6 +2,8 @@
 
 #include <utf8proc.h>
 
+#include "common/unicode.h"
+
 struct string_store {
     char *bytes;
     size_t length;
@@ -133,7 +135,7 @@ void string_append_literal(struct sandbox *sandbox, struct string *string, const
 void string_append_character(struct sandbox *sandbox, struct string *string, int32_t character,
                              uint32_t origin)
 {
-    uint8_t bytes[4];
+    uint8_t bytes[UNICODE_MAX_CHARACTER_BYTES];
     size_t length = (size_t)utf8proc_encode_char(character, bytes);
     string_append_text(sandbox, string, (struct text){(const char *)bytes, length}, origin);
 }

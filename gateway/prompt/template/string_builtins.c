@@ -1,10 +1,10 @@
 /* The methods of strings, and the filters that work on any value as a string. */
 #include <utf8proc.h>
 
+#include "common/unicode.h"
 #include "gateway/prompt/template/builtins.h"
 #include "gateway/prompt/template/operators.h"
 #include "gateway/prompt/template/spell.h"
-#include "gateway/prompt/unicode.h"
 
 enum side { SIDE_LEFT = 1, SIDE_RIGHT = 2, SIDE_BOTH = SIDE_LEFT | SIDE_RIGHT };
 enum letter_case { CASE_LOWER, CASE_UPPER, CASE_CAPITALIZE, CASE_TITLE_METHOD, CASE_TITLE_FILTER };

@@ -1,7 +1,7 @@
 #include "gateway/prompt/template/value.h"
 
 #include "common/json.h"
-#include "gateway/prompt/unicode.h"
+#include "common/unicode.h"
 
 struct list_store {
     struct value *items;

@@ -1,74 +1,11 @@
-#include "gateway/prompt/unicode.h"
+#include "gateway/prompt/nfc.h"
 
 #include <stdlib.h>
 #include <utf8proc.h>
 
-enum { MAX_CHARACTER_BYTES = 4, MAX_DECOMPOSITION = 4 };
+#include "common/unicode.h"
 
-int32_t unicode_next(struct text text, size_t *at)
-{
-    const uint8_t *bytes = (const uint8_t *)text.bytes + *at;
-    int32_t character = bytes[0];
-    ssize_t width = 1;
-    if (character >= 0x80)
-        width = utf8proc_iterate(bytes, (ssize_t)(text.length - *at), &character);
-    *at += width > 0 ? (size_t)width : 1;
-    return width > 0 ? character : -1;
-}
-
-int32_t unicode_previous(struct text text, size_t *at)
-{
-    size_t start = *at - 1;
-    while (start > 0 && *at - start < MAX_CHARACTER_BYTES && (text.bytes[start] & 0xC0) == 0x80)
-        start--;
-    size_t end = start;
-    int32_t character = unicode_next(text, &end);
-    bool whole = end == *at;
-    *at = whole ? start : *at - 1;
-    return whole ? character : -1;
-}
-
-size_t unicode_count(struct text text)
-{
-    size_t count = 0;
-    for (size_t at = 0; at < text.length; count++)
-        unicode_next(text, &at);
-    return count;
-}
-
-bool unicode_is_valid(struct text text)
-{
-    for (size_t at = 0; at < text.length;) {
-        if (unicode_next(text, &at) < 0)
-            return false;
-    }
-    return true;
-}
-
-bool unicode_is_space(int32_t character)
-{
-    if (character <= 0x85)
-        return (character >= '\t' && character <= '\r') ||
-               (character >= 0x1C && character <= ' ') || character == 0x85;
-    utf8proc_category_t category = utf8proc_category(character);
-    return category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP;
-}
-
-size_t unicode_skip_space(struct text text, size_t at)
-{
-    size_t next = at;
-    while (at < text.length && unicode_is_space(unicode_next(text, &next)))
-        at = next;
-    return at;
-}
-
-size_t unicode_skip_space_back(struct text text, size_t at)
-{
-    size_t previous = at;
-    while (at > 0 && unicode_is_space(unicode_previous(text, &previous)))
-        at = previous;
-    return at;
-}
+enum { MAX_DECOMPOSITION = 4 };
 
 static uint64_t combining_class(int32_t character)
 {
@@ -77,12 +14,10 @@ static uint64_t combining_class(int32_t character)
 
 static int compare_keys(const void *a, const void *b)
 {
-    uint64_t left = *(const uint64_t *)a;
-    uint64_t right = *(const uint64_t *)b;
-    return (left > right) - (left < right);
+    return COMPARE(*(const uint64_t *)a, *(const uint64_t *)b);
 }
 
-/* A stable sort by combining class. utf8proc's own is quadratic in the length of the run. */
+/* A stable sort by combining class. */
 static bool sort_marks(int32_t *marks, size_t count)
 {
     enum { CHARACTER_BITS = 21, CLASS_SHIFT = 56 };
@@ -124,14 +59,14 @@ static void append_composed(struct buffer *normal, int32_t *characters, size_t c
         ssize_t kept = utf8proc_normalize_utf32(characters + start, (ssize_t)(end - start),
                                                 UTF8PROC_COMPOSE | UTF8PROC_STABLE);
         for (ssize_t i = 0; i < kept; i++) {
-            uint8_t bytes[MAX_CHARACTER_BYTES];
+            uint8_t bytes[UNICODE_MAX_CHARACTER_BYTES];
             ssize_t width = utf8proc_encode_char(characters[start + (size_t)i], bytes);
             buffer_append(normal, bytes, (size_t)width);
         }
     }
 }
 
-void unicode_append_nfc(struct buffer *normal, struct text text)
+void nfc_append(struct buffer *normal, struct text text)
 {
     int32_t *characters = NULL;
     size_t capacity = 0;

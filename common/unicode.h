@@ -3,6 +3,14 @@
 
 #include "common/buffer.h"
 
+enum { UNICODE_MAX_CHARACTER_BYTES = 4 };
+
+/* Whether the byte is of the kind that follows a character's first. */
+static inline bool unicode_continues(char byte)
+{
+    return ((unsigned char)byte & 0xC0) == 0x80;
+}
+
 /* The character at `*at`, which is moved past it. */
 int32_t unicode_next(struct text text, size_t *at);
 /* The character before `*at`, which is moved to its start. */
@@ -17,5 +25,8 @@ size_t unicode_skip_space(struct text text, size_t at);
 /* Where the run of whitespace that ends at `at` starts. */
 size_t unicode_skip_space_back(struct text text, size_t at);
 
-/* Appends the NFC form of valid text, in n log n time whatever it holds. */
-void unicode_append_nfc(struct buffer *normal, struct text text);
+/* Appends the bytes, with U+FFFD for each piece that is not UTF-8. */
+void unicode_append_repaired(struct buffer *text, struct text bytes);
+/* Likewise, but leaves out a last character that more bytes may complete. Returns the bytes used.
+ */
+size_t unicode_append_settled(struct buffer *text, struct text bytes);
