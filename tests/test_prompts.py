@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from support import models, prompts
+from support.call_forms import SECTION_TEMPLATE
 from support.prompts import BOS, CONTROL, EOS, TAGS, Prompter
 
 OWN_TEMPLATES = {
@@ -357,6 +358,12 @@ def test_text_arguments_are_wrapped_only_where_needed(prompter_of, shows, expect
     call = {"function": {"name": "look", "arguments": "{x"}}
     talk = [user("Look"), assistant("", tool_calls=[call])]
     assert decode(prompter_of(loop + shows + "{% endfor %}").tokens(messages=talk)) == expected
+
+
+def test_numbered_results_follow_their_calls_where_ids_are_alike(prompter_of):
+    talk = [user("Go"), assistant("", tool_calls=calls("a") + calls("b")), result("A"), result("B")]
+    text = decode(prompter_of(SECTION_TEMPLATE).tokens(messages=talk))
+    assert "tool\nfunctions.a:0A" in text and "tool\nfunctions.b:1B" in text
 
 
 def test_system_text_joins_the_user_where_turns_must_alternate(prompter_of):

@@ -58,6 +58,7 @@ EXPRESSIONS = r"""
     words|join, numbers|join(', '), people|join('/', attribute='name')
     words|map('upper')|list, words|map('replace', 'p', 'b')|list, nothing|map('upper')|list
     people|map(attribute='pet', default=0)|list, people[:1]|map(attribute='pet.kind')|list
+    [range(12)|list]|map(attribute='11')|list, [{'1a': 2}]|sum('1a'), '12'|int(base=10)
     numbers|select|list, numbers|reject('>', 0)|list, words|select('in', ['fig'])|list
     people|selectattr('pet')|list, people|rejectattr('age', 'equalto', 1)|list
     people|selectattr('pet', 'undefined')|list, 4 is divisibleby 2, 3 is odd, 3 is even
@@ -186,6 +187,9 @@ DOUBLING = (
         ("{{ words.append(1) }}", "'append' is undefined"),
         ("{% macro m() %}{% endmacro %}{{ m(1) }}", "'m' does not take"),
         ("{{ '%5s' % 1 }}", "only %s"),
+        ("{{ 'ab'.startswith('b', 1) }}", "no start or end"),
+        ("{{ 'aa'.count('a', 1) }}", "no start or end"),
+        ("{{ 'ff'|int(base=16) }}", "no base but 10"),
         ("\n{{ 1|wordwrap }}", "line 2: 'wordwrap' is not supported"),
         ("{% include 'x' %}", "'include' is not supported"),
         ("{% if 1 %}\n{% endfor %}", "line 2: expected endif, but found 'endfor'"),
