@@ -207,6 +207,13 @@ def test_keeps_wrong_bytes_out_of_the_cache(hub, client, path, served, status, c
     assert contents(client.resolve()) == NEEDED
 
 
+def test_a_full_disk_is_named_and_not_tried_again(hub, client):
+    client.blobs.mkdir(parents=True)
+    (client.blobs / f"{digest(WEIGHTS, NEEDED[WEIGHTS])}.incomplete").symlink_to("/dev/full")
+    assert f"{client.cache}: cannot write: No space left" in client.failure()
+    assert starts_of_weights(hub) == [0]
+
+
 def test_gives_up_on_a_failing_store(hub, client):
     hub.store_status = 503
     assert "HTTP 503" in client.failure(status=1)
