@@ -19,6 +19,7 @@
 #include <unistd.h>
 
 #include "common/log.h"
+#include "common/thread.h"
 
 enum {
     INBOX_MAX_LETTERS = 256,
@@ -258,22 +259,6 @@ static void sever(struct link *link, const struct error *cause)
 
 /* One link */
 
-/* False if the link is closing. */
-static bool rest(struct link *link, long ms)
-{
-    struct timespec end;
-    clock_gettime(CLOCK_MONOTONIC, &end);
-    long long nanoseconds = end.tv_nsec + ms * 1000000LL;
-    end = (struct timespec){end.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
-
-    pthread_mutex_lock(&link->mutex);
-    if (!link->closing)
-        pthread_cond_clockwait(&link->room, &link->mutex, CLOCK_MONOTONIC, &end);
-    bool open = !link->closing;
-    pthread_mutex_unlock(&link->mutex);
-    return open;
-}
-
 /* A listener takes one peer at a time. Another waits unanswered until that one is gone. */
 static void *keep_connecting(void *context)
 {
@@ -287,7 +272,8 @@ static void *keep_connecting(void *context)
         bool connected = nng_aio_result(link->connecting) == 0;
         if (connected)
             serve_peer(link, nng_aio_get_output(link->connecting, 0));
-        open = rest(link, connected && link->listener ? 0 : REDIAL_MS);
+        uint32_t pause_ms = connected && link->listener ? 0 : REDIAL_MS;
+        open = thread_rest(&link->room, &link->mutex, &link->closing, pause_ms);
     }
     return NULL;
 }

@@ -21,8 +21,8 @@ enum message_kind {
     /* To the gateway: answers each hello until the worker can send a welcome. Its body is a welcome
      * with only the names, the version, the device and the process. */
     MESSAGE_LOADING = 6,
-    MESSAGE_PULSE =
-        7, /* to the gateway: every PULSE_MS after a welcome, whatever the engine does */
+    /* To the gateway: every PULSE_MS after a welcome, whatever the engine does. */
+    MESSAGE_PULSE = 7,
     MESSAGE_ORDER = 8,  /* to a worker: lists or changes what its tiers hold */
     MESSAGE_REPORT = 9, /* to the gateway: one for each order */
     /* To the gateway: the worker is to stop, and wants no more requests. */
