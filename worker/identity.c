@@ -76,7 +76,7 @@ static struct key sum_file(const struct mapping *file)
     return checksum_spell(XXH3_128bits_digest(&sum));
 }
 
-struct key identity_of_file(const struct mapping *file, const char *cache_dir)
+static struct key digest_file(const struct mapping *file, const char *cache_dir)
 {
     if (file->length < REMEMBERED_BYTES)
         return sum_file(file);
@@ -103,14 +103,20 @@ struct key identity_of_file(const struct mapping *file, const char *cache_dir)
     return digest;
 }
 
+void identity_add_files(struct key *identity, const struct model_files *files,
+                        const char *cache_dir)
+{
+    for (size_t i = 0; i < files->mapping_count; i++) {
+        struct key digest = digest_file(&files->mappings[i], cache_dir);
+        *identity = key_mix(*identity, &digest, sizeof digest);
+    }
+}
+
 bool identity_find(struct key *identity, const struct model_files *files, const struct model *model,
                    const char *cache_dir, struct error *error)
 {
     *identity = (struct key){0};
-    for (size_t i = 0; i < files->mapping_count; i++) {
-        struct key digest = identity_of_file(&files->mappings[i], cache_dir);
-        *identity = key_mix(*identity, &digest, sizeof digest);
-    }
+    identity_add_files(identity, files, cache_dir);
     /* GGUF has its settings, RoPE's among them, inside its files. */
     if (files->layout == LAYOUT_HUGGING_FACE) {
         char *config = json_dumps(files->config, JSON_COMPACT | JSON_SORT_KEYS);

@@ -9,5 +9,6 @@
 bool identity_find(struct key *identity, const struct model_files *files, const struct model *model,
                    const char *cache_dir, struct error *error);
 
-/* One file's part in it. */
-struct key identity_of_file(const struct mapping *file, const char *cache_dir);
+/* Mixes in the files' contents, as that does first. */
+void identity_add_files(struct key *identity, const struct model_files *files,
+                        const char *cache_dir);

@@ -3,20 +3,62 @@
 #include <signal.h>
 #include <stdlib.h>
 
+#include "common/hub.h"
 #include "common/log.h"
+#include "worker/plan/devices.h"
+#include "worker/plan/groups.h"
+#include "worker/plan/rehearsal.h"
 #include "worker/server.h"
-#include "worker/worker.h"
+
+typedef bool print_function(FILE *stream, const struct wish *wish, struct error *error);
+
+/* Loads no weights. */
+static bool print_about_model(print_function *print, struct settings *settings, struct error *error)
+{
+    const char *path = hub_resolve(settings->model, settings, error);
+    if (!path)
+        return false;
+    struct wish wish;
+    bool printed = wish_open(&wish, settings, path, error) && print(stdout, &wish, error);
+    wish_close(&wish);
+    return printed;
+}
+
+static bool print_plan(FILE *stream, const struct wish *wish, struct error *error)
+{
+    struct split split;
+    bool printed = devices_open(&split, wish->settings, error) &&
+                   devices_divide(&split, wish, error) &&
+                   rehearsal_report(stream, wish, &split, error);
+    devices_close(&split);
+    return printed;
+}
+
+static bool list_devices(struct settings *settings, struct error *error)
+{
+    struct error reason;
+    uint32_t card_count = backend_count_cards(&reason);
+    if (card_count > 1 && settings->model)
+        return print_about_model(groups_print, settings, error);
+    for (uint32_t index = 0; index < card_count; index++)
+        printf("cuda:%u\n", index);
+    if (card_count == 0) {
+        log_info("using the CPU: %s", reason.message);
+        puts("cpu");
+    }
+    return true;
+}
 
 static bool run(struct settings *settings, struct error *error)
 {
     settings_start_log(settings, "dogear-worker");
     if (settings->list_devices)
-        return worker_list_devices(stdout, settings, error);
+        return list_devices(settings, error);
     const char *source = arena_format(&settings->arena, "worker %s", settings->name);
     if (!source)
         return error_no_memory(error);
     settings_start_log(settings, source);
-    return settings->dry_run ? worker_print_plan(stdout, settings, error)
+    return settings->dry_run ? print_about_model(print_plan, settings, error)
                              : server_run(settings, error);
 }
 

@@ -5,51 +5,33 @@
 #include <sodium.h>
 
 #include "common/clock.h"
-#include "common/hub.h"
 #include "common/log.h"
 #include "worker/identity.h"
 #include "worker/model/vision/tower.h"
+#include "worker/plan/rehearsal.h"
 
-struct wish worker_wish(const struct settings *settings, const struct model_files *files)
+static bool load_model(struct worker *worker, const struct wish *wish, struct error *error)
 {
-    struct model_options options = {
-        .kv_type = strcmp(settings->kv, "int8") == 0 ? KV_INT8 : KV_F16,
-        .yarn_factor = settings->rope_scale,
-        .quantise = settings->quantize != NULL,
-        .without_mtp = settings->speculate == 0,
-    };
-    return (struct wish){settings, files, options};
+    const struct settings *settings = wish->settings;
+    const struct model_files *files = &wish->files;
+    struct model *model = &worker->model;
+    return devices_divide(&worker->split, wish, error) &&
+           rehearsal_report(NULL, wish, &worker->split, error) &&
+           model_load(model, files, wish_options(settings), &worker->split, error) &&
+           model_card_load(&worker->card, files, &worker->arena, error) &&
+           tower_load(model, files, &wish->mmproj, &worker->card.vocabulary, settings, error) &&
+           identity_find(&worker->identity, files, model, settings->cache_dir, error);
 }
 
-/* Writes the plan to the stream, or without one to the log. */
-static bool plan(struct split *split, const struct wish *wish, FILE *stream, struct error *error)
+static bool load(struct worker *worker, const char *path, struct error *error)
 {
-    struct arena arena = {0};
-    struct string_list lines = {0};
-    bool planned = devices_divide(split, wish, error) &&
-                   rehearsal_describe(&lines, wish, split, &arena, error);
-    for (size_t i = 0; planned && i < lines.count; i++) {
-        if (stream)
-            fprintf(stream, "%s\n", lines.items[i]);
-        else
-            log_info("plan: %s", lines.items[i]);
-    }
-    arena_free(&arena);
-    return planned;
-}
-
-static bool load_model(struct worker *worker, const char *path, struct error *error)
-{
-    struct model_files files;
-    struct wish wish = worker_wish(worker->settings, &files);
-    bool loaded =
-        model_files_open(&files, path, error) && plan(&worker->split, &wish, NULL, error) &&
-        model_load(&worker->model, &files, wish.options, &worker->split, error) &&
-        model_card_load(&worker->card, &files, &worker->arena, error) &&
-        tower_load(&worker->model, &files, &worker->card.vocabulary, worker->settings, error) &&
-        identity_find(&worker->identity, &files, &worker->model, worker->settings->cache_dir,
-                      error);
-    model_files_close(&files);
+    const struct settings *settings = worker->settings;
+    struct wish wish;
+    bool loaded = wish_open(&wish, settings, path, error) && load_model(worker, &wish, error);
+    if (loaded && worker->model.tower)
+        identity_add_files(&worker->model.tower->vision.identity, &wish.mmproj,
+                           settings->cache_dir);
+    wish_close(&wish);
     /* The tokenizer's file, parsed, took tens of megabytes in small pieces. */
     malloc_trim(0);
     return loaded;
@@ -89,7 +71,7 @@ bool worker_open(struct worker *worker, const struct settings *settings, const c
     if (sodium_init() < 0)
         return error_system(error, "cannot start libsodium");
 
-    if (!devices_open(&worker->split, settings, error) || !load_model(worker, path, error) ||
+    if (!devices_open(&worker->split, settings, error) || !load(worker, path, error) ||
         !control_vectors_load(&worker->vectors, &worker->model, settings, error))
         return false;
 
@@ -110,48 +92,4 @@ void worker_close(struct worker *worker)
     model_free(&worker->model);
     arena_free(&worker->arena);
     devices_close(&worker->split);
-}
-
-bool worker_print_plan(FILE *stream, struct settings *settings, struct error *error)
-{
-    const char *path = hub_resolve(settings->model, settings, error);
-    if (!path)
-        return false;
-    struct split split = {0};
-    struct model_files files;
-    struct wish wish = worker_wish(settings, &files);
-    bool printed = model_files_open(&files, path, error) && devices_open(&split, settings, error) &&
-                   plan(&split, &wish, stream, error);
-    devices_close(&split);
-    model_files_close(&files);
-    return printed;
-}
-
-static bool list_groups(FILE *stream, uint32_t card_count, struct settings *settings,
-                        struct error *error)
-{
-    const char *path = hub_resolve(settings->model, settings, error);
-    if (!path)
-        return false;
-    struct model_files files;
-    struct wish wish = worker_wish(settings, &files);
-    bool listed =
-        model_files_open(&files, path, error) && devices_group(stream, card_count, &wish, error);
-    model_files_close(&files);
-    return listed;
-}
-
-bool worker_list_devices(FILE *stream, struct settings *settings, struct error *error)
-{
-    struct error reason;
-    uint32_t card_count = backend_count_cards(&reason);
-    if (card_count > 1 && settings->model)
-        return list_groups(stream, card_count, settings, error);
-    for (uint32_t index = 0; index < card_count; index++)
-        fprintf(stream, "cuda:%u\n", index);
-    if (card_count == 0) {
-        log_info("using the CPU: %s", reason.message);
-        fprintf(stream, "cpu\n");
-    }
-    return true;
 }

@@ -15,14 +15,7 @@ struct worker {
     struct arena arena;
 };
 
-struct wish worker_wish(const struct settings *settings, const struct model_files *files);
-
-/* Borrows the settings. `path` is the model's. Close the worker whether or
- * not this succeeds. */
+/* Borrows the settings. `path` is the model's. Close the worker whether or not this succeeds. */
 bool worker_open(struct worker *worker, const struct settings *settings, const char *path,
                  poll_function *poll, void *context, struct error *error);
 void worker_close(struct worker *worker);
-
-/* These load no weights. They write what --dry-run and --list-devices print. */
-bool worker_print_plan(FILE *stream, struct settings *settings, struct error *error);
-bool worker_list_devices(FILE *stream, struct settings *settings, struct error *error);

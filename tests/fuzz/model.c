@@ -91,7 +91,7 @@ static void load(struct model_files *files)
     bool loaded;
     do {
         struct model model;
-        loaded = model_load(&model, files, worker_wish(&settings, files).options, &split, &error);
+        loaded = model_load(&model, files, wish_options(&settings), &split, &error);
         if (loaded)
             answer(&model);
         model_free(&model);

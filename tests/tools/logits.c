@@ -185,13 +185,12 @@ static void read_all(void)
 
 static bool load(struct split *split, const struct settings *settings, struct error *error)
 {
-    struct model_files files;
-    struct wish wish = worker_wish(settings, &files);
-    bool loaded = model_files_open(&files, settings->model, error) &&
+    struct wish wish;
+    bool loaded = wish_open(&wish, settings, settings->model, error) &&
                   devices_divide(split, &wish, error) &&
-                  model_load(&run.model, &files, wish.options, split, error) &&
+                  model_load(&run.model, &wish.files, wish_options(settings), split, error) &&
                   control_vectors_load(&run.vectors, &run.model, settings, error);
-    model_files_close(&files);
+    wish_close(&wish);
     if (!loaded)
         return false;
 

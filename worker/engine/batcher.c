@@ -1,25 +1,5 @@
 #include "worker/engine/batcher.h"
 
-/* A span that would pass more checkpoints ends early. */
-enum { MAX_SPAN_SNAPSHOTS = 8 };
-
-struct backend_limits batcher_limits(const struct budget *budget, const struct layout *layout,
-                                     uint32_t steering_count)
-{
-    size_t state_blocks = layout->state_blocks;
-    size_t span_ids = pages_for(budget->context_tokens) + MAX_SPAN_SNAPSHOTS * state_blocks;
-    return (struct backend_limits){
-        .rows = budget->chunk_tokens + budget->parallel + budget->draft_rows,
-        .spans = budget->parallel,
-        .outputs = budget->parallel + budget->draft_rows,
-        .logged_rows = budget->trial_count + budget->draft_rows,
-        .snapshots = budget->parallel * MAX_SPAN_SNAPSHOTS,
-        .block_ids = (uint32_t)MIN(budget->parallel * span_ids, UINT32_MAX),
-        .steering_count = steering_count,
-        .context_tokens = budget->context_tokens,
-    };
-}
-
 #define ALLOCATE(member, count)                                                                    \
     (batcher->member = arena_alloc(arena, count, sizeof(__typeof__(*batcher->member))))
 

@@ -23,8 +23,6 @@ struct batcher {
     uint32_t *block_ids;
 };
 
-struct backend_limits batcher_limits(const struct budget *budget, const struct layout *layout,
-                                     uint32_t steering_count);
 /* False when memory ran out. */
 bool batcher_create(struct batcher *batcher, struct cache *cache,
                     const struct backend_limits *limits, struct arena *arena);

@@ -5,6 +5,8 @@
 #include "worker/model/model.h"
 
 enum { MAX_TRIALS = 8, MAX_DRAFT_ROWS = 32 };
+/* A span that would pass more checkpoints ends early. */
+enum { MAX_SPAN_SNAPSHOTS = 8 };
 
 struct budget {
     uint32_t parallel;
@@ -26,6 +28,9 @@ size_t budget_card_cache_bytes(size_t room_bytes);
 /* All but the blocks. Comes before the activations are allocated. */
 void budget_plan_batches(struct budget *budget, const struct model *model,
                          const struct settings *settings);
-/* Comes after them. Lowers the context to what the blocks hold, unless it was given. */
+/* The most that those batches hold, for model_prepare. */
+struct backend_limits budget_limits(const struct budget *budget, const struct layout *layout,
+                                    uint32_t steering_count);
+/* Comes after the activations. Lowers the context to what the blocks hold, unless it was given. */
 bool budget_plan_cache(struct budget *budget, const struct model *model,
                        const struct settings *settings, struct error *error);

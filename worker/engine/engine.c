@@ -33,7 +33,7 @@ static bool set_up(struct engine *engine, struct error *error)
 
     budget_plan_batches(budget, model, settings);
     struct backend_limits limits =
-        batcher_limits(budget, &model->layout, engine->parts.vectors->count);
+        budget_limits(budget, &model->layout, engine->parts.vectors->count);
     size_t parallel = budget->parallel;
     engine->events = arena_alloc(arena, parallel * MAX_EVENTS_A_PLACE + budget->draft_rows,
                                  sizeof *engine->events);

@@ -4,9 +4,10 @@
 
 #include "common/log.h"
 #include "common/machine.h"
+#include "worker/plan/rehearsal.h"
 
-static struct backend *open_one(const char *name, const struct settings *settings,
-                                struct error *error)
+struct backend *devices_open_one(const char *name, const struct settings *settings,
+                                 struct error *error)
 {
     struct backend_options options = {name, settings->threads, NUMERICS_DEFAULT};
     if (settings->numerics)
@@ -19,7 +20,7 @@ static bool add_device(struct split *split, const char *name, const struct setti
 {
     if (split->device_count == MAX_DEVICES)
         return error_input(error, "--device: a worker has at most %d devices", MAX_DEVICES);
-    struct backend *device = open_one(name, settings, error);
+    struct backend *device = devices_open_one(name, settings, error);
     if (!device)
         return false;
     split->devices[split->device_count++] = device;
@@ -51,8 +52,6 @@ void devices_close(struct split *split)
     *split = (struct split){0};
 }
 
-/* One worker's layers */
-
 static uint32_t count_cards(const struct split *split)
 {
     uint32_t count = 0;
@@ -66,8 +65,7 @@ static bool offloads_freely(const struct settings *settings)
     return settings->cpu_experts && strcmp(settings->cpu_experts, "auto") == 0;
 }
 
-/* 0 for "auto". */
-static uint32_t given_host_layers(const struct settings *settings)
+uint32_t devices_given_host_layers(const struct settings *settings)
 {
     return settings->cpu_experts ? (uint32_t)strtoul(settings->cpu_experts, NULL, 10) : 0;
 }
@@ -135,87 +133,11 @@ bool devices_divide(struct split *split, const struct wish *wish, struct error *
     uint32_t shares[MAX_DEVICES] = {0};
     bool has_card = count_cards(split) > 0;
     bool has_choice = split->device_count > 1 || (has_card && offloads_freely(settings));
-    split->host_layers = has_card ? given_host_layers(settings) : 0;
+    split->host_layers = has_card ? devices_given_host_layers(settings) : 0;
     if (!read_shares(shares, split, settings, error) ||
         (has_choice && !fit_layers(split, shares, wish, error)))
         return false;
     if (split->host_layers > 0)
-        split->host = open_one("cpu", settings, error);
+        split->host = devices_open_one("cpu", settings, error);
     return split->host_layers == 0 || split->host;
-}
-
-/* A host's workers */
-
-struct host_cards {
-    uint32_t count;
-    size_t free_bytes[MAX_CARDS];
-    uint32_t groups[MAX_CARDS];
-    struct footprint footprint;
-};
-
-/* A card that cannot be opened, such as one that is too old, has no room. */
-static bool survey_cards(struct host_cards *cards, const struct wish *wish, struct error *error)
-{
-    bool surveyed = false;
-    for (uint32_t c = 0; c < cards->count; c++) {
-        char name[sizeof "cuda:4294967295"];
-        snprintf(name, sizeof name, "cuda:%u", c);
-        struct backend *card = open_one(name, wish->settings, error);
-        if (!card) {
-            log_warning("%s", error->message);
-            continue;
-        }
-        cards->free_bytes[c] = card->table->free_bytes(card);
-        surveyed = surveyed || rehearsal_survey(&cards->footprint, wish, card, error);
-        card->table->close(card);
-        if (!surveyed)
-            return false;
-    }
-    return surveyed || error_input(error, "no card can be used; --devices cpu does without them");
-}
-
-static bool write_group(FILE *stream, const struct host_cards *cards, uint32_t group, bool holds,
-                        struct error *error)
-{
-    struct buffer names = {0};
-    size_t free_bytes = 0;
-    for (uint32_t c = 0; c < cards->count; c++) {
-        if (cards->groups[c] == group) {
-            buffer_format(&names, "%scuda:%u", names.length > 0 ? "+" : "", c);
-            free_bytes += cards->free_bytes[c];
-        }
-    }
-    size_t weight_bytes = 0;
-    for (uint32_t i = 0; i < cards->footprint.layer_count; i++)
-        weight_bytes += cards->footprint.layers[i].weight_bytes;
-    bool written = !names.failed || error_no_memory(error);
-    if (written) {
-        log_info(
-            "a worker gets %s, with %zu MiB free: %s %zu MiB of weights and a cache of %u tokens",
-            names.bytes, free_bytes / MIB,
-            holds ? "the fewest cards that hold" : "all that there is, and too little for",
-            divide_up(weight_bytes, MIB), cards->footprint.page_count * PAGE_TOKENS);
-        fprintf(stream, "%s\n", names.bytes);
-    }
-    buffer_free(&names);
-    return written;
-}
-
-bool devices_group(FILE *stream, uint32_t card_count, const struct wish *wish, struct error *error)
-{
-    struct host_cards cards = {.count = MIN(card_count, MAX_CARDS)};
-    if (!survey_cards(&cards, wish, error))
-        return false;
-    uint32_t group_count = fit_group(cards.groups, cards.free_bytes, cards.count, &cards.footprint,
-                                     given_host_layers(wish->settings));
-    for (uint32_t group = 0; group < MAX(group_count, 1); group++) {
-        if (!write_group(stream, &cards, group, group_count > 0, error))
-            return false;
-    }
-    for (uint32_t c = 0; c < cards.count; c++) {
-        if (cards.groups[c] == NO_GROUP)
-            log_info("cuda:%u stays idle: its %zu MiB free are too little for another worker", c,
-                     cards.free_bytes[c] / MIB);
-    }
-    return true;
 }

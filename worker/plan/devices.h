@@ -1,10 +1,7 @@
-/* From the settings and the devices' free memory to the split that a worker runs with, and to the
- * workers that a host's cards make. Each logs the reason for what it chose. */
+/* From the settings and the devices' free memory to the split that one worker runs with. */
 #pragma once
 
-#include <stdio.h>
-
-#include "worker/plan/rehearsal.h"
+#include "worker/plan/wish.h"
 
 /* Opens what --device names. Close the split whether or not this succeeds. */
 bool devices_open(struct split *split, const struct settings *settings, struct error *error);
@@ -12,5 +9,8 @@ bool devices_open(struct split *split, const struct settings *settings, struct e
 bool devices_divide(struct split *split, const struct wish *wish, struct error *error);
 void devices_close(struct split *split);
 
-/* Writes a value of --device for each worker that these cards are worth, one a line. */
-bool devices_group(FILE *stream, uint32_t card_count, const struct wish *wish, struct error *error);
+/* With the settings' threads and numerics. */
+struct backend *devices_open_one(const char *name, const struct settings *settings,
+                                 struct error *error);
+/* --cpu-experts, or 0 for "auto". */
+uint32_t devices_given_host_layers(const struct settings *settings);

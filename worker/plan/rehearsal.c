@@ -1,6 +1,11 @@
 #include "worker/plan/rehearsal.h"
 
-#include "worker/engine/batcher.h"
+#include <stdarg.h>
+
+#include "common/log.h"
+#include "worker/backend/tally.h"
+#include "worker/cache/tree.h"
+#include "worker/engine/budget.h"
 #include "worker/model/vision/tower.h"
 
 struct rehearsal {
@@ -23,14 +28,14 @@ static bool rehearse(struct rehearsal *rehearsal, const struct wish *wish, struc
 {
     const struct settings *settings = wish->settings;
     struct model *model = &rehearsal->model;
-    struct model_options options = wish->options;
+    struct model_options options = wish_options(settings);
     options.quiet = true;
     for (uint32_t d = 0; d < split.device_count; d++)
         start_tally(&rehearsal->devices[d], &split.devices[d], boundless);
     if (split.host)
         start_tally(&rehearsal->host, &split.host, boundless);
-    if (!model_load(model, wish->files, options, &split, error) ||
-        !tower_load(model, wish->files, NULL, settings, error))
+    if (!model_load(model, &wish->files, options, &split, error) ||
+        !tower_load(model, &wish->files, &wish->mmproj, NULL, settings, error))
         return false;
 
     for (uint32_t d = 0; d < split.device_count; d++) {
@@ -39,7 +44,7 @@ static bool rehearse(struct rehearsal *rehearsal, const struct wish *wish, struc
     }
     budget_plan_batches(&rehearsal->budget, model, settings);
     uint32_t vector_count = (uint32_t)settings->control_vectors.count;
-    return model_prepare(model, batcher_limits(&rehearsal->budget, &model->layout, vector_count),
+    return model_prepare(model, budget_limits(&rehearsal->budget, &model->layout, vector_count),
                          error);
 }
 
@@ -136,14 +141,26 @@ static double in_mib(size_t bytes)
     return (double)bytes / MIB;
 }
 
-static const char *describe_device(const struct rehearsal *rehearsal, uint32_t device,
-                                   struct arena *arena)
+/* One line of the plan. */
+PRINTF_LIKE(2) static void say(FILE *stream, const char *format, ...)
+{
+    char line[256];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(line, sizeof line, format, arguments);
+    va_end(arguments);
+    if (stream)
+        fprintf(stream, "%s\n", line);
+    else
+        log_info("plan: %s", line);
+}
+
+static void report_device(FILE *stream, const struct rehearsal *rehearsal, uint32_t device)
 {
     const struct tally *tally = &rehearsal->devices[device];
     const struct model *stage = rehearsal->model.stages[device];
     const struct share *share = &stage->layout.shares[device];
-    return arena_format(
-        arena,
+    say(stream,
         "%s has layers %u-%u and %.1f MiB free: weights %.1f, working memory %.1f, running state "
         "%.1f, cache %.1f",
         tally->backend.name, stage->first_layer, stage->end_layer - 1, in_mib(tally->room_bytes),
@@ -152,36 +169,32 @@ static const char *describe_device(const struct rehearsal *rehearsal, uint32_t d
         in_mib(rehearsal->budget.block_count * share->block_bytes));
 }
 
-static bool describe(struct string_list *lines, const struct rehearsal *rehearsal,
-                     struct arena *arena, struct error *error)
+static void report(FILE *stream, const struct rehearsal *rehearsal)
 {
     const struct model *model = &rehearsal->model;
     const struct budget *budget = &rehearsal->budget;
-    size_t host_bytes = 0;
+    size_t expert_bytes = 0;
     for (uint32_t d = 0; d < model->split.device_count; d++) {
-        host_bytes += model->stages[d]->host_bytes;
-        if (!string_list_append(lines, describe_device(rehearsal, d, arena), arena, error))
-            return false;
+        expert_bytes += model->stages[d]->host_bytes;
+        report_device(stream, rehearsal, d);
     }
-    const char *host = arena_format(
-        arena, "the host has the experts of layers 0-%u and %.1f MiB free: weights %.1f",
-        MIN(model->split.host_layers, model->layer_count) - 1, in_mib(rehearsal->host.room_bytes),
-        in_mib(host_bytes));
-    const char *context = arena_format(
-        arena, "the cache holds %u tokens, for contexts of up to %u and %u running at once",
+    if (expert_bytes > 0)
+        say(stream, "the host has the experts of layers 0-%u and %.1f MiB free: weights %.1f",
+            MIN(model->split.host_layers, model->layer_count) - 1,
+            in_mib(rehearsal->host.room_bytes), in_mib(expert_bytes));
+    say(stream, "the cache holds %u tokens, for contexts of up to %u and %u running at once",
         budget->block_count * PAGE_TOKENS, budget->context_tokens, budget->parallel);
-    return (host_bytes == 0 || string_list_append(lines, host, arena, error)) &&
-           string_list_append(lines, context, arena, error);
 }
 
-bool rehearsal_describe(struct string_list *lines, const struct wish *wish,
-                        const struct split *split, struct arena *arena, struct error *error)
+bool rehearsal_report(FILE *stream, const struct wish *wish, const struct split *split,
+                      struct error *error)
 {
     struct rehearsal rehearsal = {0};
-    bool described =
-        rehearse(&rehearsal, wish, *split, false, error) && check_rooms(&rehearsal, error) &&
-        budget_plan_cache(&rehearsal.budget, &rehearsal.model, wish->settings, error) &&
-        describe(lines, &rehearsal, arena, error);
+    bool fits = rehearse(&rehearsal, wish, *split, false, error) &&
+                check_rooms(&rehearsal, error) &&
+                budget_plan_cache(&rehearsal.budget, &rehearsal.model, wish->settings, error);
+    if (fits)
+        report(stream, &rehearsal);
     model_free(&rehearsal.model);
-    return described;
+    return fits;
 }

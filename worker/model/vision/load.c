@@ -2,7 +2,6 @@
 #include <math.h>
 
 #include "common/json.h"
-#include "worker/identity.h"
 #include "worker/model/loader.h"
 #include "worker/model/vision/tower.h"
 
@@ -271,24 +270,9 @@ static bool describe(struct model *model, const struct model_files *files, uint3
     return !loader.failed || error_context(error, "%s", files->path);
 }
 
-static bool describe_apart(struct model *model, const struct settings *settings,
-                           struct error *error)
-{
-    struct model_files files;
-    struct vision *vision = &model->tower->vision;
-    bool loaded = model_files_open(&files, settings->mmproj, error) &&
-                  describe(model, &files, settings->image_tokens, error);
-    for (size_t i = 0; loaded && !model->backend->only_counts && i < files.mapping_count; i++) {
-        struct key digest = identity_of_file(&files.mappings[i], settings->cache_dir);
-        vision->identity = key_mix(vision->identity, &digest, sizeof digest);
-    }
-    model_files_close(&files);
-    return loaded || error_context(error, "--mmproj");
-}
-
 bool tower_load(struct model *model, const struct model_files *files,
-                const struct vocabulary *vocabulary, const struct settings *settings,
-                struct error *error)
+                const struct model_files *mmproj, const struct vocabulary *vocabulary,
+                const struct settings *settings, struct error *error)
 {
     bool has_own = model_files_tensor(files, FOLDER_TRUNK "pos_embed.weight") != NULL;
     if (settings->no_images || (!settings->mmproj && !has_own))
@@ -301,6 +285,8 @@ bool tower_load(struct model *model, const struct model_files *files,
     if (!model->tower)
         return error_no_memory(error);
     *model->tower = (struct tower){.vision.token = token, .backend = model->backend};
-    return settings->mmproj ? describe_apart(model, settings, error)
-                            : describe(model, files, settings->image_tokens, error);
+    if (!settings->mmproj)
+        return describe(model, files, settings->image_tokens, error);
+    return describe(model, mmproj, settings->image_tokens, error) ||
+           error_context(error, "--mmproj");
 }

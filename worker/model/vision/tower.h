@@ -58,10 +58,11 @@ struct tower {
 };
 
 /* Sets model->tower, unless the settings turn images off, or there is neither --mmproj nor a tower
- * among the model's own files. It goes to the last device. A tally needs no vocabulary. */
+ * among the model's own files. It goes to the last device. A tally needs no vocabulary. The
+ * caller adds the contents of `mmproj` to the vision's identity. */
 bool tower_load(struct model *model, const struct model_files *files,
-                const struct vocabulary *vocabulary, const struct settings *settings,
-                struct error *error);
+                const struct model_files *mmproj, const struct vocabulary *vocabulary,
+                const struct settings *settings, struct error *error);
 /* Allocates activations, and raises the limits to what the tower asks of the backend. */
 bool tower_prepare(struct model *model, struct backend_limits *limits, struct error *error);
 
