@@ -302,3 +302,8 @@ def test_a_split_that_cannot_work_is_named(large, monkeypatch, options, cause):
 def test_each_device_needs_a_layer(zoo):
     said = refusal(zoo.folder("tiny"), "--device", "cpu+cpu+cpu")
     assert "more devices than the model has layers, 2" in said
+
+
+def test_the_hosts_memory_is_counted_once(zoo, tmp_path):
+    options = ("--chunk", "1", "--parallel", "1", "--layer-split", "1,1")
+    run_suite(CPUS, zoo, tmp_path, "plan", "qwen3_5_moe", options=options)

@@ -124,6 +124,21 @@ static void the_fewest_experts_move(UNUSED void **state)
     assert_int_equal(offloaded(100, 99999, dense), 0);
 }
 
+static void experts_share_the_host_with_its_own_layers(UNUSED void **state)
+{
+    /* The host keeps 1000 MiB and its 10 layers take 5000, which leaves room for 4 layers' experts.
+     */
+    for (uint32_t cpu = 0; cpu < 2; cpu++) {
+        struct fit fit = {
+            .device_count = 2, .first_layers = {0, cpu == 0 ? 10 : 30}, .fixed = true};
+        fit.is_cpu[cpu] = true;
+        fit.free_bytes[cpu] = 8000 * MIB;
+        fit_offload(&fit, hybrid(), fit.free_bytes[cpu]);
+        assert_int_equal(fit.host_layers, cpu == 0 ? 14 : 4);
+        assert_int_equal(fit_moved_bytes(&fit, hybrid()), 1800 * MIB);
+    }
+}
+
 static void cards_form_the_smallest_groups(UNUSED void **state)
 {
     const struct {
@@ -178,6 +193,7 @@ int main(void)
         cmocka_unit_test(a_shortfall_is_shared),
         cmocka_unit_test(shares_are_counts_or_proportions),
         cmocka_unit_test(the_fewest_experts_move),
+        cmocka_unit_test(experts_share_the_host_with_its_own_layers),
         cmocka_unit_test(cards_form_the_smallest_groups),
         cmocka_unit_test(every_share_of_a_checkpoint_fits_its_blocks),
     };

@@ -11,6 +11,20 @@ static size_t free_bytes(const struct share *share)
     return share->backend->table->free_bytes(share->backend);
 }
 
+/* What a block and a slot take from this device's memory. The CPUs of a split have only one. */
+static struct share burden_of(const struct layout *layout, uint32_t device)
+{
+    struct share burden = layout->shares[device];
+    for (uint32_t d = 0; burden.backend->host_memory && d < layout->device_count; d++) {
+        const struct share *other = &layout->shares[d];
+        if (d != device && other->backend->host_memory) {
+            burden.state_bytes += other->state_bytes;
+            burden.block_bytes += other->block_bytes;
+        }
+    }
+    return burden;
+}
+
 size_t budget_most_slot_bytes(size_t room_bytes, size_t state_bytes)
 {
     size_t running_bytes = MAX(room_bytes / SLOTS_SHARE, state_bytes);
@@ -31,10 +45,10 @@ void budget_plan_batches(struct budget *budget, const struct model *model,
     uint32_t parallel = UINT32_MAX;
     uint32_t chunk_tokens = UINT32_MAX;
     for (uint32_t d = 0; d < model->layout.device_count; d++) {
-        const struct share *share = &model->layout.shares[d];
-        affordable = MIN(affordable, free_bytes(share) / SLOTS_SHARE / MAX(share->state_bytes, 1));
-        parallel = MIN(parallel, share->backend->parallel);
-        chunk_tokens = MIN(chunk_tokens, share->backend->chunk_tokens);
+        struct share share = burden_of(&model->layout, d);
+        affordable = MIN(affordable, free_bytes(&share) / SLOTS_SHARE / MAX(share.state_bytes, 1));
+        parallel = MIN(parallel, share.backend->parallel);
+        chunk_tokens = MIN(chunk_tokens, share.backend->chunk_tokens);
     }
     parallel = (uint32_t)MAX(1, MIN(parallel, affordable));
     *budget = (struct budget){
@@ -79,21 +93,21 @@ static bool find_room(struct room *room, const struct budget *budget, const stru
                       const struct settings *settings, struct error *error)
 {
     *room = (struct room){SIZE_MAX, SIZE_MAX};
-    for (const struct share *share = layout->shares; share < layout->shares + layout->device_count;
-         share++) {
-        size_t slot_bytes = budget->slot_count * share->state_bytes;
-        size_t bytes = free_bytes(share);
-        if (slot_bytes + share->block_bytes > bytes)
+    for (uint32_t d = 0; d < layout->device_count; d++) {
+        struct share share = burden_of(layout, d);
+        size_t slot_bytes = budget->slot_count * share.state_bytes;
+        size_t bytes = free_bytes(&share);
+        if (slot_bytes + share.block_bytes > bytes)
             return error_input(
                 error, "the state of %u running requests needs %zu MiB more than is free on %s",
-                budget->parallel, divide_up(slot_bytes + share->block_bytes - bytes, MIB),
-                share->backend->name);
+                budget->parallel, divide_up(slot_bytes + share.block_bytes - bytes, MIB),
+                share.backend->name);
         bytes -= slot_bytes;
-        size_t usual_bytes = share->backend->host_memory
+        size_t usual_bytes = share.backend->host_memory
                                  ? bytes / HOST_SHARE / settings->host_workers
                                  : budget_card_cache_bytes(bytes);
-        room->most = MIN(room->most, bytes / share->block_bytes);
-        room->usual = MIN(room->usual, usual_bytes / share->block_bytes);
+        room->most = MIN(room->most, bytes / share.block_bytes);
+        room->usual = MIN(room->usual, usual_bytes / share.block_bytes);
     }
     return true;
 }

@@ -97,7 +97,7 @@ static void offload(struct fit *fit, const struct footprint *footprint, const ch
         return;
     log_info("plan: the experts of the first %u layers (%zu MiB) go to the host, since %s cannot "
              "hold the weights and a cache of %u tokens%s",
-             fit->host_layers, divide_up(fit_host_bytes(footprint, fit->host_layers), MIB), devices,
+             fit->host_layers, divide_up(fit_moved_bytes(fit, footprint), MIB), devices,
              footprint->page_count * PAGE_TOKENS,
              fit_holds(fit, footprint) ? " (see --max-context)"
                                        : "; that is not enough, but no more can go");
@@ -115,8 +115,10 @@ static bool fit_layers(struct split *split, const uint32_t *shares, const struct
                            settings->device, footprint.layer_count);
 
     struct fit fit = {.device_count = split->device_count, .host_layers = split->host_layers};
-    for (uint32_t d = 0; d < split->device_count; d++)
+    for (uint32_t d = 0; d < split->device_count; d++) {
         fit.free_bytes[d] = split->devices[d]->table->free_bytes(split->devices[d]);
+        fit.is_cpu[d] = split->devices[d]->host_memory;
+    }
     if (settings->layer_split)
         fit_share_out(&fit, footprint.layer_count, shares);
     if (offloads_freely(settings) && count_cards(split) > 0)

@@ -30,12 +30,12 @@ static struct trial start_trial(const struct fit *fit, const struct footprint *f
     return trial;
 }
 
-static void add_layer(struct load *load, const struct trial *trial, uint32_t layer)
+static void add_layer(struct load *load, const struct trial *trial, uint32_t device, uint32_t layer)
 {
     const struct footprint *footprint = trial->footprint;
     const struct layer_cost *cost = &footprint->layers[layer];
     load->weight_bytes += cost->weight_bytes;
-    if (layer < trial->fit->host_layers)
+    if (layer < trial->fit->host_layers && !trial->fit->is_cpu[device])
         load->weight_bytes -= cost->expert_bytes;
     if (layer + 1 == footprint->layer_count && trial->fit->device_count > 1)
         load->weight_bytes += footprint->copied_bytes;
@@ -71,7 +71,7 @@ static bool try_filling(uint32_t *first_layers, const struct trial *trial)
                                                    : trial->footprint->layer_count - followers;
         struct load load = {0};
         for (first_layers[d] = layer; layer < end; layer++) {
-            add_layer(&load, trial, layer);
+            add_layer(&load, trial, d, layer);
             if (!bears(trial, d, &load))
                 break;
         }
@@ -131,23 +131,41 @@ void fit_balance(struct fit *fit, const struct footprint *footprint)
     try_filling(fit->first_layers, &trial);
 }
 
-size_t fit_host_bytes(const struct footprint *footprint, uint32_t host_layers)
+static bool is_on_cpu(const struct fit *fit, uint32_t layer)
+{
+    uint32_t device = fit->device_count - 1;
+    while (fit->first_layers[device] > layer)
+        device--;
+    return fit->is_cpu[device];
+}
+
+static size_t movable_bytes(const struct fit *fit, const struct footprint *footprint,
+                            uint32_t layer)
+{
+    return is_on_cpu(fit, layer) ? 0 : footprint->layers[layer].expert_bytes;
+}
+
+size_t fit_moved_bytes(const struct fit *fit, const struct footprint *footprint)
 {
     size_t bytes = 0;
-    for (uint32_t i = 0; i < MIN(host_layers, footprint->layer_count); i++)
-        bytes += footprint->layers[i].expert_bytes;
+    for (uint32_t i = 0; i < MIN(fit->host_layers, footprint->layer_count); i++)
+        bytes += movable_bytes(fit, footprint, i);
     return bytes;
 }
 
 void fit_offload(struct fit *fit, const struct footprint *footprint, size_t host_bytes)
 {
-    host_bytes -= MIN(host_bytes / HOST_SPARE_SHARE, (size_t)MAX_HOST_SPARE_GIB * GIB);
+    size_t taken_bytes = MIN(host_bytes / HOST_SPARE_SHARE, (size_t)MAX_HOST_SPARE_GIB * GIB);
+    for (uint32_t i = 0; i < footprint->layer_count; i++)
+        taken_bytes += is_on_cpu(fit, i) ? footprint->layers[i].weight_bytes : 0;
     fit->host_layers = 0;
-    for (uint32_t end = 1; end <= footprint->layer_count; end++) {
-        if (fit_holds(fit, footprint) || fit_host_bytes(footprint, end) > host_bytes)
+    for (uint32_t i = 0; i < footprint->layer_count && !fit_holds(fit, footprint); i++) {
+        size_t bytes = movable_bytes(fit, footprint, i);
+        taken_bytes += bytes;
+        if (taken_bytes > host_bytes)
             return;
-        if (footprint->layers[end - 1].expert_bytes > 0)
-            fit->host_layers = end;
+        if (bytes > 0)
+            fit->host_layers = i + 1;
     }
 }
 

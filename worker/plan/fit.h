@@ -27,6 +27,7 @@ struct footprint {
 struct fit {
     uint32_t device_count;
     size_t free_bytes[MAX_DEVICES];
+    bool is_cpu[MAX_DEVICES]; /* beside a card, first_layers must then be fixed */
     uint32_t first_layers[MAX_DEVICES];
     bool fixed; /* first_layers must stay as they are */
     uint32_t host_layers;
@@ -41,9 +42,10 @@ void fit_share_out(struct fit *fit, uint32_t layer_count, const uint32_t *shares
  * weights fit, the devices lack about equally much. */
 void fit_balance(struct fit *fit, const struct footprint *footprint);
 /* Sets host_layers to the fewest with which the devices hold the footprint, or else to the most
- * that `host_bytes` has room for, with some to spare. */
+ * that `host_bytes` has room for beside the layers of the CPU, with some to spare. */
 void fit_offload(struct fit *fit, const struct footprint *footprint, size_t host_bytes);
-size_t fit_host_bytes(const struct footprint *footprint, uint32_t host_layers);
+/* Of the experts that leave the cards. */
+size_t fit_moved_bytes(const struct fit *fit, const struct footprint *footprint);
 
 enum { MAX_CARDS = 64, NO_GROUP = MAX_CARDS };
 

@@ -22,6 +22,24 @@ static void start_tally(struct tally *tally, struct backend **backend, bool boun
     *backend = &tally->backend;
 }
 
+/* Stages on the CPU and the offloaded experts all lie in the host's one memory. */
+static size_t weight_bytes_on_host(const struct model *model)
+{
+    size_t bytes = 0;
+    for (uint32_t d = 0; d < model->split.device_count; d++) {
+        const struct model *stage = model->stages[d];
+        bytes += stage->host_bytes + (stage->backend->host_memory ? stage->weight_bytes : 0);
+    }
+    return bytes;
+}
+
+/* All the weights that take from this device's memory. */
+static size_t weight_bytes_at(const struct model *model, uint32_t device)
+{
+    const struct model *stage = model->stages[device];
+    return stage->backend->host_memory ? weight_bytes_on_host(model) : stage->weight_bytes;
+}
+
 /* Up to the cache. Free the model whether or not this succeeds. */
 static bool rehearse(struct rehearsal *rehearsal, const struct wish *wish, struct split split,
                      bool boundless, struct error *error)
@@ -38,10 +56,10 @@ static bool rehearse(struct rehearsal *rehearsal, const struct wish *wish, struc
         !tower_load(model, &wish->files, &wish->mmproj, NULL, settings, error))
         return false;
 
-    for (uint32_t d = 0; d < split.device_count; d++) {
-        rehearsal->devices[d].used_bytes += model->stages[d]->weight_bytes;
-        rehearsal->host.used_bytes += model->stages[d]->host_bytes;
-    }
+    for (uint32_t d = 0; d < split.device_count; d++)
+        rehearsal->devices[d].used_bytes += weight_bytes_at(model, d);
+    if (split.host)
+        rehearsal->host.used_bytes += weight_bytes_on_host(model);
     budget_plan_batches(&rehearsal->budget, model, settings);
     uint32_t vector_count = (uint32_t)settings->control_vectors.count;
     return model_prepare(model, budget_limits(&rehearsal->budget, &model->layout, vector_count),
@@ -164,7 +182,8 @@ static void report_device(FILE *stream, const struct rehearsal *rehearsal, uint3
         "%s has layers %u-%u and %.1f MiB free: weights %.1f, working memory %.1f, running state "
         "%.1f, cache %.1f",
         tally->backend.name, stage->first_layer, stage->end_layer - 1, in_mib(tally->room_bytes),
-        in_mib(stage->weight_bytes), in_mib(tally->used_bytes - stage->weight_bytes),
+        in_mib(stage->weight_bytes),
+        in_mib(tally->used_bytes - weight_bytes_at(&rehearsal->model, device)),
         in_mib(rehearsal->budget.slot_count * share->state_bytes),
         in_mib(rehearsal->budget.block_count * share->block_bytes));
 }

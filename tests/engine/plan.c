@@ -1,0 +1,101 @@
+/* The memory plan of a model with experts on cpu+cpu, on a host whose free memory the test decides.
+ * The second CPU can pass for a card with room for anything. */
+#include "tests/engine/rig.h"
+#include "tests/tools/worker_tool.h"
+#include "worker/plan/rehearsal.h"
+
+struct host {
+    size_t free_bytes;
+    size_t cache_bytes;
+    bool has_card;
+    const char *cpu_experts;
+};
+
+static struct settings settings;
+static struct wish wish;
+static size_t host_bytes;
+
+static size_t pretend_free_bytes(struct backend *backend)
+{
+    return backend->host_memory ? host_bytes : GIB;
+}
+
+/* Empty if the plan holds. */
+static struct error refusal_on(struct host host)
+{
+    struct error error = {0};
+    struct split split;
+    host_bytes = host.free_bytes;
+    settings.device_cache = host.cache_bytes ?: SIZE_AUTOMATIC;
+    settings.cpu_experts = host.cpu_experts;
+    assert_true(devices_open(&split, &settings, &error));
+    struct backend_table table = *split.devices[0]->table;
+    table.free_bytes = pretend_free_bytes;
+    split.devices[0]->table = split.devices[1]->table = &table;
+    split.devices[1]->host_memory = !host.has_card;
+    assert_true(devices_divide(&split, &wish, &error));
+    if (split.host)
+        split.host->table = &table;
+    rehearsal_report(NULL, &wish, &split, &error);
+    devices_close(&split);
+    return error;
+}
+
+/* Of the tensors whose names hold that. */
+static size_t count_bytes(const char *part)
+{
+    size_t bytes = 0;
+    for (size_t i = 0; i < wish.files.tensor_count; i++)
+        bytes += strstr(wish.files.tensors[i].name, part) ? wish.files.tensors[i].bytes : 0;
+    return bytes;
+}
+
+static size_t find_least_free_bytes(struct host host)
+{
+    size_t too_few = 0;
+    size_t enough = 64 * MIB;
+    while (enough - too_few > KIB) {
+        host.free_bytes = (too_few + enough) / 2;
+        *(*refusal_on(host).message ? &too_few : &enough) = host.free_bytes;
+    }
+    return enough;
+}
+
+static void the_stages_weights_must_fit_together(UNUSED void **state)
+{
+    struct error error = refusal_on((struct host){.free_bytes = count_bytes("") - 1});
+    assert_non_null(strstr(error.message, "the model does not fit on cpu"));
+}
+
+static void the_stages_caches_must_fit_together(UNUSED void **state)
+{
+    struct host host = {.free_bytes = GIB, .cache_bytes = 1000 * MIB};
+    assert_string_equal(refusal_on(host).message, "");
+    host.cache_bytes = 1100 * MIB;
+    assert_non_null(strstr(refusal_on(host).message, "--device-cache is"));
+}
+
+/* The card has half of the layers. */
+static void a_card_s_experts_must_fit_beside_the_cpu_s_layers(UNUSED void **state)
+{
+    size_t without = find_least_free_bytes((struct host){.has_card = true});
+    size_t with = find_least_free_bytes((struct host){.has_card = true, .cpu_experts = "999"});
+    assert_in_range(with - without, count_bytes(".experts.") / 2 - KIB, SIZE_MAX / 2);
+}
+
+int main(int count, char **arguments)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_stages_weights_must_fit_together),
+        cmocka_unit_test(the_stages_caches_must_fit_together),
+        cmocka_unit_test(a_card_s_experts_must_fit_beside_the_cpu_s_layers),
+    };
+    struct error error;
+    parse_worker_options(&settings, count, arguments, 2);
+    if (!wish_open(&wish, &settings, settings.model, &error))
+        return error_report(&error);
+    int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    wish_close(&wish);
+    settings_free(&settings);
+    return failures;
+}
