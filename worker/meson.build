@@ -83,6 +83,7 @@ worker_sources = files(
   'model/ngram_table.c',
   'model/parts.c',
   'model/pass.c',
+  'model/prepare.c',
   'model/quantise.c',
   'model/rope.c',
   'model/stage.c',

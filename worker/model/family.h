@@ -14,13 +14,12 @@ extern const struct family family_llama, family_qwen3, family_qwen3_5, family_qw
     family_qwen3_next, family_qwen4_exp, family_lfm2, family_granite_hybrid, family_kimi_linear,
     family_glm5_next, family_glm5next;
 
+/* Comes before the trunk, for a residual of several streams. */
+void describe_streams(struct loader *loader, struct name count);
 /* All but the layers: sizes, the embedding, the final norm and the head. */
 void describe_trunk(struct loader *loader);
 /* Only the embedding, which the stage loads if it is `held`. */
 void describe_embedding(struct loader *loader, bool held);
-
-/* Before that, for a residual of several streams. */
-void describe_streams(struct loader *loader, struct name count);
 
 /* Makes `index` the layer whose tensors are being named, and loads the norm before its mixer. */
 struct layer *describe_layer(struct loader *loader, uint32_t index);
@@ -34,6 +33,8 @@ bool is_attention_among_deltas(struct loader *loader, uint32_t index, const char
 
 /* Fails unless the heads share evenly, and have a size that the operations take. */
 void check_heads(struct loader *loader, uint32_t heads, uint32_t shared_heads, uint32_t dim);
+/* For attention without RoPE: fails if the user asked to stretch it. */
+void refuse_rope_scale(struct loader *loader);
 
 struct attention_features {
     bool gated;
@@ -77,8 +78,7 @@ void describe_ngram_embedding(struct loader *loader, struct layer *layer);
 struct connection describe_gated_connection(struct loader *loader, struct name stem,
                                             bool writes_back);
 
-/* `gguf_norm` names the norm before it. The first is dense, with the size that the settings give.
- */
+/* `gguf_norm` names the norm before it. The first is dense, of the size in the settings. */
 void describe_feed_forward(struct loader *loader, struct layer *layer, const char *gguf_norm);
 void describe_dense(struct loader *loader, struct layer *layer, const char *gguf_norm,
                     size_t inner);

@@ -1,12 +1,10 @@
-/* The forward pass, for every family and every backend. Each stage runs its part as a pass of its
- * own. */
+/* The forward pass, for every family and backend. Each stage runs its part as a pass of its own. */
 #include "common/heartbeat.h"
 #include "common/log.h"
 #include "worker/model/layers/ngram.h"
 #include "worker/model/mtp.h"
 #include "worker/model/stage.h"
 #include "worker/model/streams.h"
-#include "worker/model/vision/tower.h"
 
 static void run_layer(struct pass *pass, const struct layer *layer)
 {
@@ -52,7 +50,7 @@ static void finish_rows(struct pass *pass)
     const float *pairs = model->mtp.loaded && pass->batch->row_count > 0
                              ? mtp_pair_rows(pass, model->final_norm)
                              : NULL;
-    pass_finish(pass, &model->last_connection, model->final_norm);
+    streams_finish(pass, &model->last_connection, model->final_norm);
     if (pairs)
         mtp_append(pass, pairs);
 }
@@ -117,7 +115,7 @@ static void replay_pass(void *context, const struct batch *batch)
     if (!model_is_last(model))
         return;
     pass_log(pass, model->activations.residual, model_row_width(model));
-    pass_finish(pass, &model->last_connection, model->final_norm);
+    streams_finish(pass, &model->last_connection, model->final_norm);
 }
 
 /* Each stage has its own log, so nothing crosses. */
@@ -134,91 +132,4 @@ void model_replay(const struct model *model, const struct batch *batch)
         struct batch own = stage_batch(stage, batch);
         stage->backend->table->run(stage->backend, &own, replay_pass, &pass);
     }
-}
-
-static void mark_recurrent_layers(struct model *model)
-{
-    for (uint32_t i = 0; i < model->layout.segment_count; i++) {
-        const struct segment *segment = &model->layout.segments[i];
-        if (segment->kind == SEGMENT_RECURRENT)
-            model->layers[segment->layer].recurrent = true;
-    }
-}
-
-static bool allocate_floats(float **floats, struct model *model, size_t count, struct error *error)
-{
-    *floats = model->backend->table->allocate(model->backend, count * sizeof(float), error);
-    return *floats != NULL;
-}
-
-static bool allocate_streams(struct model *model, struct backend_limits *limits,
-                             struct error *error)
-{
-    struct activations *activations = &model->activations;
-    size_t rows = limits->rows;
-    size_t connecting = streams_measure(model, limits) * MAX(rows, limits->outputs);
-    activations->residual =
-        stage_allocate_carried(model, rows, model_row_width(model) * sizeof(float), error);
-    if (!activations->residual)
-        return false;
-    activations->branch = activations->residual;
-    return model->stream_count == 1 ||
-           (allocate_floats(&activations->branch, model, rows * model->width, error) &&
-            allocate_floats(&activations->connecting, model,
-                            connecting + (size_t)MAX_PARTS * PART_ALIGNMENT_VALUES, error));
-}
-
-static bool allocate_selection(struct model *model, const struct backend_limits *limits,
-                               struct error *error)
-{
-    size_t bytes = limits->selection.kept_groups * sizeof(uint32_t);
-    if (bytes > 0)
-        model->activations.selection = stage_allocate_carried(model, limits->rows, bytes, error);
-    return bytes == 0 || model->activations.selection;
-}
-
-/* Every stage makes room for any layer, so that all agree on what is carried. */
-static bool prepare_stage(struct model *model, struct backend_limits limits, struct error *error)
-{
-    size_t inner = 0;
-    size_t logged = model_row_width(model);
-    mark_recurrent_layers(model);
-    limits.logits = model->head.rows;
-    limits.columns = model->width;
-    for (uint32_t i = 0; i < model->layer_count; i++) {
-        const struct layer *layer = &model->layers[i];
-        size_t prelude = layer->prelude ? layer->prelude->measure(layer, &limits) : 0;
-        size_t mixing = layer->mixing->measure(layer, &limits);
-        size_t feeding = layer->feeding->measure(layer, &limits);
-        logged += layer->recurrent && model_holds(model, i) ? prelude + mixing : 0;
-        inner = MAX(MAX(inner, prelude), MAX(mixing, feeding));
-        limits.columns = MAX(limits.columns, layer->mixer_out.columns);
-    }
-
-    size_t drafting = mtp_measure(model, &limits);
-    inner = MAX(inner, drafting);
-    if (model->tower && !tower_prepare(model, &limits, error))
-        return false;
-
-    struct activations *activations = &model->activations;
-    size_t rows = limits.rows;
-    size_t outputs = limits.outputs;
-    return ngram_prepare(model, limits.rows, error) && allocate_streams(model, &limits, error) &&
-           allocate_selection(model, &limits, error) &&
-           allocate_floats(&activations->normed, model, MAX(rows, outputs) * model->width, error) &&
-           allocate_floats(&activations->inner, model,
-                           rows * inner + (size_t)MAX_PARTS * PART_ALIGNMENT_VALUES, error) &&
-           allocate_floats(&activations->logits, model, outputs * limits.logits, error) &&
-           (limits.logged_rows == 0 ||
-            allocate_floats(&activations->log, model, limits.logged_rows * logged, error)) &&
-           model->backend->table->prepare(model->backend, &limits, error);
-}
-
-bool model_prepare(struct model *model, struct backend_limits limits, struct error *error)
-{
-    for (uint32_t d = 0; d < model->split.device_count; d++) {
-        if (!prepare_stage(model->stages[d], limits, error))
-            return false;
-    }
-    return stage_prepare_host(model, limits.rows, error);
 }

@@ -44,10 +44,8 @@ static struct matrix join(struct loader *loader, const struct row_run *runs, siz
         joined.data += runs->first * row_bytes;
     } else if (!loader->checking) {
         joined.data = copy = calloc(MAX(joined.bytes, 1), 1);
-        if (!copy) {
-            loader->failed = !error_no_memory(loader->error);
+        if (!loader_check_memory(loader, copy))
             return (struct matrix){0};
-        }
         copy_runs(copy, runs, run_count, columns);
     }
     struct matrix matrix = loader_place(loader, &joined, rows / abreast, columns * abreast);
@@ -67,10 +65,8 @@ struct matrix loader_join_columns(struct loader *loader, const struct tensor *le
                                   const struct tensor *right, size_t rows, size_t columns)
 {
     struct row_run *runs = arena_alloc(&loader->scratch, 2 * rows, sizeof *runs);
-    if (!runs) {
-        loader->failed = !error_no_memory(loader->error);
+    if (!loader_check_memory(loader, runs))
         return (struct matrix){0};
-    }
     for (size_t i = 0; i < 2 * rows; i++)
         runs[i] = (struct row_run){.tensor = i % 2 == 0 ? left : right, .first = i / 2, .count = 1};
     return join(loader, runs, 2 * rows, columns, 2);

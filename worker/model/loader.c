@@ -23,6 +23,15 @@ void loader_fail(struct loader *loader, const char *format, ...)
     loader->failed = true;
 }
 
+void *loader_check_memory(struct loader *loader, void *allocated)
+{
+    if (!allocated && !loader->failed) {
+        error_no_memory(loader->error);
+        loader->failed = true;
+    }
+    return allocated;
+}
+
 void loader_hold(struct loader *loader, bool held)
 {
     loader->elsewhere = !held;
@@ -202,10 +211,9 @@ static uint8_t *join_scales(struct loader *loader, struct tensor *tensor, size_t
     if (!tensor->scales)
         return NULL;
     tensor->bytes = tensor_bytes(tensor->type, values);
-    uint8_t *blocks = malloc(MAX(tensor->bytes, 1));
+    uint8_t *blocks = loader_check_memory(loader, malloc(MAX(tensor->bytes, 1)));
     if (blocks)
         tensor_copy(blocks, tensor, 0, values);
-    loader->failed = !blocks && !error_no_memory(loader->error);
     tensor->data = blocks;
     tensor->scales = NULL;
     return blocks;
@@ -224,7 +232,7 @@ struct matrix loader_place(struct loader *loader, const struct tensor *tensor, s
     };
     matrix.bytes = backend->table->matrix_bytes(backend, matrix.type, rows, columns);
     count_bytes(loader, matrix.bytes);
-    if (loader->checking)
+    if (loader->checking || loader->failed)
         return matrix;
 
     struct tensor flat = *tensor;
@@ -290,9 +298,7 @@ float *loader_scratch(struct loader *loader, size_t count)
 {
     if (loader->failed)
         return NULL;
-    float *floats = arena_alloc(&loader->scratch, count, sizeof *floats);
-    loader->failed = !floats && !error_no_memory(loader->error);
-    return floats;
+    return loader_check_memory(loader, arena_alloc(&loader->scratch, count, sizeof(float)));
 }
 
 float *loader_floats(struct loader *loader, struct name name, size_t rows, size_t columns)

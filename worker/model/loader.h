@@ -11,8 +11,7 @@
 #include "common/progress.h"
 #include "worker/model/model.h"
 
-/* In config.json or among a folder's tensors, and in GGUF. NULL where a layout has no such thing.
- */
+/* In config.json or among a folder's tensors, and in GGUF. NULL where a layout has none. */
 struct name {
     const char *hugging_face;
     const char *gguf;
@@ -60,6 +59,8 @@ struct loader {
 };
 
 void loader_fail(struct loader *loader, const char *format, ...) PRINTF_LIKE(2);
+/* Returns what was allocated, and fails if that is NULL. */
+void *loader_check_memory(struct loader *loader, void *allocated);
 /* Says whether the stage holds the tensors that are named from now on. */
 void loader_hold(struct loader *loader, bool held);
 

@@ -1,8 +1,7 @@
 /* The MTP head: one more attention layer, whose row t is made of token t and hidden row t - 1, and
  * which guesses token t + 1 without the trunk. The hidden row before the first is zero.
  *
- * With several streams, the hidden row is all of them, and each is merged with the token on its
- * own.
+ * With several streams, the hidden row is all of them, and each is merged with the token.
  *
  * If the files have a head, its segments are in the layout even when it is not loaded, and are then
  * kept zero. So a model has one identity and one size of page, whoever drafts. */
@@ -10,6 +9,7 @@
 
 #include "common/log.h"
 #include "worker/model/joining.h"
+#include "worker/model/layers/attention.h"
 #include "worker/model/stage.h"
 #include "worker/model/streams.h"
 
@@ -50,8 +50,7 @@ static void bind_weights(struct loader *loader, mtp_layer_function *describe, co
     mtp->weight_bytes = model->weight_bytes - other_bytes;
 }
 
-/* Declares the segments, and loads nothing. A model can do without a head that is not as expected.
- */
+/* Declares the segments, and loads nothing. A model can do without a faulty head. */
 static bool check(struct loader *loader, mtp_layer_function *describe, const void *context)
 {
     struct model *model = loader->model;
@@ -128,13 +127,8 @@ static void merge_pairs(struct pass *pass, const float *pairs)
     const struct model *model = pass->model;
     for (size_t i = 0; i < model->stream_count; i++) {
         size_t first = i * pass->batch->row_count * model->width;
-        struct matmul_op op = {
-            .in = pairs + 2 * first,
-            .row_count = pass->batch->row_count,
-            .product_count = 1,
-            .products = {{model->activations.residual + first, &model->mtp.merge}},
-        };
-        pass->backend->table->matmul(pass->backend, &op);
+        pass_product(pass, model->activations.residual + first, &model->mtp.merge,
+                     pairs + 2 * first, pass->batch->row_count);
     }
 }
 
@@ -145,7 +139,7 @@ void mtp_append(struct pass *pass, const float *pairs)
     if (model->stream_count > 1)
         streams_read(pass, &model->mtp.layer.mixer_connection, model->activations.residual,
                      pass->batch->row_count);
-    pass_append_keys(pass, &model->mtp.layer);
+    attention_append_keys(pass, &model->mtp.layer);
 }
 
 static void clear_rows(struct backend *backend, const struct segment *segment,
@@ -154,7 +148,7 @@ static void clear_rows(struct backend *backend, const struct segment *segment,
     uint32_t end = span->start_token + span->row_count;
     for (uint32_t token = span->start_token, count; token < end; token += count) {
         size_t block = batch->block_ids[span->first_page + token / PAGE_TOKENS];
-        uint8_t *page = batch->storage.blocks + block * batch->storage.block_bytes;
+        uint8_t *page = storage_block(&batch->storage, block);
         count = MIN(end - token, PAGE_TOKENS - token % PAGE_TOKENS);
         backend->table->clear(backend,
                               page + segment->offset + token % PAGE_TOKENS * segment->bytes,
@@ -186,7 +180,7 @@ static void run_draft(void *context, const struct batch *batch)
     merge_pairs(pass,
                 mtp_pair_rows(pass, draft->first ? pass->model->final_norm : mtp->final_norm));
     streams_run_layer(pass, &mtp->layer);
-    pass_finish(pass, &mtp->last_connection, mtp->final_norm);
+    streams_finish(pass, &mtp->last_connection, mtp->final_norm);
 }
 
 void model_draft(const struct model *model, const struct batch *batch, bool first)

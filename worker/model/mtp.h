@@ -14,7 +14,7 @@ void describe_mtp(struct loader *loader, mtp_layer_function *describe, const voi
 size_t mtp_measure(const struct model *model, struct backend_limits *limits);
 
 /* Pairs each token with the residual before it, which `final_norm` makes a hidden row. This must
- * come before pass_finish replaces the stored row. The pairs are in `inner`. */
+ * come before streams_finish replaces the stored row. The pairs are in `inner`. */
 const float *mtp_pair_rows(struct pass *pass, const float *final_norm);
 /* Adds their keys and values to the pages. Overwrites the residual. */
 void mtp_append(struct pass *pass, const float *pairs);

@@ -128,7 +128,7 @@ static void advise(const uint8_t *bytes, size_t length, int advice)
 static void keep_shards(struct ngram_table *table, struct loader *loader)
 {
     table->shards = arena_alloc(&loader->model->arena, table->shard_count, sizeof *table->shards);
-    loader->failed = !table->shards && !error_no_memory(loader->error);
+    loader_check_memory(loader, table->shards);
     for (uint32_t i = 0; table->shards && i < table->shard_count; i++) {
         const struct tensor *shard = find_shard(loader, i);
         table->shards[i] =

@@ -75,6 +75,13 @@ static uint32_t count_layers(struct loader *loader)
     return loader->failed ? 0 : (uint32_t)count;
 }
 
+void describe_streams(struct loader *loader, struct name count)
+{
+    loader->model->stream_count = loader_count(loader, count, REQUIRED);
+    if (loader->model->stream_count < 2 || loader->model->stream_count > MAX_STREAMS)
+        loader_fail(loader, "the number of residual streams is not from 2 to %d", MAX_STREAMS);
+}
+
 void describe_trunk(struct loader *loader)
 {
     struct model *model = loader->model;
@@ -92,10 +99,9 @@ void describe_trunk(struct loader *loader)
     model->layers = arena_alloc(&model->arena, count, sizeof *model->layers);
     model->layout.segments =
         arena_alloc(&model->arena, (count + 1) * MAX_LAYER_SEGMENTS + 1, sizeof(struct segment));
-    if (model->layers && model->layout.segments)
+    if (loader_check_memory(loader, model->layers) &&
+        loader_check_memory(loader, model->layout.segments))
         model->layer_count = (uint32_t)count;
-    else
-        loader->failed = !error_no_memory(loader->error);
     model->first_layer = model->split.first_layers[model->device];
     model->end_layer =
         model_is_last(model) ? model->layer_count : model->split.first_layers[model->device + 1];

@@ -1,7 +1,5 @@
 #include "worker/model/pass.h"
 
-#include "worker/model/streams.h"
-
 float *pass_take(struct pass *pass, size_t width)
 {
     float *part = pass->unused_inner;
@@ -16,6 +14,14 @@ void pass_normalise(struct pass *pass, const float *in, const float *weight, uin
         model->activations.normed, in, weight, row_count, model->width, model->epsilon};
     if (weight)
         pass->backend->table->norm(pass->backend, &op);
+}
+
+void pass_product(struct pass *pass, float *out, const struct matrix *matrix, const float *in,
+                  uint32_t row_count)
+{
+    struct matmul_op op = {
+        .in = in, .row_count = row_count, .product_count = 1, .products = {{out, matrix}}};
+    pass->backend->table->matmul(pass->backend, &op);
 }
 
 void pass_log(struct pass *pass, float *rows, size_t width)
@@ -93,27 +99,9 @@ void pass_add_to_residual(struct pass *pass, const struct matrix *matrix, float 
     pass->backend->table->matmul(pass->backend, &op);
 }
 
-void pass_finish(struct pass *pass, const struct connection *connection, const float *final_norm)
+struct selection pass_select(struct pass *pass, struct index_op op)
 {
-    const struct model *model = pass->model;
-    const struct activations *activations = &model->activations;
-    uint32_t output_count = pass->batch->output_count;
-    bool connected = model->stream_count > 1;
-    struct collect_op collect = {connected ? activations->connecting : activations->normed,
-                                 activations->residual, model_row_width(model),
-                                 model->last_row_offset};
-    pass->backend->table->collect(pass->backend, pass->batch, &collect);
-    if (output_count == 0)
-        return;
-    if (connected)
-        streams_read(pass, connection, collect.out, output_count);
-
-    struct matmul_op op = {
-        .in = activations->normed,
-        .row_count = output_count,
-        .product_count = 1,
-        .products = {{activations->logits, &model->head}},
-    };
-    pass_normalise(pass, activations->normed, final_norm, output_count);
-    pass->backend->table->matmul(pass->backend, &op);
+    op.selection.groups = pass->model->activations.selection;
+    pass->backend->table->index(pass->backend, pass->batch, &op);
+    return op.selection;
 }

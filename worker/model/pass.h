@@ -34,6 +34,9 @@ struct half_layer {
 float *pass_take(struct pass *pass, size_t width);
 /* Into activations.normed. With no weight, `in` is that already. */
 void pass_normalise(struct pass *pass, const float *in, const float *weight, uint32_t row_count);
+/* out = matrix times `in`. It is not logged. */
+void pass_product(struct pass *pass, float *out, const struct matrix *matrix, const float *in,
+                  uint32_t row_count);
 /* Copies the logged rows of `rows` to the log or from it, as log_mode says. */
 void pass_log(struct pass *pass, float *rows, size_t width);
 /* out[i] = matrices[i] times `in`, in room that it takes. They are logged. */
@@ -51,8 +54,3 @@ void pass_multiply(struct pass *pass, struct multiply_op op);
 void pass_add_to_residual(struct pass *pass, const struct matrix *matrix, float *in);
 /* The result is valid until the next index, in this layer or a later one. */
 struct selection pass_select(struct pass *pass, struct index_op op);
-/* Of an attention mixer, only what it adds to the pages. */
-void pass_append_keys(struct pass *pass, const struct layer *layer);
-/* Stores each span's last row of the residual, and makes the batch's logits. Leaves `inner` alone.
- */
-void pass_finish(struct pass *pass, const struct connection *connection, const float *final_norm);

@@ -53,8 +53,7 @@ static float read_original_context(struct loader *loader)
                      "rope.scaling.original_context_length", stated);
 }
 
-/* Slows a frequency by `factor` where `share` is 1 or more, and not at all where it is 0 or less.
- */
+/* Slows a frequency by `factor` where `share` is 1 or more, and not at all at 0 or less. */
 static float stretch(float frequency, float factor, float share)
 {
     share = fminf(fmaxf(share, 0), 1);
@@ -113,6 +112,12 @@ static void refuse_second_stretch(struct loader *loader, const char *type)
     if (loader->model->options.yarn_factor > 0)
         loader_fail(loader, "--rope-scale cannot add to the model's own RoPE scaling, of type %s",
                     type);
+}
+
+void refuse_rope_scale(struct loader *loader)
+{
+    if (loader->model->options.yarn_factor > 0)
+        loader_fail(loader, "--rope-scale does not apply to a model without RoPE");
 }
 
 /* Users add `rope_scaling` by hand, so under either name its type outranks `rope_parameters`. */

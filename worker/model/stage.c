@@ -104,7 +104,7 @@ static void run_on_host(struct pass *pass, const struct experts_op *op)
     card->table->upload(card, op->out, offload->out, bytes);
 }
 
-void pass_experts(struct pass *pass, const struct layer *layer, const struct experts_op *op)
+void stage_run_experts(struct pass *pass, const struct layer *layer, const struct experts_op *op)
 {
     if (layer->experts_on_host)
         run_on_host(pass, op);

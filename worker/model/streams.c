@@ -1,14 +1,5 @@
 #include "worker/model/streams.h"
 
-#include "worker/model/family.h"
-
-void describe_streams(struct loader *loader, struct name count)
-{
-    loader->model->stream_count = loader_count(loader, count, REQUIRED);
-    if (loader->model->stream_count < 2 || loader->model->stream_count > MAX_STREAMS)
-        loader_fail(loader, "the number of residual streams is not from 2 to %d", MAX_STREAMS);
-}
-
 static struct stream_shape shape_of(const struct model *model, uint32_t row_count)
 {
     return (struct stream_shape){row_count, model->stream_count, model->width};
@@ -97,4 +88,22 @@ void streams_run_layer(struct pass *pass, const struct layer *layer)
     run_half(pass, layer, layer->mixing, &layer->mixer_connection);
     pass->log_mode = LOG_OFF;
     run_half(pass, layer, layer->feeding, &layer->feed_connection);
+}
+
+void streams_finish(struct pass *pass, const struct connection *connection, const float *final_norm)
+{
+    const struct model *model = pass->model;
+    const struct activations *activations = &model->activations;
+    uint32_t output_count = pass->batch->output_count;
+    bool connected = model->stream_count > 1;
+    struct collect_op collect = {connected ? activations->connecting : activations->normed,
+                                 activations->residual, model_row_width(model),
+                                 model->last_row_offset};
+    pass->backend->table->collect(pass->backend, pass->batch, &collect);
+    if (output_count == 0)
+        return;
+    if (connected)
+        streams_read(pass, connection, collect.out, output_count);
+    pass_normalise(pass, activations->normed, final_norm, output_count);
+    pass_product(pass, activations->logits, &model->head, activations->normed, output_count);
 }

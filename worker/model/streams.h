@@ -1,7 +1,7 @@
 /* A residual of several streams. Each half of a layer has a connection, which makes the half's
  * input of the streams and says how its result goes back. The half adds to a `branch` of zeros.
  *
- * With one stream the branch is the residual, and none of this does anything. */
+ * With one stream the branch is the residual, and there are no connections. */
 #pragma once
 
 #include "worker/model/pass.h"
@@ -37,7 +37,10 @@ size_t streams_measure(const struct model *model, struct backend_limits *limits)
 void streams_start(struct pass *pass);
 /* Both halves, and what the layer has before them. */
 void streams_run_layer(struct pass *pass, const struct layer *layer);
-/* Only reads `row_count` rows of `streams`, which may lie at the start of activations.connecting.
- */
+/* Only reads `row_count` rows of `streams`, which may be the start of activations.connecting. */
 struct way_back streams_read(struct pass *pass, const struct connection *connection,
                              const float *streams, uint32_t row_count);
+
+/* Stores each span's last row of the residual, and makes the logits. Leaves `inner` alone. */
+void streams_finish(struct pass *pass, const struct connection *connection,
+                    const float *final_norm);

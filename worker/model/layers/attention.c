@@ -1,9 +1,10 @@
 /* Attention as a mixer: its step in the pass, and its settings and tensors. */
+#include "worker/model/layers/attention.h"
+
 #include <math.h>
 
 #include "worker/model/family.h"
 #include "worker/model/joining.h"
-#include "worker/model/pass.h"
 
 static struct selection select_keys(struct pass *pass, const struct attention_mixer *mixer,
                                     bool only_appends)
@@ -43,7 +44,7 @@ static void run(struct pass *pass, const struct layer *layer)
     pass_add_to_residual(pass, &layer->mixer_out, attend(pass, layer, false));
 }
 
-void pass_append_keys(struct pass *pass, const struct layer *layer)
+void attention_append_keys(struct pass *pass, const struct layer *layer)
 {
     attend(pass, layer, true);
 }
@@ -74,8 +75,8 @@ struct attention_op describe_attention_shape(struct loader *loader,
     op.scale = 1 / sqrtf((float)op.head_dim);
     if (!features->no_rope)
         op.rope = describe_rope(loader, features, op.head_dim);
-    else if (loader->model->options.yarn_factor > 0)
-        loader_fail(loader, "--rope-scale does not apply to a model without RoPE");
+    else
+        refuse_rope_scale(loader);
     return op;
 }
 

@@ -28,7 +28,7 @@ static void run_routed(struct pass *pass, const struct layer *layer, const float
         .down = &mixture->down,
         .limit = model->swiglu_limit,
     };
-    pass_experts(pass, layer, &op);
+    stage_run_experts(pass, layer, &op);
 }
 
 static void run(struct pass *pass, const struct layer *layer)

@@ -34,9 +34,8 @@ static struct way_back read_streams(struct pass *pass, const struct connection *
     struct bias_op silu = {low, weights->zeros, row_count, weights->down.rows, BIAS_SILU};
     table->bias(pass->backend, &silu);
 
-    struct matmul_op up = {.in = low, .row_count = row_count};
-    const float *gates = add_product(&up, reading, &weights->up);
-    table->matmul(pass->backend, &up);
+    float *gates = reading_take(reading, weights->up.rows);
+    pass_product(pass, gates, &weights->up, low, row_count);
     struct merge_op merge = {pass->model->activations.normed, norm.out, gates, NULL,
                              reading->shape};
     table->merge(pass->backend, &merge);

@@ -20,17 +20,12 @@ static struct way_back read_streams(struct pass *pass, const struct connection *
         .width = hyper->logits.columns,
         .epsilon = pass->model->epsilon,
     };
-    struct matmul_op product = {
-        .in = norm.out,
-        .row_count = shape.row_count,
-        .product_count = 1,
-        .products = {{reading_take(reading, hyper->logits.rows), &hyper->logits}},
-    };
+    float *logits = reading_take(reading, hyper->logits.rows);
     struct balance_op balance = hyper->balance;
     balance.weights = reading_take(reading, shape.count);
     balance.gates = reading_take(reading, shape.count);
     balance.mixing = reading_take(reading, (size_t)shape.count * shape.count);
-    balance.logits = product.products[0].out;
+    balance.logits = logits;
     balance.shape = shape;
     struct merge_op merge = {
         .out = pass->model->activations.normed,
@@ -39,7 +34,7 @@ static struct way_back read_streams(struct pass *pass, const struct connection *
         .shape = shape,
     };
     table->norm(pass->backend, &norm);
-    table->matmul(pass->backend, &product);
+    pass_product(pass, logits, &hyper->logits, norm.out, shape.row_count);
     table->balance(pass->backend, &balance);
     table->merge(pass->backend, &merge);
     return (struct way_back){balance.gates, balance.mixing};

@@ -1,13 +1,5 @@
 /* What every kind of sparse attention needs of its index: the shape of a selection, and pages. */
 #include "worker/model/family.h"
-#include "worker/model/pass.h"
-
-struct selection pass_select(struct pass *pass, struct index_op op)
-{
-    op.selection.groups = pass->model->activations.selection;
-    pass->backend->table->index(pass->backend, pass->batch, &op);
-    return op.selection;
-}
 
 struct index_op describe_index_shape(struct loader *loader, uint32_t group_tokens)
 {

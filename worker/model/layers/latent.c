@@ -102,8 +102,7 @@ static uint32_t count_shared(struct loader *loader)
     struct name name = NAME("qk_rope_head_dim", "rope.dimension_count");
     if (json_is_false(loader_setting(loader, NAME("mla_use_nope", NULL))))
         loader_fail(loader, "latent attention with RoPE is not supported");
-    if (loader->model->options.yarn_factor > 0)
-        loader_fail(loader, "--rope-scale does not apply to a model without RoPE");
+    refuse_rope_scale(loader);
     bool none = json_number_value(loader_setting(loader, name)) == 0;
     return none ? 0 : loader_count(loader, name, REQUIRED);
 }
@@ -185,13 +184,9 @@ static struct matrix load_transposed(struct loader *loader, struct row_run run, 
     struct tensor stack = {
         .name = run.tensor->name, .type = TENSOR_F32, .bytes = rows * run.count * sizeof(float)};
     CHECK(stack.bytes > 0);
-    float *floats = loader->checking ? NULL : calloc(stack.bytes, 1);
-    if (floats) {
+    float *floats = loader->checking ? NULL : loader_check_memory(loader, calloc(stack.bytes, 1));
+    if (floats)
         transpose_run(floats, run, columns);
-    } else if (!loader->checking) {
-        loader->failed = !error_no_memory(loader->error);
-        return (struct matrix){0};
-    }
     stack.data = (const uint8_t *)floats;
     struct matrix matrix = loader_place(loader, &stack, rows, run.count);
     free(floats);

@@ -98,10 +98,8 @@ void describe_ngram_embedding(struct loader *loader, struct layer *layer)
 {
     struct model *model = loader->model;
     struct ngram_embedding *ngram = arena_alloc(&model->arena, 1, sizeof *ngram);
-    if (!ngram) {
-        loader->failed = !error_no_memory(loader->error);
+    if (!loader_check_memory(loader, ngram))
         return;
-    }
     layer->prelude = &by_ngrams;
     layer->ngram = ngram;
     ngram_table_describe(&ngram->table, loader);

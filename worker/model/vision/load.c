@@ -107,27 +107,17 @@ static void describe_patch(struct loader *loader, struct tower *tower)
     const float *second = loader->gguf ? read_flat(loader, "v.patch_embd.weight.1", count) : sums;
     tower->patch.bias =
         loader_vector(loader, NAME("patch_embed.proj.bias", "v.patch_embd.bias"), tower->width);
-    struct matrix *matrix = &tower->patch.matrix;
-    *matrix = (struct matrix){.rows = tower->width, .columns = (uint32_t)columns};
-    loader->model->weight_bytes +=
-        tower->backend->table->matrix_bytes(tower->backend, TENSOR_F32, tower->width, columns);
-    if (loader->failed || loader->checking || !sums || !second)
-        return;
-
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; sums && second && !loader->checking && i < count; i++) {
         size_t first = i / area * FRAMES * area + i % area;
         sums[i] = loader->gguf ? sums[i] + second[i] : sums[first] + sums[first + area];
     }
     struct tensor tensor = {
         .name = "the patch embedding",
         .type = TENSOR_F32,
-        .rank = 2,
-        .shape = {tower->width, columns},
         .data = (const uint8_t *)sums,
         .bytes = count * sizeof *sums,
     };
-    loader->failed =
-        !tower->backend->table->load_matrix(tower->backend, matrix, &tensor, loader->error);
+    tower->patch.matrix = loader_place(loader, &tensor, tower->width, columns);
 }
 
 static void describe_places(struct loader *loader, struct tower *tower)
@@ -139,8 +129,8 @@ static void describe_places(struct loader *loader, struct tower *tower)
     const float *places = loader_floats(loader, name, rows, tower->width);
     if (!places || loader->checking)
         return;
-    tower->places = arena_copy(&loader->model->arena, places, rows * tower->width * sizeof *places);
-    loader->failed = !tower->places && !error_no_memory(loader->error);
+    size_t bytes = rows * tower->width * sizeof *places;
+    tower->places = loader_check_memory(loader, arena_copy(&loader->model->arena, places, bytes));
 }
 
 static void describe_block(struct loader *loader, struct tower *tower, uint32_t index)
@@ -256,7 +246,7 @@ static bool describe(struct model *model, const struct model_files *files, uint3
     read_processor(&loader, tower, max_tokens);
     if (!loader.failed) {
         tower->blocks = arena_alloc(&model->arena, tower->block_count, sizeof *tower->blocks);
-        loader.failed = !tower->blocks && !error_no_memory(error);
+        loader_check_memory(&loader, tower->blocks);
     }
     size_t text_bytes = model->weight_bytes;
     if (!loader.failed)
