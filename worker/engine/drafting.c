@@ -114,8 +114,7 @@ static void copy_drafts(const struct engine *engine, struct trial *trial, uint32
 }
 
 /* Draws one more draft for each trial that is to have it. The head keeps its last row in the spare
- * slot, and writes its pages only where the step will write them again. False if none wanted one.
- */
+ * slot, and writes its pages only where the step will write them again. False if none is to. */
 static bool draw_drafts(struct engine *engine, const struct candidate *candidates, uint32_t depth)
 {
     struct batcher *batcher = &engine->batcher;

@@ -1,3 +1,4 @@
+/* The engine's life, the requests that come and go, and the order of a step's parts. */
 #include <poll.h>
 #include <stdlib.h>
 
@@ -72,12 +73,6 @@ struct engine *engine_create(const struct engine_parts *parts, struct error *err
     return NULL;
 }
 
-static void drop(struct queue *queue, struct sequence *sequence)
-{
-    queue_remove(queue, sequence);
-    sequence_destroy(sequence);
-}
-
 void engine_destroy(struct engine *engine)
 {
     if (!engine)
@@ -86,12 +81,12 @@ void engine_destroy(struct engine *engine)
     TAILQ_CONCAT(&engine->running.list, &engine->restoring.list, link);
     FOR_QUEUE (sequence, &engine->running) {
         cache_end_lease(&engine->cache, &sequence->lease);
-        drop(&engine->running, sequence);
+        queue_drop(&engine->running, sequence);
     }
     FOR_QUEUE (sequence, &engine->waiting)
-        drop(&engine->waiting, sequence);
+        queue_drop(&engine->waiting, sequence);
     FOR_QUEUE (sequence, &engine->background)
-        drop(&engine->background, sequence);
+        queue_drop(&engine->background, sequence);
     cache_destroy(&engine->cache);
     gallery_destroy(&engine->gallery);
     free(engine->news.items);
@@ -140,7 +135,7 @@ static void thin_background(struct queue *queue)
             (queue->count <= MAX_BACKGROUND_REQUESTS && bytes <= MAX_BACKGROUND_BYTES))
             return;
         bytes -= sequence->arena.used_bytes;
-        drop(queue, sequence);
+        queue_drop(queue, sequence);
     }
 }
 
@@ -216,8 +211,8 @@ void engine_forget_images(struct engine *engine)
 
 bool engine_has_work(const struct engine *engine)
 {
-    return engine->running.count + engine->restoring.count + engine->waiting.count +
-               engine->background.count + tiers_parking_count(engine->tiers) >
+    return engine_lease_count(engine) + engine->waiting.count + engine->background.count +
+               tiers_parking_count(engine->tiers) >
            0;
 }
 
@@ -251,8 +246,7 @@ static void encode_images(struct engine *engine)
         if (gallery_want(&engine->gallery, &sequence->images, sequence->lease.position,
                          engine->budget.chunk_tokens, sequence->skip_cache, &error))
             continue;
-        const char *reason = arena_format(&engine->step_arena, "%s", error.message);
-        schedule_fail(engine, sequence, reason ? reason : "out of memory");
+        schedule_fail(engine, sequence, engine_keep_message(engine, &error));
         schedule_retire(engine, sequence, CHECKPOINT_CANCEL);
     }
     gallery_work(&engine->gallery);
@@ -334,7 +328,7 @@ struct statistics engine_statistics(const struct engine *engine)
     uint32_t in_background =
         count_background(&engine->running) + count_background(&engine->restoring);
     struct statistics statistics = engine->totals;
-    statistics.running_requests = engine->running.count + engine->restoring.count - in_background;
+    statistics.running_requests = engine_lease_count(engine) - in_background;
     statistics.unread_tokens = count_unread(engine);
     statistics.waiting_requests = engine->waiting.count;
     statistics.background_requests = engine->background.count + in_background;

@@ -27,8 +27,8 @@ void gallery_forget(struct gallery *gallery);
 
 void gallery_begin(struct gallery *gallery);
 /* Sets `rows` in the images among `count` tokens from `place` on, up to the first that is not
- * encoded. That one goes into the tower if the tower is free, which fails if the
- * file cannot be decoded. A `fleeting` image is dropped as soon as it has been read. */
+ * encoded. That one goes into the tower if the tower is free, which fails if the file cannot be
+ * decoded. A `fleeting` image is dropped as soon as it has been read. */
 bool gallery_want(struct gallery *gallery, struct image_spans *images, uint32_t place,
                   uint32_t count, bool fleeting, struct error *error);
 /* Advances the tower if an image is awaited, and drops what is unwanted and over the budget. */

@@ -122,11 +122,8 @@ static int compare_paths(const void *first, const void *second)
 {
     const struct path *a = first;
     const struct path *b = second;
-    if (a->node != b->node)
-        return a->node < b->node ? -1 : 1;
-    if (a->count != b->count)
-        return a->count < b->count ? -1 : 1;
-    return (a->callers > b->callers) - (a->callers < b->callers);
+    int order = COMPARE(a->node, b->node) ?: COMPARE(a->count, b->count);
+    return order ?: COMPARE(a->callers, b->callers);
 }
 
 /* Takes the paths in any order and with repeats, and empties the list. */

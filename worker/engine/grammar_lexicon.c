@@ -43,7 +43,7 @@ static int compare_entries(const void *first, const void *second)
     if (a->plain != b->plain)
         return a->plain ? -1 : 1;
     int order = memcmp(a->text.bytes, b->text.bytes, MIN(a->text.length, b->text.length));
-    return order ? order : (a->text.length > b->text.length) - (a->text.length < b->text.length);
+    return order ?: COMPARE(a->text.length, b->text.length);
 }
 
 /* The nodes that an entry has in common with the one before it. Its last is always its own, since

@@ -1,7 +1,5 @@
 /* Guesses that a sequence goes on as it did where its latest tokens last stood, and learns how
- * often that holds. It scores a guess at every token, drafted or not, so learning costs the model
- * nothing.
- */
+ * often that holds. It scores a guess at every token, drafted or not, so the model pays nothing. */
 #pragma once
 
 #include "common/base.h"

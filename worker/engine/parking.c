@@ -1,5 +1,4 @@
-/* Hands checkpoints to the pool and the disk: a few as each sequence ends, and the rest at a stop.
- */
+/* Hands checkpoints to the pool and the disk: a few as each sequence ends, the rest at a stop. */
 #include <stdlib.h>
 
 #include "common/log.h"
@@ -60,13 +59,10 @@ static void emit_receipt(struct engine *engine, const struct receipt *receipt)
     if (receipt->epoch != engine->epoch)
         return;
     struct request_event *event = &engine->events[engine->event_count++];
-    const char *failure = receipt->error.message;
     *event = (struct request_event){
         .id = receipt->request_id, .kind = EVENT_FINISHED, .reason = receipt->reason};
-    if (*failure) {
-        const char *copy = arena_format(&engine->step_arena, "%s", failure);
-        event->failure = text_of(copy ? copy : "out of memory");
-    }
+    if (*receipt->error.message)
+        event->failure = text_of(engine_keep_message(engine, &receipt->error));
 }
 
 void parking_offer(struct engine *engine, const struct sequence *sequence)

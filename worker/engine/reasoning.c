@@ -28,15 +28,11 @@ bool reasoning_start(struct reasoning *reasoning, const struct reasoning_budget 
     }
 
     struct reasoning_budget *copy = &reasoning->budget;
-    bool awaited = budget->opener.length > 0;
     *copy = *budget;
-    copy->opener.bytes =
-        awaited ? arena_copy(arena, budget->opener.bytes, budget->opener.length) : "";
-    copy->closer.bytes = arena_copy(arena, budget->closer.bytes, budget->closer.length);
     copy->closing = arena_copy(arena, budget->closing, budget->closing_count * sizeof(uint32_t));
-    if (!copy->opener.bytes || !copy->closer.bytes || !copy->closing)
+    if (!copy->closing || !arena_keep(arena, &copy->opener) || !arena_keep(arena, &copy->closer))
         return error_no_memory(error);
-    enter(reasoning, awaited ? REASONING_AWAITED : REASONING_RUNNING);
+    enter(reasoning, budget->opener.length > 0 ? REASONING_AWAITED : REASONING_RUNNING);
     close_if_spent(reasoning);
     return true;
 }

@@ -3,32 +3,33 @@
 #include <math.h>
 #include <stdlib.h>
 
-struct tally {
+struct token_record {
     float bias;
     uint32_t reply_uses;
     bool seen; /* in the prompt or the reply */
 };
 
-static struct tally *tally_of(struct sampler *sampler, uint32_t token)
+static struct token_record *record_of(struct sampler *sampler, uint32_t token)
 {
     if (sampler->places[token] == 0)
         sampler->places[token] = ++sampler->draw.adjustment_count;
-    return &sampler->tallies[sampler->places[token] - 1];
+    return &sampler->records[sampler->places[token] - 1];
 }
 
-/* Brings the token's adjustment into line with its tally. */
+/* Brings the token's adjustment into line with its record. */
 static void settle(struct sampler *sampler, uint32_t token)
 {
     const struct sampling *sampling = &sampler->draw.sampling;
-    const struct tally *tally = tally_of(sampler, token);
-    float bias = tally->bias;
-    if (tally->reply_uses > 0)
-        bias -= sampling->presence_penalty + sampling->frequency_penalty * (float)tally->reply_uses;
+    const struct token_record *record = record_of(sampler, token);
+    float bias = record->bias;
+    if (record->reply_uses > 0)
+        bias -=
+            sampling->presence_penalty + sampling->frequency_penalty * (float)record->reply_uses;
     if (sampler->reply_count < sampler->min_tokens &&
         model_card_stops_at(sampler->lexicon->card, token))
         bias = -INFINITY;
-    sampler->adjustments[tally - sampler->tallies] =
-        (struct adjustment){token, tally->seen ? sampling->repetition_penalty : 1, bias};
+    sampler->adjustments[record - sampler->records] =
+        (struct adjustment){token, record->seen ? sampling->repetition_penalty : 1, bias};
 }
 
 static void settle_stop_tokens(struct sampler *sampler)
@@ -47,20 +48,20 @@ static bool start_adjustments(struct sampler *sampler, const struct request *req
                                            request->bias_count + card->stop_token_count);
     sampler->places = calloc(token_count, sizeof *sampler->places);
     sampler->adjustments = calloc(capacity, sizeof *sampler->adjustments);
-    sampler->tallies = calloc(capacity, sizeof *sampler->tallies);
+    sampler->records = calloc(capacity, sizeof *sampler->records);
     sampler->draw.adjustments = sampler->adjustments;
-    if (!sampler->places || !sampler->adjustments || !sampler->tallies)
+    if (!sampler->places || !sampler->adjustments || !sampler->records)
         return false;
 
     for (uint32_t i = 0; request->sampling.repetition_penalty != 1 && i < request->prompt_count;
          i++) {
         if (token_is_image(request->prompt[i]))
             continue;
-        tally_of(sampler, request->prompt[i])->seen = true;
+        record_of(sampler, request->prompt[i])->seen = true;
         settle(sampler, request->prompt[i]);
     }
     for (uint32_t i = 0; i < request->bias_count; i++) {
-        tally_of(sampler, request->biases[i].token)->bias = request->biases[i].score;
+        record_of(sampler, request->biases[i].token)->bias = request->biases[i].score;
         settle(sampler, request->biases[i].token);
     }
     settle_stop_tokens(sampler);
@@ -116,7 +117,7 @@ void sampler_destroy(struct sampler *sampler)
 {
     free(sampler->places);
     free(sampler->adjustments);
-    free(sampler->tallies);
+    free(sampler->records);
     matcher_destroy(sampler->matcher);
     arena_free(&sampler->arena);
 }
@@ -171,9 +172,9 @@ void sampler_accept(struct sampler *sampler, uint32_t token)
     }
     if (!sampler->places)
         return;
-    struct tally *tally = tally_of(sampler, token);
-    tally->seen = true;
-    tally->reply_uses++;
+    struct token_record *record = record_of(sampler, token);
+    record->seen = true;
+    record->reply_uses++;
     settle(sampler, token);
     if (sampler->reply_count == sampler->min_tokens)
         settle_stop_tokens(sampler);

@@ -16,10 +16,10 @@ struct sampler {
     const struct lexicon *lexicon;
     const char *failure; /* a constant: why the reply cannot go on, and the last draw is void */
 
-    uint32_t
-        *places; /* [vocabulary]: 1 + a token's index in the arrays below; NULL if not needed */
+    /* All NULL if the request adjusts no logit. */
+    uint32_t *places; /* [vocabulary]: 1 + a token's index in the other two */
     struct adjustment *adjustments;
-    struct tally *tallies;
+    struct token_record *records;
 
     struct matcher *matcher; /* NULL if there is no grammar */
     struct reasoning reasoning;

@@ -62,10 +62,8 @@ static void put_back(struct engine *engine, struct sequence *sequence)
 static void drop_cancelled(struct queue *queue)
 {
     FOR_QUEUE (sequence, queue) {
-        if (sequence->cancelled) {
-            queue_remove(queue, sequence);
-            sequence_destroy(sequence);
-        }
+        if (sequence->cancelled)
+            queue_drop(queue, sequence);
     }
 }
 
@@ -79,7 +77,7 @@ static void extend_running(struct engine *engine)
         }
         struct sequence *youngest = TAILQ_LAST(&engine->running.list, sequence_list);
         /* Alone, it lacks only the pages that it once copied, which its path still holds. */
-        sequence->cold |= engine->running.count + engine->restoring.count == 1;
+        sequence->cold |= engine_lease_count(engine) == 1;
         if (youngest == sequence)
             sequence = NULL;
         put_back(engine, youngest);
@@ -205,7 +203,7 @@ static bool would_resume_ambiguously(struct engine *engine, const struct sequenc
 
 static bool try_lease(struct engine *engine, struct sequence *sequence)
 {
-    uint32_t others = engine->running.count + engine->restoring.count;
+    uint32_t others = engine_lease_count(engine);
     struct claim claim = {
         .prefix = &sequence->prefix,
         .note = sequence->steering.note,
@@ -297,7 +295,7 @@ static void end_restore(struct engine *engine, struct sequence *sequence)
 /* With no cache of its own, the device keeps a conversation only until it is parked. */
 static bool clear_device(struct engine *engine)
 {
-    if (!engine->budget.keeps_nothing || engine->running.count + engine->restoring.count > 0)
+    if (!engine->budget.keeps_nothing || engine_lease_count(engine) > 0)
         return true;
     cache_drop(&engine->cache, NULL);
     return !is_transferring(engine);
@@ -305,13 +303,13 @@ static bool clear_device(struct engine *engine)
 
 static uint32_t count_active(const struct engine *engine)
 {
-    return engine->running.count + engine->restoring.count + engine->waiting.count;
+    return engine_lease_count(engine) + engine->waiting.count;
 }
 
 static void admit_waiting(struct engine *engine)
 {
     FOR_QUEUE (sequence, &engine->waiting) {
-        if (engine->running.count + engine->restoring.count == engine->budget.parallel)
+        if (engine_lease_count(engine) == engine->budget.parallel)
             break;
         if (!follow(engine, sequence) && !admit(engine, &engine->waiting, sequence))
             break;

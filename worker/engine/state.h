@@ -72,6 +72,24 @@ static inline void queue_remove(struct queue *queue, struct sequence *sequence)
     queue->count--;
 }
 
+/* For a sequence that has no lease. */
+static inline void queue_drop(struct queue *queue, struct sequence *sequence)
+{
+    queue_remove(queue, sequence);
+    sequence_destroy(sequence);
+}
+
+static inline uint32_t engine_lease_count(const struct engine *engine)
+{
+    return engine->running.count + engine->restoring.count;
+}
+
+/* A copy that lasts as long as the step's events. */
+static inline const char *engine_keep_message(struct engine *engine, const struct error *error)
+{
+    return arena_format(&engine->step_arena, "%s", error->message) ?: "out of memory";
+}
+
 static inline struct request_event *
 engine_emit(struct engine *engine, const struct sequence *sequence, enum event_kind kind)
 {

@@ -1,5 +1,4 @@
-/* One step: shares the rows out, runs the pass, draws tokens, and ends the replies that are done.
- */
+/* One step: shares the rows out, runs the pass, draws tokens, and ends finished replies. */
 #include <ctype.h>
 
 #include "worker/engine/grammar_automaton.h"
@@ -21,8 +20,7 @@ static struct sequence *shortest_reader(struct engine *engine, const struct sequ
 }
 
 /* Every reply advances. The chunk goes to the oldest read, but the shortest other one may have up
- * to half of it, so that a question is not stuck behind a book. What is left goes in order of age.
- */
+ * to half of it, so that a question is not stuck behind a book. The rest goes by age. */
 static void fill_batch(struct engine *engine)
 {
     struct batcher *batcher = &engine->batcher;
@@ -214,8 +212,7 @@ static void accept_output(struct engine *engine, uint32_t output)
     drafting_learn(trial->sequence, !trial->over);
 }
 
-/* How many outputs from `first` on can be drawn from now: each of another span, and none rejected.
- */
+/* How many outputs from `first` on are due a draw now: each of another span, and none rejected. */
 static uint32_t count_due(struct engine *engine, uint32_t first)
 {
     const struct batch *batch = &engine->batcher.batch;
