@@ -65,6 +65,17 @@ static void digests_that_begin_alike_share_nothing(UNUSED void **state)
     rig_close(rig);
 }
 
+static void a_reply_may_follow_an_image_with_whitespace(UNUSED void **state)
+{
+    struct rig *rig = rig_open(SMALL_CHUNKS);
+    struct showing *showing = show(rig, 1);
+    showing->request.prompt_count -= TEXT_TOKENS;
+    showing->request.biases = &(struct token_score){'\n', 1000};
+    showing->request.bias_count = 1;
+    assert_int_equal(ask(rig, showing)->tokens[0], '\n');
+    rig_close(rig);
+}
+
 static void a_read_may_be_cancelled_at_any_step(UNUSED void **state)
 {
     struct rig *rig = rig_open(SMALL_CHUNKS);
@@ -176,6 +187,7 @@ int main(int count, char **arguments)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(digests_that_begin_alike_share_nothing),
+        cmocka_unit_test(a_reply_may_follow_an_image_with_whitespace),
         cmocka_unit_test(a_read_may_be_cancelled_at_any_step),
         cmocka_unit_test(replies_go_on_while_an_image_is_encoded),
         cmocka_unit_test(a_damaged_file_fails_only_its_request),

@@ -86,7 +86,7 @@ static bool starts_whitespace(const struct engine *engine, const struct sequence
     const uint32_t *last = &sequence->tokens[sequence->prefix.count - 1];
     struct text text = vocabulary_text(vocabulary, last[0]);
     size_t trailing = trailing_whitespace(text);
-    return trailing > 0 && (trailing < text.length ||
+    return trailing > 0 && (trailing < text.length || token_is_image(last[-1]) ||
                             trailing_whitespace(vocabulary_text(vocabulary, last[-1])) == 0);
 }
 
