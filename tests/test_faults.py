@@ -116,7 +116,9 @@ def serve_faulty(model, part):
         wait_for(lambda: descriptors_of(faulty) <= descriptors, "descriptors to be closed")
 
 
-@pytest.mark.parametrize(("name", "wanted"), [("tiny", "*"), ("tiny-llama", "restore_*")])
+@pytest.mark.parametrize(
+    ("name", "wanted"), [("tiny", "*"), ("tiny-llama", "restore_*"), ("qwen4-mtp", "loading_*")]
+)
 def test_the_engine_and_its_tiers(zoo, tmp_path, name, wanted):
     device = replace(cpu_devices()[0], tools="tests/faults")
     run_suite(device, zoo, tmp_path, "faults", name, wanted)

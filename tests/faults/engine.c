@@ -6,7 +6,9 @@
 
 #include "tests/engine/rig.h"
 #include "tests/faults/faults.h"
+#include "worker/backend/tally.h"
 #include "worker/cache/survey.h"
+#include "worker/plan/wish.h"
 
 enum { TIER_BYTES = MIB, PROMPT_TOKENS = 70, REPLY_TOKENS = 2, PATIENCE_MS = 120000 };
 
@@ -237,6 +239,33 @@ static void run_scenario(void **state)
     assert_int_equal(count_files("/proc/self/fd"), descriptors);
 }
 
+/* The identity covers the segments, so a model that lacked some would find nothing parked. */
+static void loading_fails_or_yields_every_segment(UNUSED void **state)
+{
+    struct rig *rig = rig_open((struct rig_options){.tokens = 64});
+    struct error error;
+    struct wish wish;
+    struct tally tally;
+    struct split split = {.device_count = 1, .devices = {&tally.backend}};
+    tally_start(&tally, rig->worker.model.backend, SIZE_MAX);
+    assert_true(wish_open(&wish, &rig->settings, rig->settings.model, &error));
+    int32_t nth = 0;
+    for (bool struck = true; struck;) {
+        struct model model;
+        faults_arm(FAULT_MEMORY, ++nth, false);
+        bool loaded = model_load(&model, &wish.files, wish_options(wish.settings), &split, &error);
+        struck = faults_disarm();
+        if (loaded)
+            assert_int_equal(model.layout.segment_count, model_layout()->segment_count);
+        else
+            assert_true(struck && error.kind == ERROR_SYSTEM);
+        model_free(&model);
+    }
+    assert_true(nth > 1);
+    wish_close(&wish);
+    rig_close(rig);
+}
+
 static int end_scenario(UNUSED void **state)
 {
     faults_disarm();
@@ -253,7 +282,8 @@ int main(int count, char **arguments)
         {"flush", TIER_BYTES, TIER_BYTES, flush},
         {"orders", 0, TIER_BYTES, give_orders},
     };
-    struct CMUnitTest tests[COUNT_OF(scenarios)];
+    struct CMUnitTest tests[COUNT_OF(scenarios) + 1] = {
+        [COUNT_OF(scenarios)] = cmocka_unit_test(loading_fails_or_yields_every_segment)};
     for (size_t i = 0; i < COUNT_OF(scenarios); i++)
         tests[i] = (struct CMUnitTest){.name = scenarios[i].name,
                                        .test_func = run_scenario,

@@ -50,7 +50,8 @@ static void bind_weights(struct loader *loader, mtp_layer_function *describe, co
     mtp->weight_bytes = model->weight_bytes - other_bytes;
 }
 
-/* Declares the segments, and loads nothing. A model can do without a faulty head. */
+/* Declares the segments, and loads nothing. A model can do without a faulty head, but a passing
+ * lack of memory must not change its layout, and so its identity. */
 static bool check(struct loader *loader, mtp_layer_function *describe, const void *context)
 {
     struct model *model = loader->model;
@@ -61,11 +62,12 @@ static bool check(struct loader *loader, mtp_layer_function *describe, const voi
     loader->checking = checking;
     model->weight_bytes = weight_bytes;
 
-    bool sound = !loader->failed;
-    if (!sound && !loader->loading && model_is_last(model) && !model->options.quiet)
+    if (!loader->failed)
+        return true;
+    loader->failed = loader->error->kind == ERROR_SYSTEM;
+    if (!loader->failed && !loader->loading && model_is_last(model) && !model->options.quiet)
         log_warning("the MTP head is not used: %s", loader->error->message);
-    loader->failed = false;
-    return sound;
+    return false;
 }
 
 void describe_mtp(struct loader *loader, mtp_layer_function *describe, const void *context)
