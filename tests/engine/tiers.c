@@ -168,6 +168,40 @@ static uint64_t size_of(uint32_t tokens, uint32_t checkpoints)
            checkpoints * (layout->state_bytes + page_bytes + 6 * KIB);
 }
 
+static void lose_gateway(struct rig *rig)
+{
+    engine_cancel_all(rig->worker.engine);
+}
+
+/* Whether the step that finds a bookmark stored, and then reads ahead, tells of it. */
+static bool tells_of_bookmark(struct rig *rig, void (*interruption)(struct rig *rig))
+{
+    start_talk(&talk, 30);
+    struct request request = request_for(&talk, 0);
+    request.bookmark = text_of("mark");
+    const struct job *job = rig_submit(rig, request);
+    rig_step(rig);
+    assert_true(tiers_await(engine_tiers(rig->worker.engine)));
+    while (tiers_await(engine_tiers(rig->worker.engine)))
+        continue;
+
+    talk_add_message(&talk, 10);
+    request = request_for(&talk, 0);
+    request.purpose = PURPOSE_READ_AHEAD;
+    rig_submit(rig, request);
+    rig->interruption = interruption;
+    rig_settle(rig);
+    return job->ended;
+}
+
+static void the_next_gateway_hears_nothing_of_the_last_one_s_requests(UNUSED void **state)
+{
+    struct rig *rig = rig_open(roomy("next", 0, AMPLE_BYTES));
+    assert_true(tells_of_bookmark(rig, NULL));
+    assert_false(tells_of_bookmark(rig, lose_gateway));
+    rig_close(rig);
+}
+
 static void long_a_turn_writes_its_new_pages_and_three_checkpoints(UNUSED void **state)
 {
     struct rig_options options = roomy("incremental", AMPLE_BYTES, 0);
@@ -310,6 +344,7 @@ int main(int count, char **arguments)
         cmocka_unit_test(a_request_cancelled_during_its_restore_leaves_it_for_the_retry),
         cmocka_unit_test(reading_ahead_resumes_from_what_is_parked),
         cmocka_unit_test(tenants_and_steering_share_nothing_parked),
+        cmocka_unit_test(the_next_gateway_hears_nothing_of_the_last_one_s_requests),
         cmocka_unit_test(long_a_turn_writes_its_new_pages_and_three_checkpoints),
         cmocka_unit_test(long_a_prefix_that_two_workers_read_is_stored_once),
         cmocka_unit_test(long_the_deeper_tier_wins_and_shares_the_device_s_pages),

@@ -202,6 +202,8 @@ void engine_cancel_all(struct engine *engine)
     cancel_in(&engine->restoring, NULL);
     cancel_in(&engine->waiting, NULL);
     engine->epoch++;
+    /* A step may be under way, and the next gateway would take its events for its own. */
+    engine->event_count = 0;
 }
 
 void engine_forget_images(struct engine *engine)
