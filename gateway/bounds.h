@@ -1,7 +1,7 @@
 /* The gateway's bounds on size and time. Tests shrink them, so as to reach each in a moment. */
 #pragma once
 
-#include "gateway/api/call.h"
+#include "gateway/api/calls.h"
 #include "gateway/gateway.h"
 
 struct gateway_limits {

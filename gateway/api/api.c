@@ -2,6 +2,7 @@
 
 #include <fnmatch.h>
 
+#include "gateway/api/respond.h"
 #include "gateway/api/routes.h"
 
 static bool takes_path(const struct route *route, const struct exchange *exchange)
@@ -112,13 +113,16 @@ void api_handle(struct exchange *exchange, const struct access *access, struct c
     bool granted =
         check_access(exchange, access, &caller, &failure) || (route && is_public(route, access));
     if (!granted || !check_route(exchange, route, &caller, &failure))
-        call_refuse(exchange, route ? route->dialect : &OPENAI_CHAT, &failure);
+        respond_failure_in(exchange, route && route->dialect ? route->dialect : &OPENAI_CHAT,
+                           &failure);
     else if (exchange_method(exchange) == EVHTTP_REQ_OPTIONS)
         exchange_reply(exchange, HTTP_NOCONTENT, NULL, (struct text){0});
-    else if (route->handler)
-        route->handler(exchange, calls, &caller);
-    else if (route->errand)
-        errand_begin(calls, exchange, &caller, route->dialect, route->errand);
-    else
+    else if (route->dialect)
         calls_begin(calls, exchange, &caller, route->dialect, route->function);
+    else if (route->errand)
+        errand_begin(calls, exchange, &caller, route->errand);
+    else if (route->inquiry)
+        inquiry_begin(calls, exchange, NEED_FLEET, (struct text){0}, route->inquiry);
+    else
+        route->handler(exchange, calls, &caller);
 }

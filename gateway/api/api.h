@@ -1,7 +1,7 @@
 /* Every route: docs/api.md. Event loop only. */
 #pragma once
 
-#include "gateway/api/call.h"
+#include "gateway/api/calls.h"
 #include "gateway/http/access.h"
 
 /* Ends the exchange, now or later. */

@@ -1,52 +1,72 @@
-/* The life of each request that has a body: read on a helper thread, matched with a model,
- * prepared, generated on workers, answered, and followed up. Event loop only. */
+/* One call, for calls.c, delivery.c and the journal.
+ *
+ * While a call's task is out, the loop touches only its exchange and `abandoned`. Every call ends
+ * through delivery_wind_up, whose task frees it, so no callback finds its call freed beneath it. */
 #pragma once
 
-#include "gateway/api/dialect.h"
-#include "gateway/api/helpers.h"
-#include "gateway/api/journal.h"
-#include "gateway/api/tally.h"
-#include "gateway/http/exchange.h"
-#include "gateway/route/router.h"
+#include <stdatomic.h>
 
-#define JSON_TYPE "application/json"
+#include "gateway/api/calls.h"
+#include "gateway/api/generation.h"
 
-struct call_limits {
-    size_t body_bytes;
-    size_t held_bytes; /* by all calls together; beyond it new ones are asked to come back */
+enum call_stage {
+    STAGE_READING,
+    STAGE_IN_LOBBY,
+    STAGE_PREPARING,
+    STAGE_GENERATING,
+    STAGE_WRITING,
+    STAGE_WINDING_UP
 };
 
-/* Set the first five fields, and zero the rest. */
-struct calls {
-    struct router *router;
-    struct helpers *helpers;
-    struct response_store *responses;
-    struct call_limits limits;
-    bool read_ahead;
-
-    LIST_HEAD(, call) open;
+struct call {
+    struct calls *calls;
+    LIST_ENTRY(call) siblings;
+    enum call_stage stage;
+    struct task task;
+    struct exchange *exchange; /* NULL once the client is answered or gone */
+    atomic_bool abandoned;     /* by its client, so a task that has yet to start need not */
     size_t held_bytes;
-    bool stopping;
-    struct journal journal;
-    struct tally tally;
+    double began_ms;
+    char id[REQUEST_ID_BYTES];
+
+    struct caller caller;
+    const struct dialect *dialect;
+    call_function *function;
+    struct guest guest;
+    struct served_model *model; /* NULL until the lobby has answered */
+    uint32_t context_tokens;
+    struct evbuffer *source;
+    struct param body;
+    bool heavy;
+
+    struct arena arena;
+    struct reading reading;
+    bool succeeded;         /* the latest task */
+    struct failure failure; /* if not */
+    struct completion completion;
+    struct generation generation;
+    struct buffer out;
+
+    struct request follow_ups[2];
+    size_t follow_up_count;
 };
 
-/* Answers from the body and the model alone, on a helper thread. */
-typedef bool call_function(struct buffer *out, const struct param *body);
+static inline void call_run_task(struct call *call, enum call_stage stage, void (*work)(void *),
+                                 void (*done)(void *))
+{
+    call->stage = stage;
+    call->task = (struct task){.work = work, .done = done, .context = call, .heavy = call->heavy};
+    helpers_submit(call->calls->helpers, &call->task);
+}
 
-/* Whether a request sent now would find a worker. */
-bool calls_can_generate(const struct calls *calls, struct failure *failure);
-/* Generates in `dialect`, unless there is a `function`; then the dialect only words failures. */
-void calls_begin(struct calls *calls, struct exchange *exchange, const struct caller *caller,
-                 const struct dialect *dialect, call_function *function);
-/* Tells every client to try again, now and from now on. The calls end as the helpers finish. */
-void calls_stop(struct calls *calls);
+static inline void call_hold_bytes(struct call *call, size_t bytes)
+{
+    call->calls->held_bytes = call->calls->held_bytes - call->held_bytes + bytes;
+    call->held_bytes = bytes;
+}
 
-/* False, with the failure, unless it was granted. */
-bool call_check_admission(const struct admission *admission, struct failure *failure);
-
-/* These two end any exchange. The second takes the body. */
-void call_refuse(struct exchange *exchange, const struct dialect *dialect,
-                 const struct failure *failure);
-void call_reply(struct exchange *exchange, int status, const char *content_type,
-                struct buffer *body);
+/* Only requests to generate are counted. */
+static inline void call_count(const struct call *call, enum fate fate)
+{
+    call->calls->tally.fates[fate] += !call->function;
+}

@@ -4,6 +4,7 @@
 
 #include "common/clock.h"
 #include "common/log.h"
+#include "gateway/api/respond.h"
 
 enum { HEAVY_ANSWER_TOKENS = 1024 };
 
@@ -82,7 +83,7 @@ static void record_end(struct call *call, enum fate fate, const char *ending, co
 void delivery_reply(struct call *call)
 {
     if (call->exchange)
-        call_reply(call->exchange, HTTP_OK, JSON_TYPE, &call->out);
+        respond_json(call->exchange, &call->out);
     delivery_wind_up(call, call->exchange && !call->function);
 }
 
@@ -108,7 +109,7 @@ static void break_off(struct call *call, const struct failure *failure)
         send_update(call, &(struct update){.kind = UPDATE_FAILURE, .failure = failure});
         exchange_end(call->exchange);
     } else {
-        call_refuse(call->exchange, call->dialect, failure);
+        respond_failure_in(call->exchange, call->dialect, failure);
     }
     delivery_wind_up(call, false);
 }
@@ -238,7 +239,7 @@ void delivery_refuse(struct call *call)
         send_out(call);
         exchange_end(call->exchange);
     } else {
-        call_refuse(call->exchange, call->dialect, &call->failure);
+        respond_failure_in(call->exchange, call->dialect, &call->failure);
     }
     delivery_wind_up(call, false);
 }

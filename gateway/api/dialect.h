@@ -31,4 +31,5 @@ struct dialect {
 
 extern const struct dialect ANTHROPIC_MESSAGES;
 extern const struct dialect OPENAI_CHAT;
+extern const struct dialect OPENAI_RESPONSES;
 extern const struct dialect OPENAI_TEXT;

@@ -2,10 +2,11 @@
 
 #include <stdlib.h>
 
+#include "gateway/api/respond.h"
+
 struct errand {
     struct task task;
     struct exchange *exchange; /* NULL once the client is gone */
-    const struct dialect *dialect;
     errand_function *function;
     struct errand_request request;
 
@@ -25,9 +26,9 @@ static void on_worked(void *context)
 {
     struct errand *errand = context;
     if (errand->exchange && errand->answered)
-        call_reply(errand->exchange, HTTP_OK, JSON_TYPE, &errand->out);
+        respond_json(errand->exchange, &errand->out);
     else if (errand->exchange)
-        call_refuse(errand->exchange, errand->dialect, &errand->failure);
+        respond_failure(errand->exchange, &errand->failure);
     buffer_free(&errand->out);
     free(errand);
 }
@@ -39,22 +40,19 @@ static void on_closed(void *context)
 }
 
 void errand_begin(struct calls *calls, struct exchange *exchange, const struct caller *caller,
-                  const struct dialect *dialect, errand_function *function)
+                  errand_function *function)
 {
     size_t path_bytes = strlen(exchange_path(exchange)) + 1;
     size_t query_bytes = strlen(exchange_query(exchange)) + 1;
     struct errand *errand = malloc(sizeof *errand + path_bytes + query_bytes);
     if (!errand) {
-        struct failure failure;
-        failure_no_memory(&failure);
-        call_refuse(exchange, dialect, &failure);
+        respond_no_memory(exchange);
         return;
     }
 
     *errand = (struct errand){
         .task = {.work = work_on_helper, .done = on_worked, .context = errand},
         .exchange = exchange,
-        .dialect = dialect,
         .function = function,
         .request = {.caller = *caller, .responses = calls->responses},
     };

@@ -1,7 +1,7 @@
 /* A request that needs neither a body nor a model, but may block, so a helper thread answers it. */
 #pragma once
 
-#include "gateway/api/call.h"
+#include "gateway/api/calls.h"
 
 struct errand_request {
     struct caller caller;
@@ -14,6 +14,6 @@ struct errand_request {
 typedef bool errand_function(struct buffer *out, const struct errand_request *request,
                              struct failure *failure);
 
-/* Event loop only. `dialect` words failures. */
+/* Event loop only. */
 void errand_begin(struct calls *calls, struct exchange *exchange, const struct caller *caller,
-                  const struct dialect *dialect, errand_function *function);
+                  errand_function *function);

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "gateway/api/respond.h"
+
 struct inquiry {
     struct guest guest;
     struct exchange *exchange;
@@ -21,21 +23,19 @@ static void on_answer(void *context, const struct admission *admission)
 {
     struct inquiry *inquiry = context;
     struct failure failure;
-    if (call_check_admission(admission, &failure))
-        inquiry->answer(inquiry->exchange, inquiry->calls, admission);
+    if (calls_check_admission(admission, &failure))
+        inquiry->answer(inquiry->exchange, inquiry->calls, admission->model);
     else
-        call_refuse(inquiry->exchange, &OPENAI_CHAT, &failure);
+        respond_failure(inquiry->exchange, &failure);
     free(inquiry);
 }
 
-void inquiry_begin(struct exchange *exchange, struct calls *calls, enum need need,
+void inquiry_begin(struct calls *calls, struct exchange *exchange, enum need need,
                    struct text model_name, inquiry_function *answer)
 {
     struct inquiry *inquiry = malloc(sizeof *inquiry + model_name.length);
     if (!inquiry) {
-        struct failure failure;
-        failure_no_memory(&failure);
-        call_refuse(exchange, &OPENAI_CHAT, &failure);
+        respond_no_memory(exchange);
         return;
     }
     *inquiry = (struct inquiry){

@@ -2,12 +2,12 @@
  * started does not answer from half of its workers. Event loop only. */
 #pragma once
 
-#include "gateway/api/call.h"
+#include "gateway/api/calls.h"
 
-/* Ends the exchange, or watches it anew. */
+/* Ends the exchange, or watches it anew. `model` is NULL if only the fleet was needed. */
 typedef void inquiry_function(struct exchange *exchange, struct calls *calls,
-                              const struct admission *admission);
+                              const struct served_model *model);
 
 /* Calls `answer` if the lobby grants the need, and otherwise refuses. Copies `model_name`. */
-void inquiry_begin(struct exchange *exchange, struct calls *calls, enum need need,
+void inquiry_begin(struct calls *calls, struct exchange *exchange, enum need need,
                    struct text model_name, inquiry_function *answer);

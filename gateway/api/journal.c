@@ -4,7 +4,8 @@
 #include <xxhash.h>
 
 #include "common/clock.h"
-#include "gateway/api/delivery.h"
+#include "gateway/api/call.h"
+#include "gateway/api/respond.h"
 #include "gateway/api/writer.h"
 
 enum { TAIL_TOKENS = 64, MAX_LISTED = 100 };
@@ -206,5 +207,5 @@ void journal_list(struct exchange *exchange, struct calls *calls, const struct c
     }
     write_array_end(&out);
     write_object_end(&out);
-    call_reply(exchange, HTTP_OK, JSON_TYPE, &out);
+    respond_json(exchange, &out);
 }

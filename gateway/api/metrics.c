@@ -6,6 +6,7 @@
 #include "common/unicode.h"
 #include "common/version.h"
 #include "gateway/api/overview.h"
+#include "gateway/api/respond.h"
 
 struct metric {
     const char *name;
@@ -209,5 +210,5 @@ void metrics_scrape(struct exchange *exchange, struct calls *calls,
     write_tally(&out, &calls->tally);
     write_profiles(&out, router_fleet(calls->router));
     write_statistics(&out, router_fleet(calls->router));
-    call_reply(exchange, HTTP_OK, "text/plain; version=0.0.4; charset=utf-8", &out);
+    respond_with(exchange, "text/plain; version=0.0.4; charset=utf-8", &out);
 }

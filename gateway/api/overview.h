@@ -1,7 +1,7 @@
-/* The server at a glance: its workers, its tiers and its totals. Event loop only. */
+/* The workers' statistics, summed for the metrics and the status. Event loop only. */
 #pragma once
 
-#include "gateway/api/routes.h"
+#include "gateway/route/router.h"
 
 struct tier_totals {
     bool on;
@@ -24,6 +24,5 @@ struct overview {
 struct overview overview_take(const struct router *router);
 /* What one worker has of a tier. */
 struct tier_totals overview_tier(const struct worker *worker, enum tier tier);
-
-route_handler overview_workers;
-route_handler overview_status;
+/* A worker reports only between its steps, so whatever else it has been sent counts as waiting. */
+uint64_t overview_running_requests(const struct worker *worker);

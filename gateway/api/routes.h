@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gateway/api/errand.h"
+#include "gateway/api/inquiry.h"
 
 enum audience {
     FOR_USERS,
@@ -14,15 +15,17 @@ enum audience {
 typedef void route_handler(struct exchange *exchange, struct calls *calls,
                            const struct caller *caller);
 
-/* One method on one path. A route with none of the last three generates in its dialect; otherwise
- * the dialect only words failures. */
+/* One method on one path. It has a dialect, and then makes a call, or one of the last three. */
 struct route {
     enum evhttp_cmd_type method; /* GET takes HEAD too */
     const char *pattern;         /* for fnmatch */
-    const struct dialect *dialect;
     enum audience audience;
-    call_function *function;
+
+    const struct dialect *dialect;
+    call_function *function; /* NULL to generate */
+
     errand_function *errand;
+    inquiry_function *inquiry; /* once the fleet has been heard */
     route_handler *handler;
 };
 

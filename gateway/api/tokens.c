@@ -1,6 +1,6 @@
 #include "gateway/api/tokens.h"
 
-#include "gateway/api/openai_messages.h"
+#include "gateway/api/openai/messages.h"
 #include "gateway/api/writer.h"
 
 /* A short list of long tokens could otherwise ask for gigabytes. */

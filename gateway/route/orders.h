@@ -5,6 +5,12 @@
 
 #include "gateway/route/fleet.h"
 
+/* For an order's `tiers`. */
+enum {
+    SHARED_TIERS = 1 << TIER_POOL | 1 << TIER_DISK,
+    ALL_TIERS = 1 << TIER_DEVICE | SHARED_TIERS
+};
+
 /* Set the first five fields, and zero the rest. It may be sent again once it is done. */
 struct tour {
     struct order order; /* its id is not the caller's to set */

@@ -18,22 +18,18 @@ static const char *media_type(const char *name)
     return strcmp(suffix, ".svg") == 0 ? "image/svg+xml" : "text/html; charset=utf-8";
 }
 
-void page_serve(struct exchange *exchange, struct calls *calls UNUSED,
-                const struct caller *caller UNUSED)
+bool page_serve(struct exchange *exchange)
 {
     const char *path = exchange_path(exchange);
     const char *name = strcmp(path, "/") == 0 ? "index.html" : path + strlen("/ui/");
     const struct asset *asset = ASSETS;
     while (asset->name && strcmp(asset->name, name) != 0)
         asset++;
-    if (!asset->name) {
-        struct failure failure;
-        failure_format(&failure, FAILURE_NOT_FOUND, NULL, "the web page has no such file");
-        call_refuse(exchange, &OPENAI_CHAT, &failure);
-        return;
-    }
+    if (!asset->name)
+        return false;
     exchange_add_header(exchange, "Content-Security-Policy", POLICY);
     exchange_add_header(exchange, "Referrer-Policy", "no-referrer");
     exchange_add_header(exchange, "Cache-Control", "no-cache"); /* or an upgrade mixes releases */
     exchange_reply(exchange, HTTP_OK, media_type(name), text_of(asset->content));
+    return true;
 }

@@ -2,7 +2,8 @@
  * key. Event loop only. */
 #pragma once
 
-#include "gateway/api/routes.h"
+#include "gateway/http/exchange.h"
 
-/* GET / and /ui/NAME */
-route_handler page_serve;
+/* Answers GET / or /ui/NAME. False if there is no such file, and the exchange is then still open.
+ */
+bool page_serve(struct exchange *exchange);

@@ -1,7 +1,7 @@
 /* POST /v1/responses and /v1/responses/input_tokens */
 #include "gateway/api/responses/responses.h"
 
-#include "gateway/api/openai.h"
+#include "gateway/api/openai/openai.h"
 #include "gateway/api/responses/events.h"
 #include "gateway/api/responses/output.h"
 #include "gateway/api/responses/store.h"

@@ -1,9 +1,7 @@
-/* OpenAI's Responses dialect, and the routes of its stored responses: docs/responses.md. */
+/* The routes of OpenAI's Responses dialect that generate nothing: docs/responses.md. */
 #pragma once
 
 #include "gateway/api/errand.h"
-
-extern const struct dialect OPENAI_RESPONSES;
 
 call_function responses_count_tokens;
 

@@ -1,37 +1,13 @@
-/* The first half of a call's life, up to its prompt. delivery.h has the rest, and the invariants.
- */
-#include "gateway/api/call.h"
+/* The first half of a call's life, up to its prompt. delivery.c has the rest. */
+#include "gateway/api/calls.h"
 
 #include <stdlib.h>
 
 #include "common/clock.h"
-#include "common/log.h"
 #include "gateway/api/delivery.h"
+#include "gateway/api/respond.h"
 
 enum { HEAVY_BODY_BYTES = 128 * KIB };
-
-void call_reply(struct exchange *exchange, int status, const char *content_type,
-                struct buffer *body)
-{
-    if (body->failed)
-        status = HTTP_SERVUNAVAIL;
-    if (status == HTTP_SERVUNAVAIL || status == STATUS_TOO_MANY || status == STATUS_OVERLOADED)
-        exchange_add_header(exchange, "Retry-After", "1");
-    exchange_reply(exchange, status, body->failed ? NULL : content_type, buffer_text(body));
-    buffer_free(body);
-}
-
-void call_refuse(struct exchange *exchange, const struct dialect *dialect,
-                 const struct failure *failure)
-{
-    struct buffer body = {0};
-    int status = dialect->write_failure(&body, failure);
-    if (failure->kind == FAILURE_BAD_KEY)
-        exchange_add_header(exchange, "WWW-Authenticate", "Bearer");
-    /* The message may quote the client's text, so it stays out of the log. */
-    log_request(exchange_id(exchange), LOG_LEVEL_DEBUG, "refused with status %d", status);
-    call_reply(exchange, status, JSON_TYPE, &body);
-}
 
 /* No tenant's name holds a slash, and no JSON string the byte 0xFF, so not even a client of a
  * server without keys can spell another tenant's salt. */
@@ -152,7 +128,7 @@ static void on_prepared(void *context)
         delivery_refuse(call);
 }
 
-bool call_check_admission(const struct admission *admission, struct failure *failure)
+bool calls_check_admission(const struct admission *admission, struct failure *failure)
 {
     if (admission->verdict == ADMISSION_UNKNOWN_MODEL)
         return failure_set(failure, FAILURE_UNKNOWN_MODEL, "model", "%s", admission->cause);
@@ -163,7 +139,7 @@ bool call_check_admission(const struct admission *admission, struct failure *fai
 static void on_admission(void *context, const struct admission *admission)
 {
     struct call *call = context;
-    if (!call_check_admission(admission, &call->failure)) {
+    if (!calls_check_admission(admission, &call->failure)) {
         delivery_refuse(call);
         return;
     }
@@ -232,7 +208,7 @@ void calls_begin(struct calls *calls, struct exchange *exchange, const struct ca
     struct call *call = admitted ? create_call(exchange_body(exchange), &failure) : NULL;
     if (!call) {
         calls->tally.fates[FATE_REFUSED] += !function;
-        call_refuse(exchange, dialect, &failure);
+        respond_failure_in(exchange, dialect, &failure);
         return;
     }
 

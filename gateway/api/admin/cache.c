@@ -1,19 +1,16 @@
-#include "gateway/api/admin.h"
-
+/* GET /admin/cache, and the orders that are posted below it. */
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 
 #include "common/log.h"
-#include "gateway/api/admin_listing.h"
+#include "gateway/api/admin/admin.h"
+#include "gateway/api/admin/listing.h"
 #include "gateway/api/images.h"
+#include "gateway/api/respond.h"
 #include "gateway/api/writer.h"
 
-enum {
-    SHARED_TIERS = 1 << TIER_POOL | 1 << TIER_DISK,
-    ALL_TIERS = 1 << TIER_DEVICE | SHARED_TIERS,
-    MAX_BODY_BYTES = 4 * KIB, /* it is parsed on the loop */
-};
+enum { MAX_BODY_BYTES = 4 * KIB }; /* it is parsed on the loop */
 
 /* One request, and the sum of the reports so far. A drop first lists, to find its conversation. */
 struct command {
@@ -23,7 +20,6 @@ struct command {
     json_t *body;
     struct text name; /* of what is to be dropped */
 
-    struct guest guest;
     struct tour tour;
     struct listing listing;
     struct order_report totals;
@@ -32,7 +28,6 @@ struct command {
 static void free_command(void *context)
 {
     struct command *command = context;
-    lobby_leave(router_lobby(command->router), &command->guest);
     orders_cancel(router_orders(command->router), &command->tour);
     listing_free(&command->listing);
     json_decref(command->body);
@@ -41,7 +36,7 @@ static void free_command(void *context)
 
 static void refuse_command(struct command *command, const struct failure *failure)
 {
-    call_refuse(command->exchange, &OPENAI_CHAT, failure);
+    respond_failure(command->exchange, failure);
     free_command(command);
 }
 
@@ -92,7 +87,7 @@ static void answer_command(struct command *command)
                  totals->removed_checkpoints);
     }
     write_object_end(&out);
-    call_reply(command->exchange, HTTP_OK, JSON_TYPE, &out);
+    respond_json(command->exchange, &out);
     free_command(command);
 }
 
@@ -118,15 +113,6 @@ static void on_done(void *context, const struct error *error)
         refuse_command(command, &failure);
 }
 
-static void on_admitted(void *context, const struct admission *admission UNUSED)
-{
-    struct command *command = context;
-    struct failure failure;
-    if (!send_order(command, command->action == ORDER_DROP ? ORDER_LIST : command->action,
-                    &failure))
-        refuse_command(command, &failure);
-}
-
 static bool read_name(struct command *command, struct failure *failure)
 {
     struct evbuffer *body = exchange_body(command->exchange);
@@ -146,44 +132,46 @@ static bool read_name(struct command *command, struct failure *failure)
 
 static void begin_command(struct exchange *exchange, struct calls *calls, enum order_action action)
 {
-    struct failure failure;
     struct command *command = malloc(sizeof *command);
     if (!command) {
-        failure_no_memory(&failure);
-        call_refuse(exchange, &OPENAI_CHAT, &failure);
+        respond_no_memory(exchange);
         return;
     }
     *command = (struct command){
         .exchange = exchange,
         .router = calls->router,
         .action = action,
-        .guest = {.need = NEED_FLEET, .on_answer = on_admitted, .context = command},
         .tour = {.on_report = on_report, .on_done = on_done, .context = command},
     };
     exchange_watch(exchange, (struct exchange_watcher){.closed = free_command, .context = command});
-    if (action == ORDER_DROP && !read_name(command, &failure))
+    struct failure failure;
+    bool sent = action == ORDER_DROP
+                    ? read_name(command, &failure) && send_order(command, ORDER_LIST, &failure)
+                    : send_order(command, action, &failure);
+    if (!sent)
         refuse_command(command, &failure);
-    else
-        lobby_enter(router_lobby(calls->router), &command->guest);
 }
 
-void admin_list(struct exchange *exchange, struct calls *calls, const struct caller *caller UNUSED)
+void admin_list(struct exchange *exchange, struct calls *calls,
+                const struct served_model *model UNUSED)
 {
     begin_command(exchange, calls, ORDER_LIST);
 }
 
-void admin_drop(struct exchange *exchange, struct calls *calls, const struct caller *caller UNUSED)
+void admin_drop(struct exchange *exchange, struct calls *calls,
+                const struct served_model *model UNUSED)
 {
     begin_command(exchange, calls, ORDER_DROP);
 }
 
 void admin_verify(struct exchange *exchange, struct calls *calls,
-                  const struct caller *caller UNUSED)
+                  const struct served_model *model UNUSED)
 {
     begin_command(exchange, calls, ORDER_VERIFY);
 }
 
-void admin_purge(struct exchange *exchange, struct calls *calls, const struct caller *caller UNUSED)
+void admin_purge(struct exchange *exchange, struct calls *calls,
+                 const struct served_model *model UNUSED)
 {
     begin_command(exchange, calls, ORDER_PURGE);
 }

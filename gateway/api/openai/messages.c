@@ -1,4 +1,4 @@
-#include "gateway/api/openai_messages.h"
+#include "gateway/api/openai/messages.h"
 
 #include "gateway/api/fields.h"
 #include "gateway/api/images.h"

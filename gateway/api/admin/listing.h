@@ -13,6 +13,13 @@ struct listing {
     bool failed;
 };
 
+/* Ids are text in JSON, whose readers round large numbers. */
+struct spelled_id {
+    char digits[2 * sizeof(uint64_t) + 1];
+};
+
+struct spelled_id listing_spell_id(uint64_t id);
+
 /* Copies what it needs. */
 void listing_add(struct listing *listing, const char *worker_name,
                  const struct order_report *report);

@@ -1,14 +1,14 @@
-/* The worker tells the tree's shape. Where each checkpoint is held comes from the holdings that
+/* GET /admin/tree: the prefix tree that one worker can resume from.
+ *
+ * The worker tells the tree's shape. Where each checkpoint is held comes from the holdings that
  * routing keeps, which are complete, and cover the other workers' devices too. */
-#include "gateway/api/admin_tree.h"
-
 #include <event2/http.h>
 #include <event2/keyvalq_struct.h>
-#include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 
-#include "gateway/api/inquiry.h"
+#include "gateway/api/admin/admin.h"
+#include "gateway/api/admin/listing.h"
+#include "gateway/api/respond.h"
 #include "gateway/api/writer.h"
 
 struct survey {
@@ -32,11 +32,9 @@ static void write_copy(struct buffer *out, const struct worker *worker, struct k
 static void write_checkpoint(struct buffer *out, const struct worker *worker,
                              const struct waypoint *waypoint)
 {
-    char id[2 * sizeof waypoint->conversation + 1];
-    snprintf(id, sizeof id, "%016" PRIx64, waypoint->conversation);
     write_object(out, "checkpoint");
     write_string(out, "kind", checkpoint_kind_name(waypoint->checkpoint));
-    write_string(out, "conversation", id);
+    write_string(out, "conversation", listing_spell_id(waypoint->conversation).digits);
     write_count(out, "used_at", waypoint->used_ms / 1000);
     write_array(out, "copies");
     FOR_WORKERS (each, worker->fleet)
@@ -91,9 +89,9 @@ static void on_done(void *context, const struct error *error)
     if (error) {
         struct failure failure;
         failure_from_error(&failure, NULL, error);
-        call_refuse(survey->exchange, &OPENAI_CHAT, &failure);
+        respond_failure(survey->exchange, &failure);
     } else {
-        call_reply(survey->exchange, HTTP_OK, JSON_TYPE, &survey->out);
+        respond_json(survey->exchange, &survey->out);
     }
     free_survey(survey);
 }
@@ -135,8 +133,7 @@ static bool start_survey(struct exchange *exchange, struct router *router, struc
     *survey = (struct survey){
         .exchange = exchange,
         .orders = router_orders(router),
-        .tour = {.order = {.action = ORDER_OUTLINE,
-                           .tiers = 1 << TIER_DEVICE | 1 << TIER_POOL | 1 << TIER_DISK},
+        .tour = {.order = {.action = ORDER_OUTLINE, .tiers = ALL_TIERS},
                  .on_report = on_report,
                  .on_done = on_done,
                  .context = survey,
@@ -151,15 +148,10 @@ static bool start_survey(struct exchange *exchange, struct router *router, struc
     return true;
 }
 
-static void answer_tree(struct exchange *exchange, struct calls *calls,
-                        const struct admission *admission UNUSED)
+void admin_tree(struct exchange *exchange, struct calls *calls,
+                const struct served_model *model UNUSED)
 {
     struct failure failure;
     if (!start_survey(exchange, calls->router, &failure))
-        call_refuse(exchange, &OPENAI_CHAT, &failure);
-}
-
-void admin_tree(struct exchange *exchange, struct calls *calls, const struct caller *caller UNUSED)
-{
-    inquiry_begin(exchange, calls, NEED_FLEET, (struct text){0}, answer_tree);
+        respond_failure(exchange, &failure);
 }

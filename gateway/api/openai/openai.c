@@ -1,4 +1,4 @@
-#include "gateway/api/openai.h"
+#include "gateway/api/openai/openai.h"
 
 #include <stdio.h>
 

@@ -1,21 +1,11 @@
-#include "gateway/api/status.h"
+#include "gateway/api/models.h"
 
 #include <event2/http.h>
 #include <stdlib.h>
 
-#include "gateway/api/inquiry.h"
+#include "gateway/api/respond.h"
 #include "gateway/api/writer.h"
 #include "gateway/route/catalog.h"
-
-void status_health(struct exchange *exchange, struct calls *calls,
-                   const struct caller *caller UNUSED)
-{
-    struct failure failure;
-    if (calls_can_generate(calls, &failure))
-        exchange_reply(exchange, HTTP_OK, JSON_TYPE, text_of("{\"status\":\"ok\"}"));
-    else
-        call_refuse(exchange, &OPENAI_CHAT, &failure);
-}
 
 /* Both dialects ask on this path, and each skips the other's members. */
 static void write_anthropic_names(struct buffer *out, const struct served_model *model)
@@ -46,8 +36,8 @@ static void write_model(struct buffer *out, const struct fleet *fleet,
     write_object_end(out);
 }
 
-static void answer_models(struct exchange *exchange, struct calls *calls,
-                          const struct admission *admission UNUSED)
+void models_list(struct exchange *exchange, struct calls *calls,
+                 const struct served_model *named UNUSED)
 {
     const struct fleet *fleet = router_fleet(calls->router);
     struct buffer out = {0};
@@ -72,37 +62,28 @@ static void answer_models(struct exchange *exchange, struct calls *calls,
 
     struct failure failure;
     if (first.bytes || calls_can_generate(calls, &failure))
-        call_reply(exchange, HTTP_OK, JSON_TYPE, &out);
+        respond_json(exchange, &out);
     else
-        call_refuse(exchange, &OPENAI_CHAT, &failure);
+        respond_failure(exchange, &failure);
     buffer_free(&out);
 }
 
-void status_models(struct exchange *exchange, struct calls *calls,
-                   const struct caller *caller UNUSED)
-{
-    inquiry_begin(exchange, calls, NEED_FLEET, (struct text){0}, answer_models);
-}
-
 static void answer_model(struct exchange *exchange, struct calls *calls,
-                         const struct admission *admission)
+                         const struct served_model *model)
 {
     struct buffer out = {0};
-    write_model(&out, router_fleet(calls->router), admission->model);
-    call_reply(exchange, HTTP_OK, JSON_TYPE, &out);
+    write_model(&out, router_fleet(calls->router), model);
+    respond_json(exchange, &out);
 }
 
-void status_model(struct exchange *exchange, struct calls *calls,
-                  const struct caller *caller UNUSED)
+void models_describe(struct exchange *exchange, struct calls *calls,
+                     const struct caller *caller UNUSED)
 {
     size_t length;
     char *name = evhttp_uridecode(exchange_path(exchange) + strlen("/v1/models/"), false, &length);
-    if (name) {
-        inquiry_begin(exchange, calls, NEED_MODEL, (struct text){name, length}, answer_model);
-    } else {
-        struct failure failure;
-        failure_no_memory(&failure);
-        call_refuse(exchange, &OPENAI_CHAT, &failure);
-    }
+    if (name)
+        inquiry_begin(calls, exchange, NEED_MODEL, (struct text){name, length}, answer_model);
+    else
+        respond_no_memory(exchange);
     free(name);
 }

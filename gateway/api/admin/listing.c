@@ -1,4 +1,4 @@
-#include "gateway/api/admin_listing.h"
+#include "gateway/api/admin/listing.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -13,12 +13,7 @@ struct copy {
     uint64_t latest_ms; /* when any copy of the conversation was used */
 };
 
-/* Ids are text in JSON, whose readers round large numbers. */
-struct spelled_id {
-    char digits[2 * sizeof(uint64_t) + 1];
-};
-
-static struct spelled_id spell_id(uint64_t id)
+struct spelled_id listing_spell_id(uint64_t id)
 {
     struct spelled_id spelled;
     snprintf(spelled.digits, sizeof spelled.digits, "%016" PRIx64, id);
@@ -135,7 +130,7 @@ static void write_conversation(struct buffer *out, const struct copy *copies, si
     for (size_t i = 0; i < count; i++)
         tokens = MAX(tokens, copies[i].held.tokens);
     write_object(out, NULL);
-    write_string(out, "id", spell_id(copies->held.id).digits);
+    write_string(out, "id", listing_spell_id(copies->held.id).digits);
     write_text(out, "model", copies->held.model_name);
     write_count(out, "tokens", tokens);
     write_count(out, "used_at", copies->latest_ms / 1000);
@@ -169,7 +164,7 @@ static bool check_only_bookmark(const struct listing *listing, uint64_t id, stru
                 return failure_set(failure, FAILURE_INVALID, NULL,
                                    "that conversation has other bookmarks too: give its id, %s, to "
                                    "drop them all",
-                                   spell_id(id).digits);
+                                   listing_spell_id(id).digits);
         }
     }
     return true;
@@ -182,7 +177,7 @@ bool listing_find(const struct listing *listing, struct text name, uint64_t *id,
     const struct copy *rival = NULL;
     for (size_t i = 0; i < listing->count; i++) {
         const struct copy *copy = &listing->copies[i];
-        if (text_is(name, spell_id(copy->held.id).digits)) {
+        if (text_is(name, listing_spell_id(copy->held.id).digits)) {
             *id = copy->held.id;
             return true;
         }
@@ -202,7 +197,7 @@ bool listing_find(const struct listing *listing, struct text name, uint64_t *id,
         return failure_set(
             failure, FAILURE_INVALID, NULL,
             "several conversations have that bookmark, such as %s and %s: give an id",
-            spell_id(marked->held.id).digits, spell_id(rival->held.id).digits);
+            listing_spell_id(marked->held.id).digits, listing_spell_id(rival->held.id).digits);
     *id = marked->held.id;
     return check_only_bookmark(listing, *id, name, failure);
 }

@@ -1,0 +1,136 @@
+/* GET /admin/workers and /admin/status */
+#include <stdio.h>
+
+#include "common/clock.h"
+#include "common/version.h"
+#include "gateway/api/admin/admin.h"
+#include "gateway/api/overview.h"
+#include "gateway/api/respond.h"
+#include "gateway/api/writer.h"
+
+/* Workers */
+
+static void write_hit_rate(struct buffer *out, uint64_t reused_tokens, uint64_t prompt_tokens)
+{
+    char number[16] = "null";
+    if (prompt_tokens > 0)
+        snprintf(number, sizeof number, "%.4f", (double)reused_tokens / (double)prompt_tokens);
+    write_json(out, "hit_rate", text_of(number));
+}
+
+static void write_tokens(struct buffer *out, uint64_t reused, uint64_t read, uint64_t generated)
+{
+    write_count(out, "reused_tokens", reused);
+    write_count(out, "read_tokens", read);
+    write_count(out, "generated_tokens", generated);
+    write_hit_rate(out, reused, reused + read);
+}
+
+static void write_space(struct buffer *out, const struct tier_totals *tier)
+{
+    write_count(out, "used_bytes", tier->used_bytes);
+    write_count(out, "budget_bytes", tier->budget_bytes);
+}
+
+static void write_worker_tiers(struct buffer *out, const struct worker *worker)
+{
+    write_object(out, "tiers");
+    for (enum tier tier = TIER_DEVICE; tier < TIER_COUNT; tier++) {
+        struct tier_totals own = overview_tier(worker, tier);
+        if (!own.on)
+            continue;
+        write_object(out, tier_name(tier));
+        if (tier != TIER_DEVICE)
+            write_text(out, "path", worker_tier_path(worker, tier));
+        write_space(out, &own);
+        write_object_end(out);
+    }
+    write_object_end(out);
+}
+
+static void write_work(struct buffer *out, const struct worker *worker)
+{
+    const struct statistics *now = &worker->statistics;
+    write_count(out, "max_context", worker->profile.max_context_tokens);
+    write_count(out, "parallel", worker->profile.parallel);
+    write_count(out, "open_requests", worker->open_requests);
+    write_count(out, "running_requests", overview_running_requests(worker));
+    write_count(out, "waiting_requests", worker->open_requests - overview_running_requests(worker));
+    write_count(out, "background_requests", now->background_requests);
+    write_tokens(out, now->reused_tokens, now->read_tokens, now->generated_tokens);
+    write_worker_tiers(out, worker);
+}
+
+static void write_worker(struct buffer *out, const struct worker *worker)
+{
+    const struct profile *profile = &worker->profile;
+    write_object(out, NULL);
+    write_string(out, "name", worker->name);
+    write_string(out, "state", worker_state_name(worker));
+    write_text(out, "model", profile->model_name);
+    write_text(out, "version", profile->version);
+    write_text(out, "device", profile->device);
+    if (profile->process_id)
+        write_count(out, "process_id", profile->process_id);
+    else
+        write_null(out, "process_id");
+    if (worker->state == WORKER_READY)
+        write_work(out, worker);
+    write_object_end(out);
+}
+
+/* Ends the object that `out` has open, and the exchange. */
+static void reply_with_workers(struct exchange *exchange, const struct router *router,
+                               struct buffer *out)
+{
+    write_count(out, "waiting_requests", router_statistics(router).waiting_requests);
+    write_array(out, "workers");
+    FOR_WORKERS (worker, router_fleet(router))
+        write_worker(out, worker);
+    write_array_end(out);
+    write_object_end(out);
+    respond_json(exchange, out);
+}
+
+void admin_workers(struct exchange *exchange, struct calls *calls,
+                   const struct served_model *model UNUSED)
+{
+    struct buffer out = {0};
+    write_object(&out, NULL);
+    reply_with_workers(exchange, calls->router, &out);
+}
+
+/* Status */
+
+static void write_tiers(struct buffer *out, const struct overview *sum)
+{
+    write_object(out, "tiers");
+    for (enum tier tier = TIER_DEVICE; tier < TIER_COUNT; tier++) {
+        const struct tier_totals *totals = &sum->tiers[tier];
+        if (!totals->on)
+            continue;
+        write_object(out, tier_name(tier));
+        write_space(out, totals);
+        write_count(out, "reused_tokens", totals->reused_tokens);
+        write_hit_rate(out, totals->reused_tokens, sum->reused_tokens + sum->read_tokens);
+        write_object_end(out);
+    }
+    write_object_end(out);
+}
+
+void admin_status(struct exchange *exchange, struct calls *calls,
+                  const struct served_model *model UNUSED)
+{
+    const struct router *router = calls->router;
+    struct overview sum = overview_take(router);
+    struct buffer out = {0};
+    write_object(&out, NULL);
+    write_string(&out, "version", VERSION_WITH_REVISION);
+    write_count(&out, "uptime_s",
+                (uint64_t)(clock_now_ms() - router_fleet(router)->opened_ms) / 1000);
+    write_count(&out, "running_requests", sum.running_requests);
+    write_count(&out, "failovers", router_statistics(router).failovers);
+    write_tokens(&out, sum.reused_tokens, sum.read_tokens, sum.generated_tokens);
+    write_tiers(&out, &sum);
+    reply_with_workers(exchange, router, &out);
+}

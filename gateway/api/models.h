@@ -1,0 +1,7 @@
+/* GET /v1/models and /v1/models/NAME. Event loop only. */
+#pragma once
+
+#include "gateway/api/routes.h"
+
+inquiry_function models_list;
+route_handler models_describe;
