@@ -1,5 +1,4 @@
-/* The gateway process: serves HTTP and drives the workers that it finds in the runtime directory.
- */
+/* The gateway process: serves HTTP and drives the workers in the runtime directory. */
 #pragma once
 
 #include "common/settings.h"

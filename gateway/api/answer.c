@@ -33,11 +33,8 @@ static struct cache_report total_cache(const struct answer *answer)
         total.reused_tokens += prompt_cache(answer, i)->reused_tokens;
         total.read_tokens += prompt_cache(answer, i)->read_tokens;
     }
-    for (uint32_t i = 0; i < answer->choice_count; i++) {
-        const struct cache_report *report = &answer->choices[i].cache;
-        bool started = report->reused_tokens + report->read_tokens > 0;
-        total.exact &= report->exact || !started;
-    }
+    for (uint32_t i = 0; i < answer->choice_count; i++)
+        total.exact &= answer->choices[i].cache.exact || !choice_has_started(&answer->choices[i]);
     return total;
 }
 

@@ -36,6 +36,11 @@ struct choice {
     size_t score_capacity;
 };
 
+static inline bool choice_has_started(const struct choice *choice)
+{
+    return choice->cache.reused_tokens + choice->cache.read_tokens > 0;
+}
+
 struct answer {
     char id[REQUEST_ID_BYTES]; /* its request's */
     time_t created;

@@ -41,7 +41,7 @@ struct call {
 
     struct arena arena;
     struct reading reading;
-    bool succeeded;         /* the latest task */
+    bool succeeded;         /* the reading, and then the preparing */
     struct failure failure; /* if not */
     struct completion completion;
     struct generation generation;

@@ -23,8 +23,7 @@ static void on_freed(void *context)
     struct call *call = context;
     call_hold_bytes(call, 0);
     LIST_REMOVE(call, siblings);
-    if (call->model)
-        served_model_release(call->model);
+    served_model_release(call->model);
     free(call);
 }
 
@@ -82,9 +81,8 @@ static void record_end(struct call *call, enum fate fate, const char *ending, co
 
 void delivery_reply(struct call *call)
 {
-    if (call->exchange)
-        respond_json(call->exchange, &call->out);
-    delivery_wind_up(call, call->exchange && !call->function);
+    respond_json(call->exchange, &call->out);
+    delivery_wind_up(call, !call->function);
 }
 
 static void send_out(struct call *call)
@@ -105,6 +103,7 @@ static void send_update(struct call *call, const struct update *update)
 /* Ends a call that had begun to generate. */
 static void break_off(struct call *call, const struct failure *failure)
 {
+    record_end(call, FATE_FAILED, "failed: ", failure->message);
     if (call->completion.stream) {
         send_update(call, &(struct update){.kind = UPDATE_FAILURE, .failure = failure});
         exchange_end(call->exchange);
@@ -125,9 +124,9 @@ static void write_on_helper(void *context)
 {
     struct call *call = context;
     const struct answer *answer = &call->generation.answer;
-    call->succeeded =
-        !call->reading.keeps_answer || call->dialect->keep_answer(answer, &call->reading);
-    if (call->succeeded && !call->completion.stream && !call->abandoned)
+    if (call->reading.keeps_answer)
+        call->dialect->keep_answer(answer, &call->reading);
+    if (!call->completion.stream && !call->abandoned)
         call->dialect->write_answer(&call->out, answer);
 }
 
@@ -136,8 +135,6 @@ static void on_written(void *context)
     struct call *call = context;
     if (!call->exchange)
         delivery_wind_up(call, call->completion.stream);
-    else if (!call->succeeded)
-        break_off(call, &call->failure);
     else if (call->completion.stream)
         end_stream(call);
     else
@@ -162,7 +159,6 @@ static void on_update(void *context, const struct update *update)
     if (update->kind == UPDATE_END) {
         conclude(call);
     } else if (update->kind == UPDATE_FAILURE) {
-        record_end(call, FATE_FAILED, "failed: ", update->failure->message);
         break_off(call, update->failure);
     } else if (call->completion.stream) {
         send_update(call, update);
@@ -254,7 +250,7 @@ void delivery_stop(struct call *call, const struct failure *failure)
 {
     if (call->stage == STAGE_GENERATING) {
         generation_cancel(&call->generation);
-        on_update(call, &(struct update){.kind = UPDATE_FAILURE, .failure = failure});
+        break_off(call, failure);
     } else if (call->stage == STAGE_IN_LOBBY) {
         lobby_leave(router_lobby(call->calls->router), &call->guest);
         call->failure = *failure;

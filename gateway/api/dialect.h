@@ -24,9 +24,8 @@ struct dialect {
     /* Whole events that refuse a streamed request, under status 200. Writes nothing where an HTTP
      * status should tell instead. */
     void (*write_refusal_events)(struct buffer *out, const struct reading *reading);
-    /* On a helper thread, once every choice has ended, and before `write_answer` or the END update.
-     * If it fails, the client gets the reading's failure instead of those. */
-    bool (*keep_answer)(const struct answer *answer, struct reading *reading);
+    /* On a helper thread, between the last choice's end and `write_answer` or the END update. */
+    void (*keep_answer)(const struct answer *answer, const struct reading *reading);
 };
 
 extern const struct dialect ANTHROPIC_MESSAGES;

@@ -7,8 +7,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "common/buffer.h"
-
 /* Roughly what jansson allocates, beyond the text itself. */
 enum { OBJECT_BYTES = 256, ARRAY_BYTES = 128, MEMBER_BYTES = 96, ITEM_BYTES = 80 };
 
@@ -196,4 +194,16 @@ json_t *document_parse(struct text source, size_t *held_bytes, struct failure *f
     buffer_free(&scan.mended);
     buffer_free(&scan.number);
     return json;
+}
+
+static int append_dumped(const char *bytes, size_t length, void *out)
+{
+    buffer_append(out, bytes, length);
+    return 0;
+}
+
+void document_append(struct buffer *out, const json_t *json, size_t flags)
+{
+    if (json_dump_callback(json, append_dumped, out, flags | JSON_ENCODE_ANY) != 0)
+        out->failed = true;
 }

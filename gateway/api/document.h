@@ -1,9 +1,9 @@
-/* A client's JSON, parsed within bounds. Any thread. */
+/* A client's JSON, parsed within bounds and spelt again. Any thread. */
 #pragma once
 
 #include <jansson.h>
 
-#include "common/text.h"
+#include "common/buffer.h"
 #include "gateway/api/failure.h"
 
 enum { DOCUMENT_MAX_DEPTH = 128, DOCUMENTS_MAX_BYTES = 192 * MIB };
@@ -12,3 +12,5 @@ enum { DOCUMENT_MAX_DEPTH = 128, DOCUMENTS_MAX_BYTES = 192 * MIB };
  * DOCUMENTS_MAX_BYTES. What is left of a cut emoji reads as U+FFFD, and a huge number as the
  * nearest real: clients send both in good faith. The caller owns the result. */
 json_t *document_parse(struct text source, size_t *held_bytes, struct failure *failure);
+/* Appends the value, spelt by jansson's `flags`. A NULL one counts as memory that ran out. */
+void document_append(struct buffer *out, const json_t *json, size_t flags);

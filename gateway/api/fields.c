@@ -241,8 +241,7 @@ bool fields_parse_common(struct completion *completion, const struct param *body
 {
     struct request *request = &completion->request;
     return param_bool(param_member(body, "stream"), &completion->stream) &&
-           refuse_unsupported(body) && param_text(param_member(body, "model"), &(struct text){0}) &&
-           parse_sampling(&request->sampling, body) &&
+           refuse_unsupported(body) && parse_sampling(&request->sampling, body) &&
            parse_seed(&request->seed, param_member(body, "seed")) &&
            parse_biases(request, param_member(body, "logit_bias")) &&
            parse_steering(request, param_member(body, "steering")) &&
@@ -257,7 +256,7 @@ bool fields_parse_schema(struct demands *demands, struct param schema)
 {
     demands->format = OUTPUT_SCHEMA;
     demands->schema = schema.json;
-    return param_require(schema) && param_object(schema);
+    return param_required_object(schema);
 }
 
 bool fields_parse_tool(struct tool *tool, const struct param *object, const char *schema_key)
@@ -265,8 +264,7 @@ bool fields_parse_tool(struct tool *tool, const struct param *object, const char
     struct param name = param_member(object, "name");
     struct param schema = param_member(object, schema_key);
     tool->parameters = schema.json;
-    if (!param_require(*object) || !param_object(*object) || !param_require(name) ||
-        !param_text(name, &tool->name))
+    if (!param_required_object(*object) || !param_required_text(name, &tool->name))
         return false;
     if (tool->name.length == 0 || tool->name.length > MAX_CALL_NAME_BYTES)
         return param_refuse(name, "must have 1 to %d bytes", MAX_CALL_NAME_BYTES);

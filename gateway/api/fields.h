@@ -11,7 +11,7 @@
 
 enum { MAX_MESSAGES = 100000 };
 
-/* All that is spelt alike in every dialect: model, stream, temperature and the other sampling
+/* All that is spelt alike in every dialect: stream, temperature and the other sampling
  * fields, seed, logit_bias, ignore_eos, min_tokens, steering, cache_salt, cache_prompt,
  * cache_bookmark, return_progress, chat_template_kwargs, and the reasoning budgets of vLLM and
  * llama-server. Read the dialect's limit on tokens first. */

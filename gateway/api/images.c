@@ -185,3 +185,14 @@ bool images_add(struct chat_image **list, const struct image_part *part, struct 
     *note = text_of(words);
     return check_totals(part);
 }
+
+bool images_add_url(struct chat_message *message, struct buffer *text, struct param type,
+                    struct param url)
+{
+    struct image_part part = {message->role, text->length, type, url, .is_url = true};
+    struct text note;
+    if (!images_add(&message->images, &part, &note))
+        return false;
+    buffer_append(text, note.bytes, note.length);
+    return true;
+}

@@ -110,11 +110,6 @@ static const char *explain_miss(const struct call *call, const struct cache_repo
 
 /* A request as JSON */
 
-static bool has_started(const struct choice *choice)
-{
-    return choice->cache.reused_tokens + choice->cache.read_tokens > 0;
-}
-
 /* NULL if it has had no worker, or that one is gone. */
 static const char *worker_name(const struct call *call)
 {
@@ -142,7 +137,7 @@ static void write_request(struct buffer *out, const struct call *call, const cha
     write_count(out, "completion_tokens", usage.completion_tokens);
     if (choice->token_count > 0)
         write_count(out, "first_token_ms", (uint64_t)(choice->first_token_ms - call->began_ms));
-    if (has_started(choice)) {
+    if (choice_has_started(choice)) {
         answer_write_cache(out, answer);
         write_count(out, "processed_tokens",
                     has_been_read(choice) ? usage.prompt_tokens : choice->position);
@@ -180,7 +175,7 @@ static const char *open_state(const struct call *call)
     const struct choice *choice = &call->generation.answer.choices[0];
     if (choice->token_count > 0)
         return "generating";
-    return has_started(choice) ? "reading" : "waiting";
+    return choice_has_started(choice) ? "reading" : "waiting";
 }
 
 static bool may_see(const struct caller *caller, const char *tenant)

@@ -85,6 +85,16 @@ bool param_text(struct param value, struct text *result)
     return true;
 }
 
+bool param_required_object(struct param value)
+{
+    return param_require(value) && param_object(value);
+}
+
+bool param_required_text(struct param value, struct text *result)
+{
+    return param_require(value) && param_text(value, result);
+}
+
 static bool lies_within(const json_t *json, double lowest, double highest)
 {
     double number = json_number_value(json);

@@ -48,6 +48,9 @@ bool param_bool(struct param value, bool *result);
 bool param_text(struct param value, struct text *result);
 bool param_count(struct param value, uint32_t lowest, uint32_t highest, uint32_t *result);
 bool param_float(struct param value, double lowest, double highest, float *result);
+/* These two refuse an absent value. */
+bool param_required_object(struct param value);
+bool param_required_text(struct param value, struct text *result);
 /* An array of ids from the model's vocabulary. */
 bool param_tokens(struct param value, const uint32_t **tokens, uint32_t *count);
 /* Whether it is this string. */

@@ -26,7 +26,7 @@ static bool tokenize_text(struct prompt *prompt, const struct param *body)
     struct text text = {0};
     bool add_special = !as_content;
     struct error error;
-    if (!param_require(source) || !param_text(source, &text) ||
+    if (!param_required_text(source, &text) ||
         !param_bool(param_member(body, "add_special"), &add_special) ||
         !param_bool(param_member(body, "add_special_tokens"), &add_special))
         return false;

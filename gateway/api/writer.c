@@ -2,10 +2,10 @@
 
 #include <float.h>
 #include <inttypes.h>
-#include <jansson.h>
 #include <math.h>
 
 #include "common/unicode.h"
+#include "gateway/api/document.h"
 
 static void begin_value(struct buffer *out, const char *key)
 {
@@ -61,12 +61,6 @@ void write_key(struct buffer *out, struct text key)
     buffer_append_string(out, ":");
 }
 
-static int append_dumped(const char *bytes, size_t length, void *out)
-{
-    buffer_append(out, bytes, length);
-    return 0;
-}
-
 void write_text(struct buffer *out, const char *key, struct text text)
 {
     if (!text.bytes) {
@@ -77,8 +71,7 @@ void write_text(struct buffer *out, const char *key, struct text text)
     unicode_append_repaired(&decoded, text);
     json_t *string = decoded.failed ? NULL : json_stringn_nocheck(decoded.bytes, decoded.length);
     begin_value(out, key);
-    if (!string || json_dump_callback(string, append_dumped, out, JSON_ENCODE_ANY) != 0)
-        out->failed = true;
+    document_append(out, string, 0);
     json_decref(string);
     buffer_free(&decoded);
 }

@@ -19,8 +19,8 @@ struct listener {
     struct listener_options options;
     struct evhttp *http;
     struct connections connections;
-    struct evconnlistener
-        *acceptors[MAX_SOCKETS]; /* `http` frees them, but we close their sockets */
+    /* `http` frees them, but we close their sockets. */
+    struct evconnlistener *acceptors[MAX_SOCKETS];
     size_t acceptor_count;
     char url[128];
     bool loopback;

@@ -8,8 +8,7 @@
 /* The conversation as a request will show it that continues this reply. */
 bool ahead_continuation(struct chat *next, const struct chat *chat, const struct reply *reply,
                         struct arena *arena);
-/* The conversation as its next turn will show it, up to the new message. `calls` are the reply's.
- */
+/* The same as its next turn will, up to the new message. `calls` are the reply's. */
 bool ahead_next_turn(struct chat *next, const struct chat *chat, const struct reply *reply,
                      const struct tool_call *calls, struct arena *arena);
 /* `first` and then `second`, or absent when memory ran out. */

@@ -10,7 +10,7 @@
 enum { MARKS_PER_HOLDING = 3, FIRST_CAPACITY = 64 };
 
 /* The table is probed linearly, and is never more than half full. */
-struct tally {
+struct slot {
     uint64_t mark;
     size_t count; /* 0 in a free slot */
 };
@@ -31,18 +31,18 @@ static uint64_t tail_mark(struct key anchor, uint32_t tail_tokens)
 }
 
 /* The marks of one key are consecutive, and would form a cluster unless they were scattered. */
-static size_t home_slot(const struct holdings *holdings, uint64_t mark)
+static size_t home_index(const struct holdings *holdings, uint64_t mark)
 {
     return (size_t)(mark * 0x9e3779b97f4a7c15U >> 32) & (holdings->capacity - 1);
 }
 
 /* The mark's slot, or the free one where it belongs. */
-static struct tally *find(const struct holdings *holdings, uint64_t mark)
+static struct slot *find(const struct holdings *holdings, uint64_t mark)
 {
-    size_t slot = home_slot(holdings, mark);
-    while (holdings->tallies[slot].count > 0 && holdings->tallies[slot].mark != mark)
-        slot = (slot + 1) & (holdings->capacity - 1);
-    return &holdings->tallies[slot];
+    size_t index = home_index(holdings, mark);
+    while (holdings->slots[index].count > 0 && holdings->slots[index].mark != mark)
+        index = (index + 1) & (holdings->capacity - 1);
+    return &holdings->slots[index];
 }
 
 static bool has(const struct holdings *holdings, uint64_t mark)
@@ -56,38 +56,38 @@ static bool make_room(struct holdings *holdings)
         return true;
     struct holdings grown = {.capacity = MAX(2 * holdings->capacity, FIRST_CAPACITY),
                              .count = holdings->count};
-    grown.tallies = calloc(grown.capacity, sizeof *grown.tallies);
-    if (!grown.tallies)
+    grown.slots = calloc(grown.capacity, sizeof *grown.slots);
+    if (!grown.slots)
         return false;
-    for (size_t slot = 0; slot < holdings->capacity; slot++) {
-        if (holdings->tallies[slot].count > 0)
-            *find(&grown, holdings->tallies[slot].mark) = holdings->tallies[slot];
+    for (size_t index = 0; index < holdings->capacity; index++) {
+        if (holdings->slots[index].count > 0)
+            *find(&grown, holdings->slots[index].mark) = holdings->slots[index];
     }
-    free(holdings->tallies);
+    free(holdings->slots);
     *holdings = grown;
     return true;
 }
 
 static void count_up(struct holdings *holdings, uint64_t mark)
 {
-    struct tally *tally = find(holdings, mark);
-    tally->mark = mark;
-    holdings->count += tally->count++ == 0;
+    struct slot *slot = find(holdings, mark);
+    slot->mark = mark;
+    holdings->count += slot->count++ == 0;
 }
 
 static void count_down(struct holdings *holdings, uint64_t mark)
 {
-    struct tally *tally = find(holdings, mark);
-    if (tally->count == 0 || --tally->count > 0)
+    struct slot *slot = find(holdings, mark);
+    if (slot->count == 0 || --slot->count > 0)
         return;
     holdings->count--;
 
     /* The hole would end the probe for whatever follows it, so all that is placed again. */
     size_t mask = holdings->capacity - 1;
-    size_t slot = ((size_t)(tally - holdings->tallies) + 1) & mask;
-    for (; holdings->tallies[slot].count > 0; slot = (slot + 1) & mask) {
-        struct tally follower = holdings->tallies[slot];
-        holdings->tallies[slot].count = 0;
+    size_t index = ((size_t)(slot - holdings->slots) + 1) & mask;
+    for (; holdings->slots[index].count > 0; index = (index + 1) & mask) {
+        struct slot follower = holdings->slots[index];
+        holdings->slots[index].count = 0;
         *find(holdings, follower.mark) = follower;
     }
 }
@@ -115,7 +115,7 @@ bool holdings_have(const struct holdings *holdings, struct key key, enum tier ti
 
 void holdings_free(struct holdings *holdings)
 {
-    free(holdings->tallies);
+    free(holdings->slots);
     *holdings = (struct holdings){0};
 }
 

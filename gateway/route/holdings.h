@@ -6,7 +6,7 @@
 
 /* Starts zeroed. */
 struct holdings {
-    struct tally *tallies;
+    struct slot *slots;
     size_t capacity; /* 0, or a power of two */
     size_t count;
 };

@@ -70,8 +70,7 @@ static bool expects_any(const struct fleet *fleet)
     return clock_now_ms() - fleet->opened_ms < (double)fleet->wait_ms;
 }
 
-/* The name that any other stands for, or absent if no model is known. False if there are several.
- */
+/* The name that any other stands for, or absent if none is known. False if there are several. */
 static bool find_only_name(const struct fleet *fleet, struct text *name)
 {
     *name = (struct text){0};

@@ -58,8 +58,7 @@ struct lobby *router_lobby(struct router *router);
 struct orders *router_orders(struct router *router);
 struct router_statistics router_statistics(const struct router *router);
 
-/* Ask before a request's first job. The router itself refuses no job for the length of its queue.
- */
+/* Ask before a request's first job. The router itself refuses none for the length of its queue. */
 bool router_has_room(const struct router *router, const struct served_model *model);
 void router_submit(struct router *router, struct job *job);
 /* These three do nothing to a job that has ended, or that already is as asked. */

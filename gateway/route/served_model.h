@@ -30,6 +30,7 @@ struct served_model *served_model_create(const struct welcome *welcome, uint64_t
                                          struct arena *arena, struct text chat_template,
                                          struct error *error);
 struct served_model *served_model_hold(struct served_model *model);
+/* NULL is harmless. */
 void served_model_release(struct served_model *model);
 
 /* Empty for the rows that pad a model beyond its vocabulary. */

@@ -25,7 +25,7 @@ static bool add_result(struct history *history, const struct param *block)
     struct param id = param_member(block, "tool_use_id");
     bool is_error = false;
     message->role = ROLE_TOOL;
-    if (!param_require(id) || !param_text(id, &message->tool_call_id) ||
+    if (!param_required_text(id, &message->tool_call_id) ||
         !param_bool(param_member(block, "is_error"), &is_error))
         return false;
 
@@ -43,7 +43,7 @@ static bool add_call(struct history *history, const struct param *block)
 {
     struct tool_call *call = &history->calls[history->call_count++];
     struct param name = param_member(block, "name");
-    return param_require(name) && param_text(name, &call->name) &&
+    return param_required_text(name, &call->name) &&
            param_text(param_member(block, "id"), &call->id) &&
            fields_parse_arguments(&call->arguments, param_member(block, "input"));
 }
@@ -98,7 +98,7 @@ static bool add_message(struct history *history, struct param item)
 {
     struct param content = param_member(&item, "content");
     enum role role = history->content.role;
-    if (!param_require(item) || !param_object(item) ||
+    if (!param_required_object(item) ||
         !fields_parse_role(&role, param_member(&item, "role"), false) ||
         (role != ROLE_SYSTEM && !param_require(content)))
         return false;

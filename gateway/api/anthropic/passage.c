@@ -2,7 +2,6 @@
 
 #include <ctype.h>
 #include <float.h>
-#include <stdlib.h>
 
 #include "gateway/api/fields.h"
 #include "gateway/api/images.h"
@@ -117,7 +116,7 @@ static bool read_document(struct passage *passage, const struct param *block)
 static bool read_reference(struct passage *passage, struct param value)
 {
     struct text name = {0};
-    if (!param_require(value) || !param_text(value, &name))
+    if (!param_required_text(value, &name))
         return false;
     json_t *definition = json_object_getn(passage->undescribed, name.bytes, name.length);
     append_text(passage, text_of("This tool can now be called: "));
@@ -125,11 +124,7 @@ static bool read_reference(struct passage *passage, struct param value)
         buffer_append(&passage->text, name.bytes, name.length);
         return true;
     }
-    char *spelt = json_dumps(definition, JSON_REAL_PRECISION(DBL_DIG));
-    if (!spelt)
-        return failure_no_memory(value.reading->failure);
-    buffer_append_string(&passage->text, spelt);
-    free(spelt);
+    document_append(&passage->text, definition, JSON_REAL_PRECISION(DBL_DIG));
     json_object_deln(passage->undescribed, name.bytes, name.length);
     return true;
 }
@@ -144,7 +139,7 @@ static bool read_tool_change(struct passage *passage, const struct param *block,
     if (added)
         return read_reference(passage, name);
     struct text text = {0};
-    if (!param_require(name) || !param_text(name, &text))
+    if (!param_required_text(name, &text))
         return false;
     append_text(passage, text_of("This tool can no longer be called: "));
     buffer_append(&passage->text, text.bytes, text.length);
@@ -154,7 +149,7 @@ static bool read_tool_change(struct passage *passage, const struct param *block,
 bool passage_add_block(struct passage *passage, struct param block)
 {
     struct param type = param_member(&block, "type");
-    if (!param_require(block) || !param_object(block))
+    if (!param_required_object(block))
         return false;
     if (param_is(type, "text"))
         return passage_add_string(passage, param_member(&block, "text"));

@@ -75,8 +75,7 @@ static bool parse_tool_choice(struct completion *completion, struct param choice
     if (param_is(type, "tool")) {
         struct param name = param_member(&choice, "name");
         struct text text = {0};
-        return param_require(name) && param_text(name, &text) &&
-               fields_choose_tool(completion, text, name);
+        return param_required_text(name, &text) && fields_choose_tool(completion, text, name);
     }
     if (param_is(type, "any"))
         demands->tool_choice = TOOL_CHOICE_REQUIRED;

@@ -25,8 +25,7 @@ static bool parse_tool_choice(struct completion *completion, struct param choice
     struct text name = {0};
     if (!function.json)
         return param_refuse(choice, "must be auto, none, required or a function");
-    return param_require(named) && param_text(named, &name) &&
-           fields_choose_tool(completion, name, named);
+    return param_required_text(named, &name) && fields_choose_tool(completion, name, named);
 }
 
 static void write_token(struct buffer *out, const struct served_model *model, uint32_t token,

@@ -3,38 +3,22 @@
 #include "gateway/api/fields.h"
 #include "gateway/api/images.h"
 
-static bool parse_image(struct chat_message *message, struct buffer *joined,
-                        const struct param *part)
-{
-    struct param holder = param_member(part, "image_url");
-    struct image_part image = {
-        .role = message->role,
-        .offset = joined->length,
-        .type = param_member(part, "type"),
-        .source = json_is_object(holder.json) ? param_member(&holder, "url") : holder,
-        .is_url = true,
-    };
-    struct text note;
-    if (!images_add(&message->images, &image, &note))
-        return false;
-    buffer_append(joined, note.bytes, note.length);
-    return true;
-}
-
 static bool parse_part(struct chat_message *message, struct buffer *joined, struct param part)
 {
     struct param type = param_member(&part, "type");
     struct param text = param_member(&part, param_is(type, "refusal") ? "refusal" : "text");
+    struct param image = param_member(&part, "image_url");
     bool textual = param_is(type, "text") || param_is(type, "refusal");
     struct text piece = text_of(UNREADABLE_RESULT);
-    if (!param_require(part) || !param_object(part))
+    if (!param_required_object(part))
         return false;
     if (param_is(type, "image_url"))
-        return parse_image(message, joined, &part);
+        return images_add_url(message, joined, type,
+                              json_is_object(image.json) ? param_member(&image, "url") : image);
     if (!textual && (message->role != ROLE_TOOL || !type.json))
         return param_refuse(type,
                             "must be \"text\" or \"image_url\": audio and files are not supported");
-    if (textual && (!param_require(text) || !param_text(text, &piece)))
+    if (textual && !param_required_text(text, &piece))
         return false;
     buffer_append(joined, piece.bytes, piece.length);
     return true;
@@ -63,11 +47,11 @@ static bool find_function(struct param *function, const struct param *holder)
 {
     struct param type = param_member(holder, "type");
     *function = param_member(holder, "function");
-    if (!param_require(*holder) || !param_object(*holder))
+    if (!param_required_object(*holder))
         return false;
     if (type.json && !param_is(type, "function"))
         return param_refuse(type, "must be \"function\"");
-    return param_require(*function) && param_object(*function);
+    return param_required_object(*function);
 }
 
 static bool parse_tool_calls(struct chat_message *message, struct param list)
@@ -82,8 +66,8 @@ static bool parse_tool_calls(struct chat_message *message, struct param list)
     for (size_t i = 0; i < count; i++) {
         struct param item = param_item(&list, i);
         struct param function;
-        if (!find_function(&function, &item) || !param_require(param_member(&function, "name")) ||
-            !param_text(param_member(&function, "name"), &calls[i].name) ||
+        if (!find_function(&function, &item) ||
+            !param_required_text(param_member(&function, "name"), &calls[i].name) ||
             !param_text(param_member(&item, "id"), &calls[i].id) ||
             !fields_parse_arguments(&calls[i].arguments, param_member(&function, "arguments")))
             return false;
@@ -96,7 +80,7 @@ static bool parse_tool_calls(struct chat_message *message, struct param list)
 static bool parse_message(struct chat_message *message, struct param item)
 {
     struct param content = param_member(&item, "content");
-    if (!param_require(item) || !param_object(item) ||
+    if (!param_required_object(item) ||
         !fields_parse_role(&message->role, param_member(&item, "role"), true) ||
         !parse_content(message, content) ||
         !param_text(param_member(&item, "name"), &message->name) ||

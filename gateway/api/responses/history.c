@@ -27,7 +27,7 @@ static bool resolve_reference(struct param item)
     char owner[RESPONSE_ID_BYTES];
     if (!bare && !param_is(type, "item_reference"))
         return true;
-    if (!param_require(id) || !param_text(id, &name))
+    if (!param_required_text(id, &name))
         return false;
 
     json_t *output = NULL;

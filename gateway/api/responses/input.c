@@ -54,17 +54,6 @@ static bool is_replying(const struct draft *draft)
     return draft->open && last_message(draft)->role == ROLE_ASSISTANT;
 }
 
-static bool append_image(struct chat_message *message, struct buffer *out, const struct param *part)
-{
-    struct image_part image = {message->role, out->length, param_member(part, "type"),
-                               param_member(part, "image_url"), true};
-    struct text note;
-    if (!images_add(&message->images, &image, &note))
-        return false;
-    buffer_append(out, note.bytes, note.length);
-    return true;
-}
-
 static bool append_part(struct chat_message *message, struct buffer *out, struct param part)
 {
     static const char *const types[] = {"input_text",     "output_text",  "text",
@@ -75,15 +64,15 @@ static bool append_part(struct chat_message *message, struct buffer *out, struct
     bool textual = false;
     for (size_t i = 0; i < COUNT_OF(types); i++)
         textual |= param_is(type, types[i]);
-    if (!param_require(part) || !param_object(part) || !param_require(type))
+    if (!param_required_object(part) || !param_require(type))
         return false;
     if (param_is(type, "input_image"))
-        return append_image(message, out, &part);
+        return images_add_url(message, out, type, param_member(&part, "image_url"));
     if (!textual && message->role != ROLE_TOOL)
         return param_refuse(
             type,
             "must be input_text, output_text or input_image: audio and files are not supported");
-    if (textual && (!param_require(value) || !param_text(value, &text)))
+    if (textual && !param_required_text(value, &text))
         return false;
     buffer_append(out, text.bytes, text.length);
     return true;
@@ -149,7 +138,7 @@ static bool add_custom_call(struct draft *draft, const struct param *item)
 {
     struct param input = param_member(item, "input");
     struct tool_call *call = begin_call(draft, item);
-    if (!call || !param_require(input) || !param_text(input, &(struct text){0}))
+    if (!call || !param_required_text(input, &(struct text){0}))
         return false;
     call->arguments = json_pack("{sO}", CUSTOM_TOOL_ARGUMENT, input.json);
     return param_keep(input, call->arguments);
@@ -179,7 +168,7 @@ static bool add_item(struct draft *draft, const struct param *item)
         {"web_search_call", NULL},  /* of a conversation begun elsewhere; it holds no results */
     };
     struct param type = param_member(item, "type");
-    if (!param_require(*item) || !param_object(*item))
+    if (!param_required_object(*item))
         return false;
     if (!type.json)
         return add_message(draft, item);

@@ -2,7 +2,6 @@
 #include "gateway/api/responses/request.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 #include "gateway/api/fields.h"
 
@@ -71,13 +70,9 @@ static bool make_echo(struct text *text, const struct param *body)
             json_object_iter_set(echo, member, given);
     }
 
-    char *dumped = json_dumps(echo, JSON_COMPACT | JSON_EMBED);
-    if (!dumped)
-        return failure_no_memory(body->reading->failure);
-    *text = text_of(dumped);
-    bool copied = arena_keep(body->reading->arena, text);
-    free(dumped);
-    return copied || failure_no_memory(body->reading->failure);
+    struct buffer members = {0};
+    document_append(&members, echo, JSON_COMPACT | JSON_EMBED);
+    return param_take_text(body->reading, &members, text);
 }
 
 bool responses_parse_request(struct completion *completion, const struct param *body)

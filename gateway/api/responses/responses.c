@@ -35,7 +35,7 @@ static void write_answer(struct buffer *out, const struct answer *answer)
 }
 
 /* A reply that cannot be saved is still delivered, and says that it is not stored. */
-static bool keep_answer(const struct answer *answer, struct reading *reading)
+static void keep_answer(const struct answer *answer, const struct reading *reading)
 {
     struct response_state *state = answer->dialect_state;
     struct buffer text = {0};
@@ -47,7 +47,6 @@ static bool keep_answer(const struct answer *answer, struct reading *reading)
                                                     response, state->input, &failure);
     json_decref(response);
     buffer_free(&text);
-    return true;
 }
 
 const struct dialect OPENAI_RESPONSES = {

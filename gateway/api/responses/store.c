@@ -61,14 +61,14 @@ static bool end(struct response_store *store, struct failure *failure)
 
 /* Saving */
 
-struct link {
+struct node {
     struct text json;
     unsigned char digest[crypto_generichash_BYTES];
 };
 
-static struct text digest_of(const struct link *link)
+static struct text digest_of(const struct node *node)
 {
-    return (struct text){(const char *)link->digest, sizeof link->digest};
+    return (struct text){(const char *)node->digest, sizeof node->digest};
 }
 
 static bool dump(struct text *text, const json_t *json, struct arena *arena)
@@ -80,27 +80,27 @@ static bool dump(struct text *text, const json_t *json, struct arena *arena)
     return text->bytes;
 }
 
-/* A link for each item. NULL when memory ran out. */
-static struct link *make_chain(const json_t *items, const char *tenant, struct arena *arena)
+/* A node for each item. NULL when memory ran out. */
+static struct node *make_chain(const json_t *items, const char *tenant, struct arena *arena)
 {
-    struct link root;
+    struct node root;
     crypto_generichash(root.digest, sizeof root.digest, (const unsigned char *)tenant,
                        strlen(tenant), NULL, 0);
-    struct link *links = arena_alloc(arena, json_array_size(items), sizeof *links);
-    for (size_t i = 0; links && i < json_array_size(items); i++) {
-        struct link *link = &links[i];
-        const struct link *parent = i > 0 ? &links[i - 1] : &root;
-        if (!dump(&link->json, json_array_get(items, i), arena))
+    struct node *nodes = arena_alloc(arena, json_array_size(items), sizeof *nodes);
+    for (size_t i = 0; nodes && i < json_array_size(items); i++) {
+        struct node *node = &nodes[i];
+        const struct node *parent = i > 0 ? &nodes[i - 1] : &root;
+        if (!dump(&node->json, json_array_get(items, i), arena))
             return NULL;
-        crypto_generichash(link->digest, sizeof link->digest,
-                           (const unsigned char *)link->json.bytes, link->json.length,
+        crypto_generichash(node->digest, sizeof node->digest,
+                           (const unsigned char *)node->json.bytes, node->json.length,
                            parent->digest, sizeof parent->digest);
     }
-    return links;
+    return nodes;
 }
 
 /* Adds the items that the tree lacks. Returns the id of the last, or 0 if there are none. */
-static int64_t insert_chain(struct database *database, const struct link *links, size_t count)
+static int64_t insert_chain(struct database *database, const struct node *nodes, size_t count)
 {
     static const char find[] = "SELECT id FROM items WHERE digest = ?";
     static const char add[] =
@@ -109,21 +109,21 @@ static int64_t insert_chain(struct database *database, const struct link *links,
     size_t known = count;
     for (; known > 0; known--) {
         id = database_run(database,
-                          database_query(database, find, "b", digest_of(&links[known - 1])));
+                          database_query(database, find, "b", digest_of(&nodes[known - 1])));
         if (id != 0)
             break;
     }
     for (size_t i = known; i < count; i++)
-        id = database_run(database, database_query(database, add, "brt", digest_of(&links[i]), id,
-                                                   links[i].json));
+        id = database_run(database, database_query(database, add, "brt", digest_of(&nodes[i]), id,
+                                                   nodes[i].json));
     return id;
 }
 
 /* A response, taken apart for the tables. */
 struct record {
     struct text json; /* with null for its output and its preamble */
-    const struct link *preamble;
-    const struct link *items;
+    const struct node *preamble;
+    const struct node *items;
     size_t item_count;
     size_t output_count;
 };

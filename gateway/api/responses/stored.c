@@ -28,13 +28,9 @@ static bool parse_query(struct evkeyvalq *query, const struct errand_request *re
 /* Takes `json`, which is NULL if memory ran out. */
 static bool write_document(struct buffer *out, json_t *json, struct failure *failure)
 {
-    char *dumped = json_dumps(json, JSON_COMPACT);
+    document_append(out, json, JSON_COMPACT);
     json_decref(json);
-    if (!dumped)
-        return failure_no_memory(failure);
-    buffer_append_string(out, dumped);
-    free(dumped);
-    return true;
+    return !out->failed || failure_no_memory(failure);
 }
 
 bool responses_get(struct buffer *out, const struct errand_request *request,

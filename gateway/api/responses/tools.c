@@ -47,7 +47,7 @@ bool responses_parse_tool_name(struct text *name, const struct param *object)
 {
     struct param own = param_member(object, "name");
     struct text space = {0};
-    return param_require(own) && param_text(own, name) &&
+    return param_required_text(own, name) &&
            param_text(param_member(object, "namespace"), &space) && qualify(name, space, own);
 }
 
@@ -67,7 +67,7 @@ static bool add_tool(struct gathering *gathering, struct param item, struct text
 {
     struct param type = param_member(&item, "type");
     bool custom = param_is(type, "custom");
-    if (!param_require(item) || !param_object(item) || !param_require(type))
+    if (!param_required_object(item) || !param_require(type))
         return false;
     if (!custom && !param_is(type, "function"))
         return true;
@@ -89,7 +89,7 @@ static bool add_namespace(struct gathering *gathering, struct param item)
     struct param list = param_member(&item, "tools");
     struct text space = {0};
     struct text description = {0};
-    if (!param_require(name) || !param_text(name, &space) || !param_array(list, SIZE_MAX) ||
+    if (!param_required_text(name, &space) || !param_array(list, SIZE_MAX) ||
         !param_text(param_member(&item, "description"), &description))
         return false;
 
