@@ -117,6 +117,9 @@ def test_odd_bookmarks_are_neither_guessed_nor_let_loose(cluster):
     for body in [b"", b"[]", b'{"conversation": 3}', b'{"conversation": ""}']:
         refusal = gateway.http.post("/admin/cache/drop", content=body)
         assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "conversation")
+    for name, status in [(b"a", 404), (b"a" * 4096, 413)]:
+        body = b'\xef\xbb\xbf{"conversation": "%s"}\r\n' % name  # as PowerShell saves it
+        assert gateway.http.post("/admin/cache/drop", content=body).status_code == status
     assert orders_of([worker], DROP) == [[]]
 
     assert cache_command(gateway, "list").endswith("  ?[2J???, draft\n")

@@ -160,12 +160,11 @@ static void on_read(void *context)
     lobby_enter(router_lobby(call->calls->router), &call->guest);
 }
 
-static bool check_size(const struct calls *calls, size_t body_bytes, struct failure *failure)
+bool calls_check_size(size_t body_bytes, size_t limit_bytes, struct failure *failure)
 {
-    return body_bytes <= calls->limits.body_bytes ||
+    return body_bytes <= limit_bytes ||
            failure_set(failure, FAILURE_TOO_LARGE, NULL,
-                       "the body has %zu bytes, and the limit is %zu", body_bytes,
-                       calls->limits.body_bytes);
+                       "the body has %zu bytes, and the limit is %zu", body_bytes, limit_bytes);
 }
 
 static bool check_key_limit(const struct calls *calls, const struct caller *caller,
@@ -203,7 +202,8 @@ void calls_begin(struct calls *calls, struct exchange *exchange, const struct ca
 {
     struct failure failure;
     size_t body_bytes = evbuffer_get_length(exchange_body(exchange));
-    bool admitted = check_size(calls, body_bytes, &failure) && check_room(calls, 0, &failure) &&
+    bool admitted = calls_check_size(body_bytes, calls->limits.body_bytes, &failure) &&
+                    check_room(calls, 0, &failure) &&
                     (function || check_key_limit(calls, caller, &failure));
     struct call *call = admitted ? create_call(exchange_body(exchange), &failure) : NULL;
     if (!call) {

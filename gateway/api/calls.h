@@ -41,5 +41,7 @@ void calls_begin(struct calls *calls, struct exchange *exchange, const struct ca
 /* Tells every client to try again, now and from now on. The calls end as the helpers finish. */
 void calls_stop(struct calls *calls);
 
+/* False, with the failure, if the body is over the limit. */
+bool calls_check_size(size_t body_bytes, size_t limit_bytes, struct failure *failure);
 /* False, with the failure, unless it was granted. */
 bool calls_check_admission(const struct admission *admission, struct failure *failure);

@@ -1,5 +1,4 @@
 /* GET /admin/cache, and the orders that are posted below it. */
-#include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -116,13 +115,14 @@ static void on_done(void *context, const struct error *error)
 static bool read_name(struct command *command, struct failure *failure)
 {
     struct evbuffer *body = exchange_body(command->exchange);
-    size_t length = evbuffer_get_length(body);
-    errno = 0;
-    if (length <= MAX_BODY_BYTES)
-        command->body =
-            json_loadb((const char *)evbuffer_pullup(body, -1), length, JSON_ALLOW_NUL, NULL);
-    if (!command->body && errno == ENOMEM)
-        return failure_no_memory(failure);
+    char bytes[MAX_BODY_BYTES];
+    struct text source = {bytes, evbuffer_get_length(body)};
+    if (!calls_check_size(source.length, sizeof bytes, failure))
+        return false;
+    evbuffer_copyout(body, bytes, source.length);
+    command->body = document_parse(source, &(size_t){0}, failure);
+    if (!command->body && failure->kind == FAILURE_UNAVAILABLE)
+        return false;
     const json_t *name = json_object_get(command->body, "conversation");
     command->name = (struct text){json_string_value(name), json_string_length(name)};
     return command->name.length > 0 ||
