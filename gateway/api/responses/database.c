@@ -188,10 +188,9 @@ bool database_end(struct database *database)
     execute(database, "COMMIT");
     if (database->failed && database->connection)
         sqlite3_exec(database->connection, "ROLLBACK", NULL, NULL, NULL);
+    if (database->has_deleted && !database->failed) /* the log still holds what was deleted */
+        sqlite3_wal_checkpoint_v2(database->connection, NULL, SQLITE_CHECKPOINT_TRUNCATE, NULL,
+                                  NULL);
+    database->has_deleted = false;
     return !database->failed;
-}
-
-void database_scrub(struct database *database)
-{
-    sqlite3_wal_checkpoint_v2(database->connection, NULL, SQLITE_CHECKPOINT_TRUNCATE, NULL, NULL);
 }

@@ -14,6 +14,7 @@ struct database {
     const char *directory;
     const char *path;
     sqlite3 *connection;
+    bool has_deleted; /* set it in a transaction, whose end then empties the write-ahead log */
     bool failed;
     struct error error;
 };
@@ -34,6 +35,3 @@ sqlite3_stmt *database_query(struct database *database, const char *sql, const c
 bool database_next(struct database *database, sqlite3_stmt *query);
 /* Runs a query to its end. Returns the integer that opens its last row, or 0. */
 int64_t database_run(struct database *database, sqlite3_stmt *query);
-
-/* Outside a transaction: empties the write-ahead log, which still holds what has been deleted. */
-void database_scrub(struct database *database);

@@ -73,11 +73,12 @@ static struct text digest_of(const struct node *node)
 
 static bool dump(struct text *text, const json_t *json, struct arena *arena)
 {
-    char *dumped = json_dumps(json, JSON_COMPACT);
-    text->length = dumped ? strlen(dumped) : 0;
-    text->bytes = dumped ? arena_copy(arena, dumped, text->length) : NULL;
-    free(dumped);
-    return text->bytes;
+    struct buffer dumped = {0};
+    document_append(&dumped, json, JSON_COMPACT);
+    *text = buffer_text(&dumped);
+    bool kept = !dumped.failed && arena_keep(arena, text);
+    buffer_free(&dumped);
+    return kept;
 }
 
 /* A node for each item. NULL when memory ran out. */
@@ -330,15 +331,9 @@ static void remove_response(struct database *database, int64_t row)
         preamble = sqlite3_column_int64(query, 0);
         last_item = sqlite3_column_int64(query, 1);
     }
+    database->has_deleted |= row != 0;
     prune(database, preamble);
     prune(database, last_item);
-}
-
-static void scrub(struct response_store *store)
-{
-    pthread_mutex_lock(&store->lock);
-    database_scrub(&store->database);
-    pthread_mutex_unlock(&store->lock);
 }
 
 bool response_store_delete(struct response_store *store, struct response_key key,
@@ -349,12 +344,7 @@ bool response_store_delete(struct response_store *store, struct response_key key
     struct database *database = begin(store, DATABASE_WRITE);
     int64_t row = find_response(store, key);
     remove_response(database, row);
-    if (!end(store, failure))
-        return false;
-    if (row == 0)
-        return refuse_unknown(key, failure);
-    scrub(store);
-    return true;
+    return end(store, failure) && (row != 0 || refuse_unknown(key, failure));
 }
 
 /* Removes only so many that requests hardly wait. Returns how many. */
@@ -371,10 +361,7 @@ static size_t sweep(struct response_store *store)
         remove_response(database, row);
     }
     struct failure failure;
-    if (!end(store, &failure) || count == 0)
-        return 0;
-    scrub(store);
-    return count;
+    return end(store, &failure) ? count : 0;
 }
 
 static void *run_sweeper(void *context)
