@@ -87,6 +87,7 @@ static void end_job(struct router *router, struct job *job)
     set_aside(router, job, JOB_IDLE);
     free(job->reply);
     job->reply = NULL;
+    job->reply_capacity = 0;
     job->request.reply = NULL;
 }
 
