@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 from contextlib import suppress
 
 import pytest
@@ -18,6 +19,7 @@ from support.wire import read_response, read_to_end
 
 cluster = scripted.cluster
 
+FIRST_REQUEST_S = 2  # that a drain waits for
 HEALTH = b"GET /health HTTP/1.1\r\n\r\n"
 # The socket comes as standard input. Only the process itself knows its id in time.
 ACTIVATE = 'LISTEN_FDS=1 LISTEN_PID=$$ exec "$@" 3<&0 </dev/null'
@@ -49,6 +51,30 @@ def test_running_replies_finish_and_nothing_new_is_accepted(cluster):
         for client in whole, arriving:
             reply = read_to_end(client)
             assert reply.startswith(b"HTTP/1.1 200") and b"Connection: close" in reply
+    assert gateway.process.wait(PATIENCE_S) == 0
+
+
+def test_a_request_that_has_come_is_answered_though_its_connection_is_overdue(cluster):
+    """A gateway that wakes finds its timers run out before it looks at its sockets."""
+    gateway, _ = start(cluster, "--drain-limit", "10m")
+    old_health = b"GET /health HTTP/1.0\r\nConnection: keep-alive\r\n\r\n"
+    with connect(gateway) as new, connect(gateway) as old:
+        with connect(gateway) as last:  # so the others have been accepted
+            last.sendall(HEALTH)
+            assert read_response(last)[0] == 200
+        terminate(gateway)
+        gateway.process.send_signal(signal.SIGSTOP)
+        try:
+            os.waitid(os.P_PID, gateway.process.pid, os.WSTOPPED)
+            new.sendall(HEALTH)
+            old.sendall(old_health)
+            time.sleep(FIRST_REQUEST_S)
+        finally:
+            gateway.process.send_signal(signal.SIGCONT)
+        for client in new, old:
+            reply = read_to_end(client)
+            assert b" 200 OK" in reply and b"Connection: close" in reply
+            assert b"keep-alive" not in reply
     assert gateway.process.wait(PATIENCE_S) == 0
 
 

@@ -92,6 +92,15 @@ def test_a_connection_is_reused_until_it_idles(gateway, worker):
         assert read_to_end(client) == b""
 
 
+def test_a_stream_to_an_old_client_ends_with_its_connection(gateway, worker):
+    worker.says("~")
+    request = post_bytes(headers="Connection: Keep-Alive\r\n", stream=True)
+    with connect(gateway) as client:
+        client.sendall(request.replace(b"HTTP/1.1", b"HTTP/1.0"))
+        status, body = read_response(client)
+    assert status == 200 and b'"~"' in body and body.endswith(b"data: [DONE]\n\n")
+
+
 def test_expect_continue_and_a_chunked_body(gateway, worker):
     worker.says("a")
     head, body = post_bytes(headers="Expect: 100-continue\r\n").split(b"\r\n\r\n")

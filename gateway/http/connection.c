@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 
 #include "common/clock.h"
 #include "common/log.h"
@@ -180,13 +181,20 @@ static void adopt(struct connection *connection)
         close_stalest(connections);
 }
 
+/* Not if a request has come since the loop last looked, which its next turn then finds. */
+static void close_idle(struct connection *connection)
+{
+    if (recv(bufferevent_getfd(connection->socket), &(char){0}, 1, MSG_PEEK | MSG_DONTWAIT) <= 0)
+        evhttp_connection_free(connection->http);
+}
+
 static void on_timer(evutil_socket_t fd UNUSED, short what UNUSED, void *context)
 {
     struct connection *connection = context;
     if (connection->stage == STAGE_NEW)
         adopt(connection);
     else if (connection->stage == STAGE_IDLE)
-        evhttp_connection_free(connection->http);
+        close_idle(connection);
     else if (connection->stage == STAGE_REFUSED)
         refuse_unread(connection, &TOO_BUSY);
     else if (clock_now_ms() >= receive_deadline_ms(connection))

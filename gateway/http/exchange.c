@@ -8,6 +8,7 @@
 #include <event2/event.h>
 #include <sodium.h>
 #include <stdlib.h>
+#include <strings.h>
 
 #include "gateway/timeval.h"
 #include "proto/message.h"
@@ -199,10 +200,20 @@ void exchange_add_header(struct exchange *exchange, const char *name, const char
     evhttp_add_header(evhttp_request_get_output_headers(exchange->request), name, value);
 }
 
+/* evhttp grants it to HTTP/1.0 whatever the reply says. Later versions need not ask. */
+static void forget_keep_alive(struct exchange *exchange)
+{
+    const char *wish = exchange_header(exchange, "Connection");
+    if (wish && strncasecmp(wish, "keep-alive", strlen("keep-alive")) == 0)
+        evhttp_remove_header(evhttp_request_get_input_headers(exchange->request), "Connection");
+}
+
 static void announce_close(struct exchange *exchange)
 {
-    if (connection_is_closing(exchange->connection))
-        exchange_add_header(exchange, "Connection", "close");
+    if (!connection_is_closing(exchange->connection))
+        return;
+    forget_keep_alive(exchange);
+    exchange_add_header(exchange, "Connection", "close");
 }
 
 void exchange_reply(struct exchange *exchange, int status, const char *content_type,
@@ -223,6 +234,8 @@ void exchange_reply(struct exchange *exchange, int status, const char *content_t
 
 void exchange_stream(struct exchange *exchange)
 {
+    /* HTTP/1.0 has no chunks, so only a close can end a stream. evhttp would call it empty. */
+    forget_keep_alive(exchange);
     exchange_add_header(exchange, "Content-Type", "text/event-stream; charset=utf-8");
     exchange_add_header(exchange, "Cache-Control", "no-cache");
     exchange_add_header(exchange, "X-Accel-Buffering", "no"); /* or nginx holds events back */
