@@ -7,6 +7,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "common/unicode.h"
+
 /* Roughly what jansson allocates, beyond the text itself. */
 enum { OBJECT_BYTES = 256, ARRAY_BYTES = 128, MEMBER_BYTES = 96, ITEM_BYTES = 80 };
 
@@ -59,7 +61,7 @@ static void scan_emoji(struct scan *scan)
 {
     size_t length = 1;
     while (scan->at + length < scan->source.length &&
-           ((unsigned char)scan->source.bytes[scan->at + length] & 0xC0) == 0x80)
+           unicode_continues(scan->source.bytes[scan->at + length]))
         length++;
     if (length < 4)
         replace(scan, length, "\\uFFFD");

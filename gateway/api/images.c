@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <strings.h>
 
+#include "common/json.h"
 #include "common/picture/picture.h"
 #include "gateway/api/fields.h"
 
@@ -96,7 +97,7 @@ static bool open_url(struct text *data, struct error *error)
 static bool read_file(struct text *file, const struct image_part *part, struct error *error)
 {
     const json_t *source = part->source.json;
-    struct text data = {json_string_value(source), json_string_length(source)};
+    struct text data = text_from_json(source);
     if (!data.bytes)
         return error_input(
             error,

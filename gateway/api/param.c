@@ -4,6 +4,8 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+#include "common/json.h"
+
 static json_t *unless_null(json_t *json)
 {
     return json_is_null(json) ? NULL : json;
@@ -81,7 +83,7 @@ bool param_text(struct param value, struct text *result)
         return true;
     if (!json_is_string(value.json))
         return param_refuse(value, "must be a string");
-    *result = (struct text){json_string_value(value.json), json_string_length(value.json)};
+    *result = text_from_json(value.json);
     return true;
 }
 
@@ -145,7 +147,7 @@ bool param_tokens(struct param value, const uint32_t **tokens, uint32_t *count)
 
 bool param_is(struct param value, const char *string)
 {
-    struct text text = {json_string_value(value.json), json_string_length(value.json)};
+    struct text text = text_from_json(value.json);
     return text.bytes && text_is(text, string);
 }
 

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "common/json.h"
 #include "common/log.h"
 #include "gateway/api/admin/admin.h"
 #include "gateway/api/admin/listing.h"
@@ -124,7 +125,7 @@ static bool read_name(struct command *command, struct failure *failure)
     if (!command->body && failure->kind == FAILURE_UNAVAILABLE)
         return false;
     const json_t *name = json_object_get(command->body, "conversation");
-    command->name = (struct text){json_string_value(name), json_string_length(name)};
+    command->name = text_from_json(name);
     return command->name.length > 0 ||
            failure_set(failure, FAILURE_INVALID, "conversation",
                        "the body must be a JSON object with an id or a bookmark's name here");

@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 
+#include "common/json.h"
 #include "gateway/api/writer.h"
 
 static const struct item_form FORMS[] = {
@@ -62,7 +63,7 @@ static void write_custom_input(struct buffer *out, const char *key, struct text 
     json_t *input = json_object_size(object) == 1 ? json_object_iter_value(json_object_iter(object))
                                                   : json_object_get(object, CUSTOM_TOOL_ARGUMENT);
     if (json_is_string(input))
-        arguments = (struct text){json_string_value(input), json_string_length(input)};
+        arguments = text_from_json(input);
     write_text(out, key, arguments);
     out->failed |= !object && failure.kind == FAILURE_UNAVAILABLE;
     json_decref(object);
