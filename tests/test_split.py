@@ -305,5 +305,5 @@ def test_each_device_needs_a_layer(zoo):
 
 
 def test_the_hosts_memory_is_counted_once(zoo, tmp_path):
-    options = ("--chunk", "1", "--parallel", "1", "--layer-split", "1,1")
+    options = ("--parallel", "1", "--layer-split", "1,1")
     run_suite(CPUS, zoo, tmp_path, "plan", "qwen3_5_moe", options=options)

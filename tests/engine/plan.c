@@ -7,6 +7,7 @@
 struct host {
     size_t free_bytes;
     size_t cache_bytes;
+    uint32_t chunk_tokens;
     bool has_card;
     const char *cpu_experts;
 };
@@ -27,6 +28,7 @@ static struct error refusal_on(struct host host)
     struct split split;
     host_bytes = host.free_bytes;
     settings.device_cache = host.cache_bytes ?: SIZE_AUTOMATIC;
+    settings.chunk = host.chunk_tokens ?: 1;
     settings.cpu_experts = host.cpu_experts;
     assert_true(devices_open(&split, &settings, &error));
     struct backend_table table = *split.devices[0]->table;
@@ -83,11 +85,27 @@ static void a_card_s_experts_must_fit_beside_the_cpu_s_layers(UNUSED void **stat
     assert_in_range(with - without, count_bytes(".experts.") / 2 - KIB, SIZE_MAX / 2);
 }
 
+/* What longer chunks add. */
+static size_t find_working_bytes(bool has_card)
+{
+    return find_least_free_bytes((struct host){.has_card = has_card, .chunk_tokens = 1024}) -
+           find_least_free_bytes((struct host){.has_card = has_card});
+}
+
+/* Every stage makes room for any layer, so two take twice as much as one. */
+static void the_stages_working_memory_must_fit_together(UNUSED void **state)
+{
+    size_t one_bytes = find_working_bytes(true);
+    assert_in_range(one_bytes, MIB, SIZE_MAX / 2);
+    assert_in_range(find_working_bytes(false), 2 * one_bytes - 4 * KIB, 2 * one_bytes + 4 * KIB);
+}
+
 int main(int count, char **arguments)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_stages_weights_must_fit_together),
         cmocka_unit_test(the_stages_caches_must_fit_together),
+        cmocka_unit_test(the_stages_working_memory_must_fit_together),
         cmocka_unit_test(a_card_s_experts_must_fit_beside_the_cpu_s_layers),
     };
     struct error error;

@@ -8,9 +8,12 @@
 #include "worker/engine/budget.h"
 #include "worker/model/vision/tower.h"
 
+/* The place of the offloaded experts, after the devices'. */
+enum { HOST = MAX_DEVICES };
+
 struct rehearsal {
-    struct tally devices[MAX_DEVICES];
-    struct tally host;
+    struct tally tallies[HOST + 1]; /* zero where there is none */
+    size_t working_bytes[HOST + 1];
     struct model model;
     struct budget budget;
 };
@@ -22,22 +25,34 @@ static void start_tally(struct tally *tally, struct backend **backend, bool boun
     *backend = &tally->backend;
 }
 
-/* Stages on the CPU and the offloaded experts all lie in the host's one memory. */
-static size_t weight_bytes_on_host(const struct model *model)
+/* Stages on the CPU and the offloaded experts all lie in the host's one memory, so what one of them
+ * takes is gone for the others too. */
+static void charge_others(struct rehearsal *rehearsal, uint32_t taker, size_t bytes)
 {
-    size_t bytes = 0;
-    for (uint32_t d = 0; d < model->split.device_count; d++) {
-        const struct model *stage = model->stages[d];
-        bytes += stage->host_bytes + (stage->backend->host_memory ? stage->weight_bytes : 0);
+    for (uint32_t t = 0; rehearsal->tallies[taker].backend.host_memory && t <= HOST; t++) {
+        if (t != taker && rehearsal->tallies[t].backend.host_memory)
+            rehearsal->tallies[t].used_bytes += bytes;
     }
-    return bytes;
 }
 
-/* All the weights that take from this device's memory. */
-static size_t weight_bytes_at(const struct model *model, uint32_t device)
+static void charge(struct rehearsal *rehearsal, uint32_t taker, size_t bytes)
 {
-    const struct model *stage = model->stages[device];
-    return stage->backend->host_memory ? weight_bytes_on_host(model) : stage->weight_bytes;
+    rehearsal->tallies[taker].used_bytes += bytes;
+    charge_others(rehearsal, taker, bytes);
+}
+
+static bool prepare(struct rehearsal *rehearsal, struct backend_limits limits, struct error *error)
+{
+    size_t bytes_before[HOST + 1];
+    for (uint32_t t = 0; t <= HOST; t++)
+        bytes_before[t] = rehearsal->tallies[t].used_bytes;
+    if (!model_prepare(&rehearsal->model, limits, error))
+        return false;
+    for (uint32_t t = 0; t <= HOST; t++)
+        rehearsal->working_bytes[t] = rehearsal->tallies[t].used_bytes - bytes_before[t];
+    for (uint32_t t = 0; t <= HOST; t++)
+        charge_others(rehearsal, t, rehearsal->working_bytes[t]);
+    return true;
 }
 
 /* Up to the cache. Free the model whether or not this succeeds. */
@@ -49,21 +64,21 @@ static bool rehearse(struct rehearsal *rehearsal, const struct wish *wish, struc
     struct model_options options = wish_options(settings);
     options.quiet = true;
     for (uint32_t d = 0; d < split.device_count; d++)
-        start_tally(&rehearsal->devices[d], &split.devices[d], boundless);
+        start_tally(&rehearsal->tallies[d], &split.devices[d], boundless);
     if (split.host)
-        start_tally(&rehearsal->host, &split.host, boundless);
+        start_tally(&rehearsal->tallies[HOST], &split.host, boundless);
     if (!model_load(model, &wish->files, options, &split, error) ||
         !tower_load(model, &wish->files, &wish->mmproj, NULL, settings, error))
         return false;
 
-    for (uint32_t d = 0; d < split.device_count; d++)
-        rehearsal->devices[d].used_bytes += weight_bytes_at(model, d);
-    if (split.host)
-        rehearsal->host.used_bytes += weight_bytes_on_host(model);
+    for (uint32_t d = 0; d < split.device_count; d++) {
+        charge(rehearsal, d, model->stages[d]->weight_bytes);
+        charge(rehearsal, HOST, model->stages[d]->host_bytes);
+    }
     budget_plan_batches(&rehearsal->budget, model, settings);
     uint32_t vector_count = (uint32_t)settings->control_vectors.count;
-    return model_prepare(model, budget_limits(&rehearsal->budget, &model->layout, vector_count),
-                         error);
+    return prepare(rehearsal, budget_limits(&rehearsal->budget, &model->layout, vector_count),
+                   error);
 }
 
 static void cost_weights(struct footprint *footprint, const struct model *model)
@@ -104,7 +119,7 @@ static void cost_all(struct footprint *footprint, const struct rehearsal *rehear
                             : cache_bytes / model->layout.block_bytes;
     *footprint = (struct footprint){
         .layer_count = model->layer_count,
-        .working_bytes = rehearsal->devices[0].used_bytes - model->weight_bytes,
+        .working_bytes = rehearsal->working_bytes[0],
         .slot_count = rehearsal->budget.slot_count,
         .slots_yield = settings->parallel == 0,
         .page_count = (uint32_t)MIN(page_count, UINT32_MAX / PAGE_TOKENS),
@@ -148,10 +163,10 @@ static bool check_rooms(const struct rehearsal *rehearsal, struct error *error)
 {
     const struct model *model = &rehearsal->model;
     for (uint32_t d = 0; d < model->split.device_count; d++) {
-        if (!check_room(&rehearsal->devices[d], advise(model->stages[d]), error))
+        if (!check_room(&rehearsal->tallies[d], advise(model->stages[d]), error))
             return false;
     }
-    return check_room(&rehearsal->host, " for --cpu-experts", error);
+    return check_room(&rehearsal->tallies[HOST], " for --cpu-experts", error);
 }
 
 static double in_mib(size_t bytes)
@@ -175,15 +190,14 @@ PRINTF_LIKE(2) static void say(FILE *stream, const char *format, ...)
 
 static void report_device(FILE *stream, const struct rehearsal *rehearsal, uint32_t device)
 {
-    const struct tally *tally = &rehearsal->devices[device];
+    const struct tally *tally = &rehearsal->tallies[device];
     const struct model *stage = rehearsal->model.stages[device];
     const struct share *share = &stage->layout.shares[device];
     say(stream,
         "%s has layers %u-%u and %.1f MiB free: weights %.1f, working memory %.1f, running state "
         "%.1f, cache %.1f",
         tally->backend.name, stage->first_layer, stage->end_layer - 1, in_mib(tally->room_bytes),
-        in_mib(stage->weight_bytes),
-        in_mib(tally->used_bytes - weight_bytes_at(&rehearsal->model, device)),
+        in_mib(stage->weight_bytes), in_mib(rehearsal->working_bytes[device]),
         in_mib(rehearsal->budget.slot_count * share->state_bytes),
         in_mib(rehearsal->budget.block_count * share->block_bytes));
 }
@@ -200,7 +214,7 @@ static void report(FILE *stream, const struct rehearsal *rehearsal)
     if (expert_bytes > 0)
         say(stream, "the host has the experts of layers 0-%u and %.1f MiB free: weights %.1f",
             MIN(model->split.host_layers, model->layer_count) - 1,
-            in_mib(rehearsal->host.room_bytes), in_mib(expert_bytes));
+            in_mib(rehearsal->tallies[HOST].room_bytes), in_mib(expert_bytes));
     say(stream, "the cache holds %u tokens, for contexts of up to %u and %u running at once",
         budget->block_count * PAGE_TOKENS, budget->context_tokens, budget->parallel);
 }
