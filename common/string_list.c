@@ -5,13 +5,18 @@
 bool string_list_append(struct string_list *list, const char *item, struct arena *arena,
                         struct error *error)
 {
-    const char **items = item ? arena_alloc(arena, list->count + 2, sizeof *items) : NULL;
-    if (!items)
+    if (!item)
         return error_no_memory(error);
-    if (list->count > 0)
-        memcpy(items, list->items, list->count * sizeof *items);
-    items[list->count++] = item;
-    list->items = items;
+    if (list->count >= list->capacity) {
+        size_t capacity = 2 * list->count + 1;
+        const char **items = arena_alloc(arena, capacity + 1, sizeof *items);
+        if (!items)
+            return error_no_memory(error);
+        if (list->count > 0)
+            memcpy(items, list->items, list->count * sizeof *items);
+        *list = (struct string_list){items, list->count, capacity};
+    }
+    list->items[list->count++] = item;
     return true;
 }
 

@@ -1,13 +1,14 @@
-/* A short list of borrowed C strings, such as a command's arguments. */
+/* A list of borrowed C strings, such as a command's arguments. */
 #pragma once
 
 #include "common/arena.h"
 #include "common/error.h"
 
-/* Starts zeroed. */
+/* Starts zeroed. Copies share their items, so none may grow while another is in use. */
 struct string_list {
     const char **items; /* followed by a NULL, unless the list is empty */
     size_t count;
+    size_t capacity;
 };
 
 /* A NULL item counts as memory that ran out, so that arena_format's result can be passed on. */

@@ -24,7 +24,7 @@ static struct string_list read_file(enum program program, const char *path, stru
 {
     const char *arguments[] = {"--config", path, "--name", "main"};
     size_t count = program == PROGRAM_WORKER ? 4 : 2;
-    return respell(program, (struct string_list){arguments, count}, arena);
+    return respell(program, (struct string_list){.items = arguments, .count = count}, arena);
 }
 
 static void check_alike(struct string_list a, struct string_list b)

@@ -3,6 +3,7 @@
 
 #include <unistd.h>
 
+#include "common/buffer.h"
 #include "common/settings.h"
 
 static struct settings settings;
@@ -281,6 +282,21 @@ static void test_children_get_their_options(UNUSED void **state)
     settings_free(&child);
 }
 
+static void test_a_long_message_takes_little_memory(UNUSED void **state)
+{
+    enum { WORDS = 5000 };
+    struct buffer line = {0};
+    for (int i = 0; i < WORDS; i++)
+        buffer_format(&line, "%d ", i);
+    assert_true(parse(PROGRAM_CHAT, line.bytes));
+    assert_int_equal(settings.operands.count, WORDS);
+    assert_string_equal(settings.operands.items[0], "0");
+    assert_string_equal(settings.operands.items[WORDS - 1], "4999");
+    assert_null(settings.operands.items[WORDS]);
+    assert_in_range(settings.arena.used_bytes, 0, MIB);
+    buffer_free(&line);
+}
+
 static void test_runtime_dir(void **state)
 {
     struct scratch *scratch = *state;
@@ -331,6 +347,7 @@ int main(void)
         SCRATCH_TEST(test_headings_as_people_write_them),
         SCRATCH_TEST(test_arguments_win_over_a_shared_config),
         cmocka_unit_test(test_children_get_their_options),
+        cmocka_unit_test(test_a_long_message_takes_little_memory),
         SCRATCH_TEST(test_runtime_dir),
         cmocka_unit_test(test_hub_cache_variables),
     };
