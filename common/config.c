@@ -119,8 +119,6 @@ static void make_spaces_plain(char *line)
 static bool read_lines(struct parser *parser, const char *path, struct text text,
                        struct error *error)
 {
-    if (strlen(text.bytes) < text.length)
-        return error_input(error, "%s is not UTF-8 text; save it as UTF-8", path);
     char *rest = arena_copy(parser->arena, text.bytes, text.length);
     if (!rest)
         return error_no_memory(error);

@@ -17,6 +17,16 @@ bool file_is_missing(const char *path)
     return !file_exists(path) && (errno == ENOENT || errno == ENOTDIR);
 }
 
+/* A repository that was cloned without Git LFS has a few lines in place of each large file. */
+static bool check_not_pointer(struct text content, const char *path, struct error *error)
+{
+    static const char opening[] = "version https://git-lfs.github.com/spec/";
+    content.length = MIN(content.length, strlen(opening));
+    return !text_is(content, opening) ||
+           error_input(error, "%s is only a Git LFS pointer; run git lfs pull to get the file",
+                       path);
+}
+
 static bool map_descriptor(struct mapping *mapping, int fd, const char *path, struct error *error)
 {
     struct stat status;
@@ -29,7 +39,10 @@ static bool map_descriptor(struct mapping *mapping, int fd, const char *path, st
     if (bytes == MAP_FAILED)
         return error_system(error, "cannot map %s: %s", path, strerror(errno));
     *mapping = (struct mapping){bytes, (size_t)status.st_size, status, false};
-    return true;
+    if (check_not_pointer((struct text){bytes, mapping->length}, path, error))
+        return true;
+    file_unmap(mapping);
+    return false;
 }
 
 bool file_map(struct mapping *mapping, const char *path, struct error *error)
@@ -73,10 +86,12 @@ bool file_read_text(struct buffer *text, const char *path, struct error *error)
     size_t start = text->length;
     char chunk[16 * KIB];
     size_t length;
+    bool has_nul;
     do {
         length = fread(chunk, 1, sizeof chunk, file);
         buffer_append(text, chunk, length);
-    } while (length == sizeof chunk && !text->failed);
+        has_nul = memchr(chunk, '\0', length) != NULL;
+    } while (length == sizeof chunk && !has_nul && !text->failed);
     int failure = ferror(file) ? errno : 0;
     fclose(file);
 
@@ -84,8 +99,10 @@ bool file_read_text(struct buffer *text, const char *path, struct error *error)
         return error_input(error, "cannot read %s: %s", path, strerror(failure));
     if (text->failed)
         return error_no_memory(error);
+    if (has_nul)
+        return error_input(error, "%s is not UTF-8 text; save it as UTF-8", path);
     drop_editor_marks(text, start);
-    return true;
+    return check_not_pointer((struct text){text->bytes + start, text->length - start}, path, error);
 }
 
 json_t *file_read_json(const char *path, struct error *error)
@@ -94,12 +111,15 @@ json_t *file_read_json(const char *path, struct error *error)
     json_t *json = NULL;
     if (file_read_text(&text, path, error)) {
         json_error_t problem;
+        errno = 0; /* the error's code is not set for most allocations */
         /* Tokenizer configs spell "no limit" as an integer that does not fit 64 bits. */
         json = json_loadb(text.bytes, text.length, JSON_ALLOW_NUL, &problem);
         if (!json && json_error_code(&problem) == json_error_numeric_overflow)
             json = json_loadb(text.bytes, text.length, JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL,
                               &problem);
-        if (!json) {
+        if (!json && errno == ENOMEM) {
+            error_no_memory(error);
+        } else if (!json) {
             error_input(error, "%s, line %d: %s", path, problem.line, problem.text);
         } else if (!json_is_object(json)) {
             error_input(error, "%s does not hold a JSON object", path);

@@ -21,7 +21,8 @@ bool file_is_missing(const char *path);
 bool file_map(struct mapping *mapping, const char *path, struct error *error);
 void file_unmap(struct mapping *mapping);
 
-/* Appends the file as an editor shows it: no byte-order mark, and LF for each CRLF. */
+/* Appends the file as an editor shows it: no byte-order mark, and LF for each CRLF. A NUL
+ * refuses it at once, so UTF-16 is named, and a model that was given by mistake is not read. */
 bool file_read_text(struct buffer *text, const char *path, struct error *error);
 /* The file must hold an object. The caller owns the result. */
 json_t *file_read_json(const char *path, struct error *error);

@@ -1,5 +1,7 @@
 /* Reads a Hugging Face folder: config.json, and one safetensors file or an index of shards.
  * A safetensors file is a 64-bit length, a JSON header of that length, and the tensors' bytes. */
+#include <errno.h>
+
 #include "common/fp8.h"
 #include "common/model_readers.h"
 
@@ -33,10 +35,12 @@ static bool read_tensor(struct model_files *files, const char *name, json_t *ent
     json_int_t start;
     json_int_t end;
     struct tensor tensor = {0};
+    errno = 0;
     if (json_unpack(entry, "{s:s, s:o, s:[II]}", "dtype", &type, "shape", &shape, "data_offsets",
                     &start, &end) != 0 ||
         start < 0 || end < start || !read_shape(&tensor, shape))
-        return error_input(error, "the entry of tensor %s is malformed", name);
+        return errno == ENOMEM ? error_no_memory(error)
+                               : error_input(error, "the entry of tensor %s is malformed", name);
 
     tensor.name = arena_copy(&files->arena, name, strlen(name));
     tensor.type_name = arena_copy(&files->arena, type, strlen(type));
@@ -60,8 +64,11 @@ static bool read_header(struct model_files *files, struct mapping file, struct e
         return error_input(error, "the file is truncated, or is not a safetensors file");
 
     json_error_t problem;
+    errno = 0;
     json_t *header =
         json_loadb((const char *)file.bytes + sizeof header_bytes, header_bytes, 0, &problem);
+    if (!header && errno == ENOMEM)
+        return error_no_memory(error);
     if (!header)
         return error_input(error, "the header is not JSON: %s", problem.text);
 

@@ -152,8 +152,6 @@ static bool add_line(struct keys *keys, char *line, size_t number, struct error 
 
 static bool add_lines(struct keys *keys, struct buffer *text, const char *path, struct error *error)
 {
-    if (strlen(text->bytes) != text->length)
-        return error_input(error, "%s is not UTF-8 text", path);
     char *rest = text->bytes;
     for (size_t number = 1; rest; number++) {
         if (!add_line(keys, strsep(&rest, "\r\n"), number, error))

@@ -2,6 +2,7 @@
 unit_tests = {
   'calls': prompt,
   'constraint': [prompt, worker_core],
+  'file': common,
   'fit': worker_core,
   'link': proto,
   'machine': common,

@@ -1,0 +1,94 @@
+/* A file that cannot be read is refused for its true cause. */
+#include "tests/unit/scratch.h"
+
+#include <errno.h>
+#include <unistd.h>
+
+#include "common/model_files.h"
+
+static struct error error;
+
+static void assert_refused(bool read, enum error_kind kind, const char *cause)
+{
+    assert_false(read);
+    if (error.kind != kind || !strstr(error.message, cause))
+        fail_msg("\"%s\", of kind %d, does not say \"%s\"", error.message, error.kind, cause);
+}
+
+static bool opens_as_model(const char *path)
+{
+    struct model_files files;
+    bool opened = model_files_open(&files, path, &error);
+    model_files_close(&files);
+    return opened;
+}
+
+static void test_what_is_no_text_is_not_read_to_its_end(void **state)
+{
+    const char *wide = scratch_write_bytes(*state, "wide.json", "\xFF\xFE{\0}\0", 6);
+    assert_refused(file_read_json(wide, &error), ERROR_INPUT, "save it as UTF-8");
+
+    const char *model = scratch_write(*state, "model.gguf", "GGUF");
+    assert_int_equal(truncate(model, 16 * MIB), 0);
+    struct buffer text = {0};
+    assert_refused(file_read_text(&text, model, &error), ERROR_INPUT, "is not UTF-8 text");
+    assert_in_range(text.length, 0, MIB);
+    buffer_free(&text);
+}
+
+static void test_a_clone_without_its_large_files(void **state)
+{
+    struct scratch *scratch = *state;
+    const char *pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n";
+    assert_refused(opens_as_model(scratch_write(scratch, "model.gguf", pointer)), ERROR_INPUT,
+                   "model.gguf is only a Git LFS pointer");
+    assert_refused(file_read_json(scratch_write(scratch, "tokenizer.json", pointer), &error),
+                   ERROR_INPUT, "tokenizer.json is only a Git LFS pointer");
+    scratch_write(scratch, "config.json", "{}");
+    scratch_write(scratch, "model.safetensors", pointer);
+    assert_refused(opens_as_model(scratch->root), ERROR_INPUT,
+                   "model.safetensors is only a Git LFS pointer");
+}
+
+static size_t allocations_left;
+
+static void *allocate_while_any_are_left(size_t bytes)
+{
+    if (allocations_left == 0) {
+        errno = ENOMEM;
+        return NULL;
+    }
+    allocations_left--;
+    return malloc(bytes);
+}
+
+/* A fault of the input would tell the supervisor never to start the worker again. */
+static void test_a_lack_of_memory_is_not_the_models_fault(void **state)
+{
+    struct scratch *scratch = *state;
+    const char *header = "{\"t\":{\"dtype\":\"F32\",\"shape\":[1],\"data_offsets\":[0,4]}}";
+    struct buffer weights = {0};
+    buffer_append(&weights, &(uint64_t){strlen(header)}, sizeof(uint64_t));
+    buffer_append_string(&weights, header);
+    buffer_append(&weights, &(float){1}, sizeof(float));
+    scratch_write_bytes(scratch, "model.safetensors", weights.bytes, weights.length);
+    scratch_write(scratch, "config.json", "{\"layers\": [1]}");
+    buffer_free(&weights);
+
+    json_set_alloc_funcs(allocate_while_any_are_left, free);
+    size_t allowed = 0;
+    for (; !opens_as_model(scratch->root); allocations_left = ++allowed)
+        assert_refused(false, ERROR_SYSTEM, "out of memory");
+    json_set_alloc_funcs(malloc, free);
+    assert_true(allowed > 0);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        SCRATCH_TEST(test_what_is_no_text_is_not_read_to_its_end),
+        SCRATCH_TEST(test_a_clone_without_its_large_files),
+        SCRATCH_TEST(test_a_lack_of_memory_is_not_the_models_fault),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
