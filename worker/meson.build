@@ -9,6 +9,7 @@ worker_sources = files(
   'cache/cache.c',
   'cache/evict.c',
   'cache/inventory.c',
+  'cache/lease.c',
   'cache/outline.c',
   'cache/parked/catalog.c',
   'cache/parked/census.c',

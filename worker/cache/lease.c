@@ -1,0 +1,413 @@
+/* A lease from its start to its end: where it resumes, the pages that it gets, and the checkpoints
+ * that it leaves. It holds one node of the tree, and pins each of its pages. */
+#include <math.h>
+#include <sodium.h>
+#include <stdlib.h>
+
+#include "common/clock.h"
+#include "common/log.h"
+#include "worker/cache/cache.h"
+#include "worker/cache/evict.h"
+
+enum direction { TO_SLOT, FROM_SLOT };
+
+static void copy_state(struct cache *cache, const struct checkpoint *checkpoint,
+                       enum direction direction, uint32_t slot)
+{
+    for (uint32_t d = 0; d < cache->layout->device_count; d++) {
+        struct backend *backend = cache->layout->shares[d].backend;
+        const struct storage *storage = &cache->storages[d];
+        for (size_t at = 0; at < storage->slot_bytes; at += storage->block_bytes) {
+            uint8_t *block = storage_block(storage, checkpoint->blocks[at / storage->block_bytes]);
+            uint8_t *live = storage_slot(storage, slot) + at;
+            backend->table->copy(backend, direction == TO_SLOT ? live : block,
+                                 direction == TO_SLOT ? block : live,
+                                 MIN(storage->block_bytes, storage->slot_bytes - at));
+        }
+    }
+}
+
+static void clear_state(struct cache *cache, uint32_t slot)
+{
+    for (uint32_t d = 0; d < cache->layout->device_count; d++) {
+        const struct share *share = &cache->layout->shares[d];
+        share->backend->table->clear(share->backend, storage_slot(&cache->storages[d], slot),
+                                     share->state_bytes);
+    }
+}
+
+static void copy_page(struct cache *cache, uint32_t to, uint32_t from, uint32_t token_count)
+{
+    for (uint32_t i = 0; i < cache->layout->segment_count; i++) {
+        const struct segment *segment = &cache->layout->segments[i];
+        struct backend *backend = cache->layout->shares[segment->device].backend;
+        const struct storage *storage = &cache->storages[segment->device];
+        if (segment->kind == SEGMENT_PAGED)
+            backend->table->copy(backend, storage_block(storage, to) + segment->offset,
+                                 storage_block(storage, from) + segment->offset,
+                                 token_count * segment->bytes);
+    }
+}
+
+static uint32_t resume_position(const struct cache *cache, const struct match *match,
+                                const struct prefix *prefix)
+{
+    if (cache->layout->recurrent)
+        return match->resume->end;
+    /* Pages alone resume anywhere, but the last token's result is only in a checkpoint. */
+    return MAX(match->resume->end, MIN(match->shared_tokens, prefix->count - 1));
+}
+
+uint32_t cache_reusable_tokens(struct cache *cache, const struct prefix *prefix)
+{
+    struct match match = tree_match(&cache->tree, prefix);
+    return resume_position(cache, &match, prefix);
+}
+
+static bool is_shared_kind(enum checkpoint_kind kind)
+{
+    return kind == CHECKPOINT_ROOT || kind == CHECKPOINT_FORK;
+}
+
+/* The lease goes on from state of that provenance, at a checkpoint of that kind. */
+static void inherit(const struct cache *cache, struct lease *lease, struct provenance provenance,
+                    enum checkpoint_kind kind, struct cache_report *report)
+{
+    const struct claim *claim = &lease->claim;
+    bool own = lease->position == 0 || provenance.arithmetic == cache->arithmetic;
+    /* These fall where they may, also inside a system prompt. */
+    bool shared = kind == CHECKPOINT_TOKEN || kind == CHECKPOINT_TAIL ||
+                  kind == CHECKPOINT_PERIODIC || is_shared_kind(kind);
+    bool returns = lease->position > 0 && (!shared || lease->position >= claim->opening_tokens);
+    lease->resumed_at = lease->position;
+    lease->provenance =
+        (struct provenance){own ? cache->arithmetic : ARITHMETIC_MIXED, provenance.conversation};
+    if (!returns)
+        randombytes_buf(&lease->provenance.conversation, sizeof(uint64_t));
+    report->reused_tokens = lease->position;
+    report->read_tokens = claim->prefix->count - lease->position;
+    report->checkpoint = lease->position > 0 ? kind : CHECKPOINT_NONE;
+    report->exact = own && cache->exact && claim->prefix->run_count == 1;
+}
+
+static bool hold_base(struct cache *cache, struct lease *lease, struct node *node,
+                      uint32_t position)
+{
+    struct node *held = lease->base;
+    lease->base = tree_hold_at(&cache->tree, node, position);
+    if (held)
+        tree_release(&cache->tree, held);
+    if (!lease->base)
+        return false;
+    lease->position = position;
+    tree_list_pages(lease->base, lease->pages);
+    return true;
+}
+
+/* Equal tokens are not enough: the parcel's state goes with the very bytes that it lists. */
+static bool hold_equal_pages(struct cache *cache, struct lease *lease, const struct match *match)
+{
+    const struct parcel *parcel = lease->claim.parcel;
+    uint32_t limit = MIN(match->shared_tokens / PAGE_TOKENS, parcel->end.pages_before);
+    if (!hold_base(cache, lease, match->deepest, limit * PAGE_TOKENS))
+        return false;
+    uint32_t count = 0;
+    for (; count < limit; count++) {
+        const struct seal *seal = &cache->blocks.seals[lease->pages[count]];
+        if (!seal->set || !key_equals(seal->checksum, parcel->pages[count].checksum))
+            break;
+    }
+    return count == limit || hold_base(cache, lease, lease->base, count * PAGE_TOKENS);
+}
+
+static bool hold_resume_point(struct cache *cache, struct lease *lease, const struct match *match,
+                              struct cache_report *report)
+{
+    uint32_t position = resume_position(cache, match, lease->claim.prefix);
+    const struct checkpoint *checkpoint =
+        position == match->resume->end ? match->resume->checkpoint : NULL;
+    if (!hold_base(cache, lease, position == match->resume->end ? match->resume : match->deepest,
+                   position))
+        return false;
+    report->tier = position > 0 ? TIER_DEVICE : TIER_NONE;
+    inherit(cache, lease, lease->base->provenance, checkpoint ? checkpoint->kind : CHECKPOINT_TOKEN,
+            report);
+    return true;
+}
+
+/* Holds the node to resume at, and shares its full pages. Returns the page that it ends inside. */
+static bool hold_path(struct cache *cache, struct lease *lease, struct cache_report *report,
+                      uint32_t *partial_page)
+{
+    const struct prefix *prefix = lease->claim.prefix;
+    struct match match = {&cache->tree.root, &cache->tree.root, 0};
+    if (!lease->claim.cold)
+        match = tree_match(&cache->tree, prefix);
+    bool tree_goes_on =
+        match.shared_tokens < match.deepest->end || !LIST_EMPTY(&match.deepest->children);
+    *report = (struct cache_report){
+        .shared_tokens = match.shared_tokens,
+        .diverged = match.shared_tokens < prefix->count && tree_goes_on && !lease->claim.cold,
+    };
+    if (!ARRAY_RESERVE(lease->pages, lease->page_capacity, pages_for(prefix->count)) ||
+        !(lease->claim.parcel ? hold_equal_pages(cache, lease, &match)
+                              : hold_resume_point(cache, lease, &match, report)))
+        return false;
+
+    lease->page_count = lease->position / PAGE_TOKENS;
+    *partial_page = lease->position % PAGE_TOKENS > 0 ? lease->pages[lease->page_count] : 0;
+    blocks_share(&cache->blocks, lease->pages, lease->page_count);
+    blocks_pin(&cache->blocks, lease->pages, lease->page_count);
+    return true;
+}
+
+static void touch_path(struct cache *cache, struct lease *lease)
+{
+    cache->last_stamp++;
+    for (struct node *node = lease->base; node; node = node->parent) {
+        node->last_request = MAX(node->last_request, claim_last_request(cache, &lease->claim));
+        node->stamp = cache->last_stamp;
+    }
+}
+
+static void count_round(struct lease *lease, enum checkpoint_kind kind, uint32_t earlier_rounds)
+{
+    if (!is_shared_kind(kind) && lease->position >= lease->claim.prefix->count / 2)
+        lease->claim.rounds = MAX(lease->claim.rounds, earlier_rounds + 1);
+}
+
+/* A client has come back for the lease's base. */
+static void count_hit(struct cache *cache, struct lease *lease)
+{
+    struct checkpoint *checkpoint = lease->base->checkpoint;
+    for (struct node *node = lease->base; node; node = node->parent) {
+        cache->used_ahead_tokens += node->ahead_tokens;
+        node->ahead_tokens = 0;
+    }
+    if (!checkpoint)
+        return;
+    checkpoint->hits++;
+    checkpoint->last_request = cache->requests;
+    checkpoint->used_ms = clock_wall_ms();
+    count_round(lease, checkpoint->kind, checkpoint->rounds);
+}
+
+/* The state is restored before pages are found, since finding them may evict its checkpoint. */
+static bool resume(struct cache *cache, struct lease *lease, uint32_t partial_page)
+{
+    const struct claim *claim = &lease->claim;
+    uint32_t missing = pages_for(claim->prefix->count) - lease->page_count;
+    if (missing + claim->spare_blocks > cache->blocks.count - cache->blocks.pinned_count)
+        return false;
+
+    const struct checkpoint *checkpoint = claim->parcel ? NULL : lease->base->checkpoint;
+    if (checkpoint)
+        copy_state(cache, checkpoint, TO_SLOT, lease->slot);
+    else
+        clear_state(cache, lease->slot);
+    cache->requests += !claim->background;
+    touch_path(cache, lease);
+    if (!claim->background && !claim->parcel)
+        count_hit(cache, lease);
+    else if (checkpoint)
+        lease->claim.rounds = MAX(claim->rounds, checkpoint->rounds);
+
+    if (!cache_extend(cache, lease))
+        return false;
+    if (lease->position % PAGE_TOKENS > 0)
+        copy_page(cache, lease->pages[lease->position / PAGE_TOKENS], partial_page,
+                  lease->position % PAGE_TOKENS);
+    return true;
+}
+
+bool cache_lease(struct cache *cache, struct lease *lease, const struct claim *claim,
+                 struct cache_report *report)
+{
+    *lease = (struct lease){
+        .claim = *claim, .walk = {.anchor = claim->prefix->origin}, .slot = cache_take_slot(cache)};
+    LIST_INSERT_HEAD(&cache->leases, lease, link);
+    uint32_t partial_page;
+    if (hold_path(cache, lease, report, &partial_page) && resume(cache, lease, partial_page))
+        return true;
+    cache_end_lease(cache, lease);
+    return false;
+}
+
+static struct checkpoint *save_state(struct cache *cache, struct lease *lease,
+                                     enum checkpoint_kind kind, uint32_t after)
+{
+    struct checkpoint *checkpoint =
+        cache_reserve(cache, lease, (struct placement){lease->position, kind}, after);
+    if (checkpoint)
+        copy_state(cache, checkpoint, FROM_SLOT, lease->slot);
+    return checkpoint;
+}
+
+bool cache_adopt(struct cache *cache, struct lease *lease, uint32_t position,
+                 struct cache_report *report)
+{
+    const struct entry *end = &lease->claim.parcel->end;
+    struct provenance provenance = {end->arithmetic, end->conversation};
+    struct node *base = lease->base;
+    for (uint32_t i = base->end / PAGE_TOKENS; i < end->pages_before; i++) {
+        struct seal *seal = &cache->blocks.seals[lease->pages[i]];
+        seal->checksum = lease->claim.parcel->pages[i].checksum;
+        seal->set = true;
+    }
+    struct node *node =
+        tree_extend(&cache->tree, base, lease->claim.prefix, position, lease->pages, provenance);
+    if (!node)
+        return false;
+    if (node->provenance.arithmetic != provenance.arithmetic)
+        node->provenance.arithmetic = ARITHMETIC_MIXED;
+    lease->base = node;
+    lease->position = position;
+    tree_release(&cache->tree, base);
+    touch_path(cache, lease);
+
+    bool has_state = end->kind == ENTRY_CHECKPOINT && position == entry_position(end);
+    enum checkpoint_kind kind = has_state ? end->checkpoint_kind : CHECKPOINT_TOKEN;
+    inherit(cache, lease, provenance, kind, report);
+    count_round(lease, kind, end->rounds);
+    lease->claim.parcel = NULL;
+    struct checkpoint *checkpoint =
+        has_state && !node->checkpoint ? save_state(cache, lease, kind, 0) : NULL;
+    if (checkpoint) {
+        checkpoint->parked = true;
+        cache_commit(cache, lease, checkpoint);
+    }
+    return true;
+}
+
+bool cache_extend(struct cache *cache, struct lease *lease)
+{
+    uint32_t wanted = pages_for(lease->claim.prefix->count);
+    struct placement end = {lease->claim.prefix->count, CHECKPOINT_REPLY};
+    double worth = lease->claim.background ? evict_weigh_candidate(cache, lease, end, 0) : INFINITY;
+    if (!ARRAY_RESERVE(lease->pages, lease->page_capacity, wanted) ||
+        !evict_for(cache, wanted - lease->page_count, worth))
+        return false;
+    for (; lease->page_count < wanted; lease->page_count++) {
+        lease->pages[lease->page_count] = blocks_take(&cache->blocks);
+        blocks_pin(&cache->blocks, &lease->pages[lease->page_count], 1);
+    }
+    return true;
+}
+
+void cache_end_lease(struct cache *cache, struct lease *lease)
+{
+    blocks_unpin(&cache->blocks, lease->pages, lease->page_count);
+    blocks_release(&cache->blocks, lease->pages, lease->page_count);
+    if (lease->base)
+        tree_release(&cache->tree, lease->base);
+    cache_return_slot(cache, lease->slot);
+    LIST_REMOVE(lease, link);
+    free(lease->pages);
+    *lease = (struct lease){0};
+}
+
+uint32_t cache_allowance(const struct cache *cache)
+{
+    /* With no recurrent layer, the one at the end keeps the pages, and they serve every branch. */
+    if (!cache->layout->recurrent)
+        return 1;
+    /* Half of the list is left for those that other requests ask for. */
+    uint32_t affordable = (cache->blocks.count - cache->blocks.pinned_count) / cache->state_blocks;
+    return MIN(affordable, MAX_PLACEMENTS / 2);
+}
+
+struct checkpoint *cache_reserve(struct cache *cache, const struct lease *lease,
+                                 struct placement placement, uint32_t after)
+{
+    if (!evict_for(cache, cache->state_blocks,
+                   evict_weigh_candidate(cache, lease, placement, after)))
+        return NULL;
+    struct note note = lease->claim.note;
+    size_t note_offset = sizeof(struct checkpoint) + cache->state_blocks * sizeof(uint32_t);
+    struct checkpoint *checkpoint = malloc(note_offset + note.content.length);
+    if (!checkpoint)
+        return NULL;
+    if (note.key)
+        note.content.bytes =
+            memcpy((char *)checkpoint + note_offset, note.content.bytes, note.content.length);
+
+    *checkpoint = (struct checkpoint){
+        .kind = placement.kind,
+        .position = placement.position,
+        .rounds = lease->claim.rounds,
+        .hits = placement.kind == CHECKPOINT_FORK,
+        .note = note,
+        .block_count = cache->state_blocks,
+    };
+    for (uint32_t i = 0; i < checkpoint->block_count; i++)
+        checkpoint->blocks[i] = blocks_take(&cache->blocks);
+    return checkpoint;
+}
+
+static void label(struct checkpoint *checkpoint, struct lease *lease)
+{
+    const struct prefix *prefix = lease->claim.prefix;
+    uint32_t position = checkpoint->position;
+    struct key anchor = key_anchor(&lease->walk, prefix->tokens, position);
+    struct key key =
+        key_extend(anchor, prefix->tokens + lease->walk.position, position % PAGE_TOKENS);
+    checkpoint->used_ms = clock_wall_ms();
+    checkpoint->origin = prefix->origin;
+    checkpoint->steering = prefix_steering(prefix, position);
+    checkpoint->place = (struct holding){anchor, key, position, TIER_DEVICE, false};
+}
+
+void cache_commit(struct cache *cache, struct lease *lease, struct checkpoint *checkpoint)
+{
+    struct node *base = lease->base;
+    CHECK(base->end <= checkpoint->position && checkpoint->position <= lease->position);
+    struct node *node = tree_extend(&cache->tree, base, lease->claim.prefix, checkpoint->position,
+                                    lease->pages, lease->provenance);
+    if (!node) {
+        cache_discard(cache, checkpoint);
+        return;
+    }
+    if (lease->claim.read_ahead)
+        node->ahead_tokens += node->end - base->end;
+    lease->base = node;
+    touch_path(cache, lease);
+    checkpoint->last_request = node->last_request;
+    label(checkpoint, lease);
+    tree_attach(&cache->tree, node, checkpoint);
+    tree_release(&cache->tree, base);
+}
+
+void cache_discard(struct cache *cache, struct checkpoint *checkpoint)
+{
+    checkpoint_free(checkpoint, &cache->blocks);
+}
+
+void cache_save(struct cache *cache, struct lease *lease, enum checkpoint_kind kind)
+{
+    struct node *base = lease->base;
+    if (lease->position == base->end) {
+        /* One that was made in passing has turned out to mark an end. */
+        if (base->checkpoint && base->checkpoint->kind == CHECKPOINT_ROLLING)
+            base->checkpoint->kind = kind;
+        if (base->checkpoint || lease->position == lease->resumed_at)
+            return;
+    }
+    struct checkpoint *checkpoint = save_state(cache, lease, kind, base->end);
+    if (checkpoint)
+        cache_commit(cache, lease, checkpoint);
+}
+
+void cache_thin(struct cache *cache, struct lease *lease, enum checkpoint_kind kind, uint32_t kept)
+{
+    for (struct node *node = lease->base; node->end > lease->resumed_at;) {
+        /* The node may merge into its child, but its parent is not touched. */
+        struct node *parent = node->parent;
+        if (node->checkpoint && (kind == CHECKPOINT_NONE || node->checkpoint->kind == kind)) {
+            if (kept > 0)
+                kept--;
+            else
+                tree_drop_checkpoint(&cache->tree, node);
+        }
+        node = parent;
+    }
+}
