@@ -24,6 +24,9 @@ struct tiers {
     struct store *pool;  /* or NULL */
     struct store *disk;  /* likewise */
     _Atomic double deadline_ms;
+    /* Someone waits for the process to end. The parker and the scribe give way to other work, and
+     * cannot take that back, so the engine's thread does the writing from then on. */
+    atomic_bool stopping;
     int wake_fd;
 
     struct hand parker;
@@ -58,14 +61,15 @@ static inline struct store *tiers_store(const struct tiers *tiers, enum tier tie
 
 void tiers_wake_engine(struct tiers *tiers);
 
-/* Each takes its hand, and runs until the tiers close. */
+/* Each takes its hand, and runs until the tiers close; the parker, until they are stopping. */
 void *parker_run(void *context);
 void *loader_run(void *context);
 void *scribe_run(void *context);
 void *lookout_run(void *context);
 void *surveyor_run(void *context);
 
-/* Once the parker has stopped. */
+/* Once the parker has stopped: runs those that wait, or gives them up. */
+void parks_run(struct tiers *tiers);
 void parks_free(struct tiers *tiers);
 /* Hands the errand to the scribe after the parks before it. False when memory ran out. */
 bool parks_queue_errand(struct tiers *tiers, struct errand *errand);

@@ -105,6 +105,8 @@ static void enqueue(struct tiers *tiers, struct park *park)
     STAILQ_INSERT_TAIL(&tiers->parks, park, link);
     pthread_cond_signal(&tiers->for_parker);
     pthread_mutex_unlock(&tiers->mutex);
+    if (tiers->stopping)
+        parks_run(tiers);
 }
 
 bool tiers_park(struct tiers *tiers, const struct parking *parking)
@@ -340,32 +342,46 @@ static void run_park(struct hand *hand, struct park *park)
     arena_free(&shipment.parcel.arena);
 }
 
+/* Under the mutex, which it lets go of meanwhile. False if none waits. */
+static bool run_next(struct tiers *tiers)
+{
+    struct park *park = STAILQ_FIRST(&tiers->parks);
+    if (!park)
+        return false;
+    STAILQ_REMOVE_HEAD(&tiers->parks, link);
+    if (park->errand) {
+        STAILQ_INSERT_TAIL(&tiers->errands, park->errand, link);
+        pthread_cond_signal(&tiers->for_scribe);
+        free(park);
+        return true;
+    }
+    pthread_mutex_unlock(&tiers->mutex);
+    run_park(&tiers->parker, park);
+    pthread_mutex_lock(&tiers->mutex);
+    STAILQ_INSERT_TAIL(&tiers->ended_parks, park, link);
+    pthread_cond_signal(&tiers->for_engine);
+    tiers_wake_engine(tiers);
+    return true;
+}
+
 void *parker_run(void *context)
 {
-    struct hand *hand = context;
+    const struct hand *hand = context;
     struct tiers *tiers = hand->tiers;
     thread_give_way();
     pthread_mutex_lock(&tiers->mutex);
-    while (!tiers->closing) {
-        struct park *park = STAILQ_FIRST(&tiers->parks);
-        if (!park) {
+    while (!tiers->stopping) {
+        if (!run_next(tiers))
             pthread_cond_wait(&tiers->for_parker, &tiers->mutex);
-            continue;
-        }
-        STAILQ_REMOVE_HEAD(&tiers->parks, link);
-        if (park->errand) {
-            STAILQ_INSERT_TAIL(&tiers->errands, park->errand, link);
-            pthread_cond_signal(&tiers->for_scribe);
-            free(park);
-            continue;
-        }
-        pthread_mutex_unlock(&tiers->mutex);
-        run_park(hand, park);
-        pthread_mutex_lock(&tiers->mutex);
-        STAILQ_INSERT_TAIL(&tiers->ended_parks, park, link);
-        pthread_cond_signal(&tiers->for_engine);
-        tiers_wake_engine(tiers);
     }
     pthread_mutex_unlock(&tiers->mutex);
     return NULL;
+}
+
+void parks_run(struct tiers *tiers)
+{
+    pthread_mutex_lock(&tiers->mutex);
+    while (run_next(tiers))
+        continue;
+    pthread_mutex_unlock(&tiers->mutex);
 }

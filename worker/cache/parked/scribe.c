@@ -51,6 +51,12 @@ static bool is_wanted(const struct resident *resident, enum urgency urgency)
     return census_is_worth_writing(resident) && (urgency == NOW || !resident->offered);
 }
 
+/* At a stop, the scribe leaves the rest to the flush. */
+static bool goes_on(const struct tiers *tiers, enum urgency urgency)
+{
+    return urgency == STOPPING ? !tiers_out_of_time(tiers) : !tiers->stopping;
+}
+
 /* Returns how long from now the next conversation falls idle, if that is before `longest_ms`. */
 static uint64_t write_pool(struct tiers *tiers, enum urgency urgency, uint64_t longest_ms,
                            uint8_t *scratch)
@@ -60,7 +66,7 @@ static uint64_t write_pool(struct tiers *tiers, enum urgency urgency, uint64_t l
         return longest_ms;
     struct resident **ranking = census_sort(&census, compare_values);
     uint64_t now_ms = clock_wall_ms();
-    for (struct resident **at = ranking; at && *at && !tiers_out_of_time(tiers); at++) {
+    for (struct resident **at = ranking; at && *at && goes_on(tiers, urgency); at++) {
         uint64_t idle_at_ms = (*at)->conversation_used_ms + tiers->settings->disk_idle_ms;
         if (!is_wanted(*at, urgency))
             continue;
@@ -177,7 +183,7 @@ void *scribe_run(void *context)
         pthread_mutex_unlock(&tiers->mutex);
         if (errand)
             errand_run(errand, tiers, hand->mover.scratch);
-        if (!tiers_out_of_time(tiers))
+        if (!tiers->stopping)
             do_round(hand, &agenda);
         pthread_mutex_lock(&tiers->mutex);
         if (errand) {

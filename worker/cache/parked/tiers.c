@@ -78,6 +78,18 @@ static bool start_watcher(struct tiers *tiers, struct hand *hand, const char *na
     return hand->running;
 }
 
+/* It ends the park that it is at. The rest, and its mover, are left to the caller. */
+static void dismiss_parker(struct tiers *tiers)
+{
+    pthread_mutex_lock(&tiers->mutex);
+    tiers->stopping = true;
+    pthread_cond_signal(&tiers->for_parker);
+    pthread_mutex_unlock(&tiers->mutex);
+    if (tiers->parker.running)
+        pthread_join(tiers->parker.thread, NULL);
+    tiers->parker.running = false;
+}
+
 static bool set_up(struct tiers *tiers, struct error *error)
 {
     if (tiers->wake_fd < 0)
@@ -140,9 +152,9 @@ void tiers_destroy(struct tiers *tiers)
     if (!tiers)
         return;
     tiers->deadline_ms = 0;
+    dismiss_parker(tiers);
     pthread_mutex_lock(&tiers->mutex);
     tiers->closing = true;
-    pthread_cond_signal(&tiers->for_parker);
     pthread_cond_signal(&tiers->for_scribe);
     pthread_cond_broadcast(&tiers->for_watchers);
     pthread_cond_broadcast(&tiers->for_loaders);
@@ -220,6 +232,8 @@ void tiers_add_statistics(struct tiers *tiers, struct statistics *statistics)
 void tiers_start_stopping(struct tiers *tiers)
 {
     tiers->deadline_ms = clock_now_ms() + (double)tiers->settings->flush_limit_ms;
+    dismiss_parker(tiers);
+    parks_run(tiers);
 }
 
 bool tiers_out_of_time(const struct tiers *tiers)

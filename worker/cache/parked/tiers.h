@@ -1,5 +1,5 @@
-/* The pool and the disk, as the engine sees them. Engine thread only, and only tiers_await and
- * tiers_flush block: other threads do the copying, and say so through a descriptor. */
+/* The pool and the disk, as the engine sees them. Engine thread only. Until it is stopping only
+ * tiers_await blocks: other threads do the copying, and say so through a descriptor. */
 #pragma once
 
 #include "worker/cache/cache.h"
@@ -106,7 +106,7 @@ void tiers_collect(struct tiers *tiers);
 bool tiers_await(struct tiers *tiers);
 bool tiers_take_receipt(struct tiers *tiers, struct receipt *receipt);
 
-/* All writing fails once --flush-limit has passed from now. */
+/* From now on the caller does the parking, and all writing fails once --flush-limit has passed. */
 void tiers_start_stopping(struct tiers *tiers);
 bool tiers_out_of_time(const struct tiers *tiers);
 /* Writes the pool to the disk, the most valuable first. */
