@@ -111,7 +111,7 @@ void engine_flush(struct engine *engine)
     struct ranked *ranking = evict_rank(&engine->cache);
     for (size_t i = 0; ranking && ranking[i].node && !tiers_out_of_time(tiers); i++) {
         struct parking parking = {.nodes = {ranking[i].node}, .node_count = 1};
-        if (!tiers_hold(tiers, ranking[i].node->checkpoint) && park(engine, &parking))
+        if (!tiers_have(tiers, ranking[i].node->checkpoint) && park(engine, &parking))
             tiers_await(tiers);
     }
     free(ranking);

@@ -32,7 +32,7 @@ struct tiers {
     struct hand parker;
     struct hand scribe;
     struct hand lookout;
-    struct hand surveyor;
+    struct hand lister;
     struct hand loaders[MAX_LOADERS];
 
     /* The engine's. */
@@ -59,6 +59,8 @@ static inline struct store *tiers_store(const struct tiers *tiers, enum tier tie
     for (struct store * (store) = (tiers)->pool ? (tiers)->pool : (tiers)->disk; (store);          \
          (store) = (store)->below)
 
+/* Grows with each change to a catalog. */
+uint64_t tiers_version(const struct tiers *tiers);
 void tiers_wake_engine(struct tiers *tiers);
 
 /* Each takes its hand, and runs until the tiers close; the parker, until they are stopping. */
@@ -66,7 +68,7 @@ void *parker_run(void *context);
 void *loader_run(void *context);
 void *scribe_run(void *context);
 void *lookout_run(void *context);
-void *surveyor_run(void *context);
+void *lister_run(void *context);
 
 /* Once the parker has stopped: runs those that wait, or gives them up. */
 void parks_run(struct tiers *tiers);

@@ -1,14 +1,14 @@
 /* Two threads that watch the disk, which other hosts may share. The lookout follows its journal,
  * and does nothing slow, so a conversation that another has written is soon found here. The
- * surveyor lists it, for times of use and for what is done by hand, which no journal tells. */
+ * lister lists it, for times of use and for what is done by hand, which no journal tells. */
 #include "common/thread.h"
 #include "worker/cache/parked/crew.h"
 
 enum {
     GLANCE_MS = 50,
     ROUND_MS = 100,
-    SURVEY_MS = 10000,
-    SURVEY_SHARE = 20, /* listing takes at most one part in this many of the time */
+    LISTING_MS = 10000,
+    LISTING_SHARE = 20, /* listing takes at most one part in this many of the time */
 };
 
 /* False once the tiers close. */
@@ -31,18 +31,18 @@ void *lookout_run(void *context)
     return NULL;
 }
 
-void *surveyor_run(void *context)
+void *lister_run(void *context)
 {
     const struct hand *hand = context;
-    double due_ms = clock_now_ms() + SURVEY_MS;
+    double due_ms = clock_now_ms() + LISTING_MS;
     thread_give_way();
     while (rest(hand->tiers, ROUND_MS)) {
         double start_ms = clock_now_ms();
         if (start_ms < due_ms) {
             store_refresh(hand->tiers->disk);
         } else {
-            store_doubt(hand->tiers->disk);
-            due_ms = start_ms + MAX(SURVEY_MS, SURVEY_SHARE * (clock_now_ms() - start_ms));
+            store_try_relist(hand->tiers->disk);
+            due_ms = start_ms + MAX(LISTING_MS, LISTING_SHARE * (clock_now_ms() - start_ms));
         }
     }
     return NULL;

@@ -1,5 +1,5 @@
-/* Answers the engine's questions from the catalogs, with no I/O but a lock to hold what it found.
- */
+/* Answers the engine's questions from the catalogs. Its only I/O is to bring the pool's up to date,
+ * and a lock to hold what it found. */
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -67,9 +67,7 @@ void tiers_update_lead(struct tiers *tiers, struct lead *lead, const struct pref
     /* Another worker may have parked it a moment ago. The lookout does the same for the disk. */
     if (tiers->pool)
         store_refresh(tiers->pool);
-    uint64_t version = 0;
-    FOR_STORES (store, tiers)
-        version += store->catalog.version;
+    uint64_t version = tiers_version(tiers);
     if (version == 0 ||
         (version == lead->searched_version && prefix->count == lead->searched_tokens))
         return;
@@ -80,16 +78,16 @@ void tiers_update_lead(struct tiers *tiers, struct lead *lead, const struct pref
     *lead = fresh;
 }
 
-bool tiers_hold(struct tiers *tiers, const struct checkpoint *checkpoint)
+bool tiers_have(struct tiers *tiers, const struct checkpoint *checkpoint)
 {
-    bool held = false;
+    bool found = false;
     FOR_STORES (store, tiers) {
         pthread_mutex_lock(&store->mutex);
-        held = held ||
-               catalog_has_checkpoint(&store->catalog, &checkpoint->place, checkpoint->steering);
+        found = found ||
+                catalog_has_checkpoint(&store->catalog, &checkpoint->place, checkpoint->steering);
         pthread_mutex_unlock(&store->mutex);
     }
-    return held;
+    return found;
 }
 
 struct text tiers_find_note(struct tiers *tiers, uint64_t key, struct text ending,

@@ -165,7 +165,7 @@ bool store_relist(struct store *store, struct error *error)
     return list(store, error) && complete(store, error);
 }
 
-void store_doubt(struct store *store)
+void store_try_relist(struct store *store)
 {
     struct error ignored;
     store_relist(store, &ignored);

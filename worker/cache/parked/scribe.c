@@ -84,7 +84,7 @@ void tiers_flush(struct tiers *tiers)
 {
     uint8_t *scratch = malloc(WINDOW_BYTES);
     if (tiers->pool && scratch) {
-        store_doubt(tiers->pool);
+        store_try_relist(tiers->pool);
         write_pool(tiers, STOPPING, 0, scratch);
     }
     free(scratch);
@@ -125,7 +125,7 @@ static void refresh_pool(struct store *pool, struct agenda *agenda, double now_m
     if (now_ms < agenda->relist_ms) {
         store_refresh(pool);
     } else {
-        store_doubt(pool);
+        store_try_relist(pool);
         agenda->relist_ms = now_ms + RELIST_MS;
     }
 }

@@ -23,7 +23,7 @@ struct store *store_create(struct shelf *shelf, enum tier tier, const _Atomic do
     store->catalog.tier = tier;
     pthread_mutex_init(&store->changing, NULL);
     pthread_mutex_init(&store->mutex, NULL);
-    store_doubt(store);
+    store_try_relist(store);
     return store;
 }
 

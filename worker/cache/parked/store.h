@@ -56,7 +56,7 @@ void store_refresh(struct store *store);
 /* The same, trusting nothing that it remembers. */
 bool store_relist(struct store *store, struct error *error);
 /* Likewise, for one who can do nothing about a failure. */
-void store_doubt(struct store *store);
+void store_try_relist(struct store *store);
 /* Forgets the parcel's entries that have gone, and leaves the listing to the next refresh. */
 void store_doubt_parcel(struct store *store, const struct parcel *parcel);
 /* For the holder of the writer's lock on the ledger `fd`: makes the catalog exact. */

@@ -1,4 +1,4 @@
-/* Opens the stores and starts the threads, and answers the engine from the catalogs. */
+/* Opens the stores, starts and stops the threads, and tells the engine how the stores stand. */
 #include <errno.h>
 #include <math.h>
 #include <stdlib.h>
@@ -52,14 +52,18 @@ static bool open_pool(struct tiers *tiers, struct error *error)
 static bool start_hand(struct tiers *tiers, struct hand *hand, const char *name,
                        void *(*run)(void *), struct error *error)
 {
-    const struct cache *cache = tiers->cache;
     hand->tiers = tiers;
-    hand->mover = (struct mover){
-        .backend = cache->backend, .layout = cache->layout, .storages = cache->storages};
-    if (!mover_open(&hand->mover, error))
-        return false;
     hand->running = thread_start(&hand->thread, name, run, hand, error);
     return hand->running;
+}
+
+static bool start_mover(struct tiers *tiers, struct hand *hand, const char *name,
+                        void *(*run)(void *), struct error *error)
+{
+    const struct cache *cache = tiers->cache;
+    hand->mover = (struct mover){
+        .backend = cache->backend, .layout = cache->layout, .storages = cache->storages};
+    return mover_open(&hand->mover, error) && start_hand(tiers, hand, name, run, error);
 }
 
 static void stop_hand(struct hand *hand)
@@ -67,15 +71,6 @@ static void stop_hand(struct hand *hand)
     if (hand->running)
         pthread_join(hand->thread, NULL);
     mover_close(&hand->mover);
-}
-
-/* It moves no bytes, so it has no mover. */
-static bool start_watcher(struct tiers *tiers, struct hand *hand, const char *name,
-                          void *(*run)(void *), struct error *error)
-{
-    hand->tiers = tiers;
-    hand->running = thread_start(&hand->thread, name, run, hand, error);
-    return hand->running;
 }
 
 /* It ends the park that it is at. The rest, and its mover, are left to the caller. */
@@ -103,15 +98,15 @@ static bool set_up(struct tiers *tiers, struct error *error)
         log_info("%s: %.0f of %.0f MiB in use, in %s", store_name(store),
                  (double)store->catalog.used_bytes / MIB, (double)store->capacity_bytes / MIB,
                  store->shelf->path);
-    bool started = start_hand(tiers, &tiers->parker, "park", parker_run, error) &&
-                   start_hand(tiers, &tiers->scribe, "scribe", scribe_run, error);
+    bool started = start_mover(tiers, &tiers->parker, "park", parker_run, error) &&
+                   start_mover(tiers, &tiers->scribe, "scribe", scribe_run, error);
     if (tiers->disk)
-        started = started && start_watcher(tiers, &tiers->lookout, "lookout", lookout_run, error) &&
-                  start_watcher(tiers, &tiers->surveyor, "surveyor", surveyor_run, error);
+        started = started && start_hand(tiers, &tiers->lookout, "lookout", lookout_run, error) &&
+                  start_hand(tiers, &tiers->lister, "lister", lister_run, error);
     /* Even one core is better off with two, since a disk then has a read to do during a copy. */
     uint32_t loader_count = MIN(MAX(machine_cores(), 2), MAX_LOADERS);
     for (uint32_t i = 0; started && i < loader_count; i++)
-        started = start_hand(tiers, &tiers->loaders[i], "restore", loader_run, error);
+        started = start_mover(tiers, &tiers->loaders[i], "restore", loader_run, error);
     return started;
 }
 
@@ -162,7 +157,7 @@ void tiers_destroy(struct tiers *tiers)
     stop_hand(&tiers->parker);
     stop_hand(&tiers->scribe);
     stop_hand(&tiers->lookout);
-    stop_hand(&tiers->surveyor);
+    stop_hand(&tiers->lister);
     for (size_t i = 0; i < MAX_LOADERS; i++)
         stop_hand(&tiers->loaders[i]);
 
@@ -186,6 +181,14 @@ const char *tiers_path(const struct tiers *tiers, enum tier tier)
 int tiers_descriptor(const struct tiers *tiers)
 {
     return tiers->wake_fd;
+}
+
+uint64_t tiers_version(const struct tiers *tiers)
+{
+    uint64_t version = 0;
+    FOR_STORES (store, tiers)
+        version += store->catalog.version;
+    return version;
 }
 
 void tiers_wake_engine(struct tiers *tiers)

@@ -9,8 +9,8 @@
 
 struct tiers;
 
-/* Borrows its arguments. A tier that cannot be had
- * is a warning, but for a pool whose size was given. */
+/* Borrows its arguments. A tier that cannot be had is a warning, but for a pool whose size was
+ * given. */
 struct tiers *tiers_create(const struct settings *settings, struct cache *cache,
                            struct error *error);
 /* Abandons what is under way. */
@@ -49,7 +49,7 @@ struct lead {
 void tiers_update_lead(struct tiers *tiers, struct lead *lead, const struct prefix *prefix);
 void lead_drop(struct lead *lead);
 
-bool tiers_hold(struct tiers *tiers, const struct checkpoint *checkpoint);
+bool tiers_have(struct tiers *tiers, const struct checkpoint *checkpoint);
 /* As cache_find_note, but the copy lives in `arena`. */
 struct text tiers_find_note(struct tiers *tiers, uint64_t key, struct text ending,
                             struct arena *arena);
