@@ -2,6 +2,8 @@
 unit_tests = {
   'calls': prompt,
   'constraint': [prompt, worker_core],
+  'eviction': [worker_core,
+    declare_dependency(link_args: ['-Wl,--wrap=census_take', '-Wl,--wrap=fsync'])],
   'file': common,
   'fit': worker_core,
   'link': proto,

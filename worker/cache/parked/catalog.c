@@ -3,18 +3,45 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-static struct key key_at_end(const struct page_record *page)
+static struct key name_of(const struct entry *entry)
 {
-    return key_extend(page->anchor, page->tokens, page->token_count);
+    if (entry->kind == ENTRY_BOOKMARK)
+        return key_mix(entry->origin, entry->name.bytes, entry->name.length);
+    return key_extend(entry->pages->anchor, entry->pages->tokens, entry->pages->token_count);
 }
 
 static void announce(struct catalog *catalog, const struct listed *listed, bool gone)
 {
     const struct entry *entry = &listed->entry;
     if (entry->kind == ENTRY_CHECKPOINT)
-        holdings_add(&catalog->news,
-                     (struct holding){entry->pages->anchor, key_at_end(entry->pages),
-                                      entry_position(entry), catalog->tier, gone});
+        holdings_add(&catalog->news, (struct holding){entry->pages->anchor, listed->by_name.key,
+                                                      entry_position(entry), catalog->tier, gone});
+}
+
+static void note_change(struct catalog *catalog, const struct listed *listed, bool gone)
+{
+    const struct listed *target =
+        listed->entry.kind == ENTRY_BOOKMARK ? catalog_entry(catalog, listed->entry.target) : NULL;
+    if (target && target->entry.kind == ENTRY_CHECKPOINT)
+        catalog->churn_bytes +=
+            entry_position(&target->entry) * target->entry.token_bytes + target->entry.state_bytes;
+    catalog->churn_bytes += listed->space_bytes;
+    catalog->version++;
+    announce(catalog, listed, gone);
+}
+
+static void index_content(struct catalog *catalog, struct listed *listed)
+{
+    const struct entry *entry = &listed->entry;
+    index_insert(&catalog->entries_by_need, &listed->by_need,
+                 entry->kind == ENTRY_BOOKMARK ? entry->target : entry->pages->parent);
+    index_insert(&catalog->entries_by_name, &listed->by_name, name_of(entry));
+    for (uint32_t i = 0; i < entry->page_count; i++) {
+        struct listed_page *page = &listed->pages[i];
+        page->owner = listed;
+        index_insert(&catalog->pages_by_id, &page->by_id, page_id(&entry->pages[i]));
+        index_insert(&catalog->pages_by_anchor, &page->by_anchor, entry->pages[i].anchor);
+    }
 }
 
 void listed_free(struct listed *listed)
@@ -28,6 +55,8 @@ bool catalog_add(struct catalog *catalog, struct listed *listed)
     const struct entry *entry = &listed->entry;
     listed->pages = arena_alloc(&listed->arena, entry->page_count, sizeof *listed->pages);
     if (!listed->pages || !index_reserve(&catalog->entries_by_id, 1) ||
+        !index_reserve(&catalog->entries_by_need, 1) ||
+        !index_reserve(&catalog->entries_by_name, 1) ||
         !index_reserve(&catalog->pages_by_id, entry->page_count) ||
         !index_reserve(&catalog->pages_by_anchor, entry->page_count)) {
         listed_free(listed);
@@ -37,28 +66,28 @@ bool catalog_add(struct catalog *catalog, struct listed *listed)
     listed->used_ms = listed->item.used_ms;
     LIST_INSERT_HEAD(&catalog->entries, listed, link);
     index_insert(&catalog->entries_by_id, &listed->by_id, listed->item.id);
-    for (uint32_t i = 0; i < entry->page_count; i++) {
-        struct listed_page *page = &listed->pages[i];
-        page->owner = listed;
-        index_insert(&catalog->pages_by_id, &page->by_id, page_id(&entry->pages[i]));
-        index_insert(&catalog->pages_by_anchor, &page->by_anchor, entry->pages[i].anchor);
-    }
+    if (!listed->damaged)
+        index_content(catalog, listed);
+    catalog->damaged_count += listed->damaged;
     catalog->used_bytes += listed->space_bytes;
-    catalog->version++;
-    announce(catalog, listed, false);
+    note_change(catalog, listed, false);
     return true;
 }
 
 void catalog_condemn(struct catalog *catalog, struct listed *listed)
 {
-    announce(catalog, listed, true);
+    note_change(catalog, listed, true);
+    if (listed->damaged)
+        return;
+    index_remove(&catalog->entries_by_need, &listed->by_need);
+    index_remove(&catalog->entries_by_name, &listed->by_name);
     for (uint32_t i = 0; i < listed->entry.page_count; i++) {
         index_remove(&catalog->pages_by_id, &listed->pages[i].by_id);
         index_remove(&catalog->pages_by_anchor, &listed->pages[i].by_anchor);
     }
     listed->entry = (struct entry){0};
     listed->damaged = true;
-    catalog->version++;
+    catalog->damaged_count++;
 }
 
 void catalog_remove(struct catalog *catalog, struct listed *listed)
@@ -66,6 +95,7 @@ void catalog_remove(struct catalog *catalog, struct listed *listed)
     catalog_condemn(catalog, listed);
     LIST_REMOVE(listed, link);
     index_remove(&catalog->entries_by_id, &listed->by_id);
+    catalog->damaged_count--;
     catalog->used_bytes -= listed->space_bytes;
     listed_free(listed);
 }
@@ -88,6 +118,8 @@ void catalog_free(struct catalog *catalog)
         listed_free(listed);
     }
     index_free(&catalog->entries_by_id);
+    index_free(&catalog->entries_by_need);
+    index_free(&catalog->entries_by_name);
     index_free(&catalog->pages_by_id);
     index_free(&catalog->pages_by_anchor);
     free(catalog->news.items);
@@ -124,6 +156,25 @@ struct listed_page *catalog_page(const struct catalog *catalog, struct key id)
     return node ? CONTAINER_OF(node, struct listed_page, by_id) : NULL;
 }
 
+const struct listed *catalog_namesake(const struct catalog *catalog, const struct entry *bookmark,
+                                      const struct listed *after)
+{
+    struct index_node *node = after ? index_next(&after->by_name)
+                                    : index_first(&catalog->entries_by_name, name_of(bookmark));
+    /* A name can spell tokens, and so a checkpoint's key. */
+    while (node && CONTAINER_OF(node, struct listed, by_name)->entry.kind != ENTRY_BOOKMARK)
+        node = index_next(node);
+    return node ? CONTAINER_OF(node, struct listed, by_name) : NULL;
+}
+
+bool catalog_is_needed(const struct catalog *catalog, const struct listed *listed)
+{
+    bool needed = index_first(&catalog->entries_by_need, listed->item.id);
+    for (uint32_t i = listed->entry.page_count; !needed && i-- > 0;)
+        needed = index_first(&catalog->entries_by_need, listed->pages[i].by_id.key);
+    return needed;
+}
+
 /* Each step is to a whole page of the same size, one nearer the start, so every walk ends there. */
 struct listed_page *catalog_parent(const struct catalog *catalog, const struct listed_page *page)
 {
@@ -148,21 +199,16 @@ bool catalog_is_whole(const struct catalog *catalog, struct listed_page *page)
     return false;
 }
 
-#define FOR_PAGES_AT(page, catalog, anchor)                                                        \
-    for (const struct index_node *node = index_first(&(catalog)->pages_by_anchor, anchor);         \
-         node && ((page) = CONTAINER_OF(node, struct listed_page, by_anchor));                     \
-         node = index_next(node))
-
 bool catalog_has_checkpoint(const struct catalog *catalog, const struct holding *place,
                             struct key steering)
 {
-    struct listed_page *page;
-    FOR_PAGES_AT (page, catalog, place->anchor) {
-        const struct entry *entry = &page->owner->entry;
+    for (struct index_node *node = index_first(&catalog->entries_by_name, place->key); node;
+         node = index_next(node)) {
+        const struct listed *listed = CONTAINER_OF(node, struct listed, by_name);
+        const struct entry *entry = &listed->entry;
         if (entry->kind == ENTRY_CHECKPOINT && entry_position(entry) == place->position &&
-            key_equals(entry->pages->steering, steering) &&
-            key_equals(key_at_end(entry->pages), place->key))
-            return catalog_is_whole(catalog, page);
+            key_equals(entry->pages->steering, steering))
+            return catalog_is_whole(catalog, listed->pages);
     }
     return false;
 }
@@ -195,8 +241,10 @@ static void search_at(struct finding *finding, const struct catalog *catalog,
 {
     const struct prefix *prefix = search->prefix;
     uint64_t best_score = 0;
-    struct listed_page *page;
-    FOR_PAGES_AT (page, catalog, search->anchors[start / PAGE_TOKENS]) {
+    struct key anchor = search->anchors[start / PAGE_TOKENS];
+    for (struct index_node *node = index_first(&catalog->pages_by_anchor, anchor); node;
+         node = index_next(node)) {
+        struct listed_page *page = CONTAINER_OF(node, struct listed_page, by_anchor);
         if (!is_usable(page, search, start))
             continue;
         const struct entry *entry = &page->owner->entry;

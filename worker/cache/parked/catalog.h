@@ -1,5 +1,5 @@
-/* One process's index of the entries on a shelf, by id and by the tokens that lead to them. It does
- * no I/O and takes no lock. */
+/* One process's index of the entries on a shelf: by id, by the tokens that lead to them, and by
+ * what they need. It does no I/O and takes no lock. */
 #pragma once
 
 #include "proto/key_index.h"
@@ -15,13 +15,15 @@ struct listed_page {
 
     /* A census's scratch. */
     struct resident *user;
-    bool has_checkpoint;
+    struct resident *checkpoint; /* that ends in the next page */
 };
 
 struct listed {
     LIST_ENTRY(listed) link;
     struct index_node by_id;
-    struct shelf_item item; /* as it was when it was loaded */
+    struct index_node by_need; /* the id of the page before its first, or of a bookmark's target */
+    struct index_node by_name; /* a checkpoint's key, or a bookmark's name */
+    struct shelf_item item;    /* as it was when it was loaded */
     uint64_t space_bytes;
     size_t head_bytes;
     struct entry entry;
@@ -39,14 +41,19 @@ struct catalog {
     enum tier tier;
     LIST_HEAD(, listed) entries;
     struct index entries_by_id;
+    struct index entries_by_need;
+    struct index entries_by_name;
     struct index pages_by_id;
     struct index pages_by_anchor;
     _Atomic uint64_t used_bytes; /* these two may be read without the owner's lock */
     _Atomic uint64_t version;    /* grows with each change */
+    uint64_t churn_bytes;        /* added, removed, bookmarked or unbookmarked, so far */
+    size_t damaged_count;
     struct holdings news;
 };
 
-/* Takes `listed`, which was malloc'ed and has all above `pages`. False when memory ran out. */
+/* Takes `listed`, which was malloc'ed and has its item, its sizes, and its entry or its damage.
+ * False when memory ran out. */
 bool catalog_add(struct catalog *catalog, struct listed *listed);
 void catalog_condemn(struct catalog *catalog, struct listed *listed);
 void catalog_remove(struct catalog *catalog, struct listed *listed);
@@ -62,6 +69,12 @@ void catalog_restart_news(struct catalog *catalog);
 struct listed *catalog_entry(const struct catalog *catalog, struct key id);
 struct listed *catalog_item(const struct catalog *catalog, const struct shelf_item *item);
 struct listed_page *catalog_page(const struct catalog *catalog, struct key id);
+/* The first bookmark with that one's name and origin, or the next `after` another. */
+const struct listed *catalog_namesake(const struct catalog *catalog, const struct entry *bookmark,
+                                      const struct listed *after);
+
+/* Whether another entry goes on from one of its pages, or is a bookmark of it. */
+bool catalog_is_needed(const struct catalog *catalog, const struct listed *listed);
 
 static inline const struct page_record *listed_record(const struct listed_page *page)
 {

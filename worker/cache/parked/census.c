@@ -4,6 +4,10 @@
 
 #include "common/clock.h"
 
+/* A census serves until one part in this many has changed. So each change pays for a fixed number
+ * of residents, however many there are. */
+enum { STALE_SHARE = 16 };
+
 static uint32_t group_of(const struct resident *resident)
 {
     return resident->kind == ENTRY_CHECKPOINT ? 0 : resident->kind == ENTRY_PAGES ? 2 : 1;
@@ -60,7 +64,7 @@ static void link_to_parent(struct resident *resident, const struct catalog *cata
         resident->broken = !page;
         resident->parent = page ? page->owner->resident : NULL;
         if (page && resident->kind == ENTRY_CHECKPOINT)
-            page->has_checkpoint = true;
+            page->checkpoint = resident;
     }
 }
 
@@ -101,14 +105,17 @@ static uint64_t age_at_rank(size_t rank)
     return rank / PARKED_A_TURN + 1;
 }
 
-/* To the checkpoint before it, to the nearest page. */
-static uint32_t tokens_saved_inside(const struct catalog *catalog, const struct listed_page *page,
-                                    uint32_t position)
+/* Finds the checkpoint before it, and counts the tokens since, to the nearest page. */
+static void weigh_inside(struct resident *resident, const struct catalog *catalog,
+                         const struct listed_page *page)
 {
     do
         page = catalog_parent(catalog, page);
-    while (page && !page->has_checkpoint);
-    return position - (page ? (listed_pages_before(page) + 1) * PAGE_TOKENS : 0);
+    while (page && !page->checkpoint);
+    resident->before = page ? page->checkpoint : NULL;
+    resident->standing.age = resident->user->standing.age;
+    resident->standing.saved_tokens =
+        resident->standing.position - (page ? (listed_pages_before(page) + 1) * PAGE_TOKENS : 0);
 }
 
 /* Those that were used later have already claimed their pages. */
@@ -124,14 +131,15 @@ static void claim_pages(struct resident *resident, size_t rank, const struct cat
         claimed_tokens += PAGE_TOKENS;
     }
 
-    const struct resident *user = last ? last->user : resident;
-    standing->leaf = user == resident;
-    standing->age = standing->leaf ? age_at_rank(rank) : user->standing.age;
-    standing->saved_tokens = standing->leaf
-                                 ? claimed_tokens + listed->entry.pages->token_count
-                                 : tokens_saved_inside(catalog, last, standing->position);
+    resident->user = last ? last->user : resident;
+    standing->leaf = resident->user == resident;
+    if (standing->leaf) {
+        standing->age = age_at_rank(rank);
+        standing->saved_tokens = claimed_tokens + listed->entry.pages->token_count;
+    } else {
+        weigh_inside(resident, catalog, last);
+    }
     resident->worth = policy_worth(standing);
-    resident->path_used_ms = user->item.used_ms;
     resident->own_bytes = resident->space_bytes + claimed_tokens * listed->entry.token_bytes;
 }
 
@@ -176,13 +184,14 @@ bool census_take(struct census *census, struct catalog *catalog)
         .residents = calloc(catalog->entries_by_id.count + 1, sizeof *census->residents)};
     if (!census->residents)
         return false;
+    census->churn_bytes = catalog->churn_bytes;
     struct listed *listed;
     LIST_FOREACH (listed, &catalog->entries, link) {
         census->residents[census->count++] = describe(listed);
         census->checkpoint_count += listed->entry.kind == ENTRY_CHECKPOINT;
         for (uint32_t i = 0; i < listed->entry.page_count; i++) {
             listed->pages[i].user = NULL;
-            listed->pages[i].has_checkpoint = false;
+            listed->pages[i].checkpoint = NULL;
         }
     }
     qsort(census->residents, census->count, sizeof *census->residents, compare_residents);
@@ -208,12 +217,65 @@ void census_free(struct census *census)
     *census = (struct census){0};
 }
 
+static int compare_worths(const void *left, const void *right)
+{
+    const struct resident *a = *(const struct resident *const *)left;
+    const struct resident *b = *(const struct resident *const *)right;
+    return a->worth != b->worth ? COMPARE(a->worth, b->worth) : COMPARE(b, a);
+}
+
+bool census_rank(struct census *census)
+{
+    struct resident **ranking = census_sort(census, compare_worths);
+    if (!ranking)
+        return false;
+    struct resident **link = &census->cheapest;
+    for (struct resident **at = ranking; *at; at++) {
+        if (!(*at)->needed) {
+            *link = *at;
+            link = &(*at)->next_cheapest;
+            census->ranked_count++;
+        }
+    }
+    free(ranking);
+    return true;
+}
+
+/* What has come since is not ranked, and may be worth less than anything but the ranking's start. A
+ * damaged entry has to go before another of its name can be written. */
+bool census_is_stale(const struct census *census, const struct catalog *catalog)
+{
+    return catalog->churn_bytes - census->churn_bytes > catalog->used_bytes / STALE_SHARE ||
+           census->spent_count > census->ranked_count / STALE_SHARE || catalog->damaged_count > 0;
+}
+
+static bool is_unused_since(const struct resident *resident, const struct catalog *catalog)
+{
+    const struct listed *listed = catalog_item(catalog, &resident->item);
+    return listed && listed->used_ms == resident->item.used_ms;
+}
+
+/* Each victim makes the checkpoint after it worth more, and that is what thins old turns evenly. */
+bool census_is_spare(const struct resident *resident, const struct catalog *catalog)
+{
+    const struct listed *listed = catalog_item(catalog, &resident->item);
+    if (!listed || catalog_is_needed(catalog, listed))
+        return false;
+    return resident->kind == ENTRY_PAGES ||
+           (is_unused_since(resident, catalog) && is_unused_since(resident->user, catalog) &&
+            (!resident->before || catalog_item(catalog, &resident->before->item)));
+}
+
 double census_weigh_newcomer(const struct census *census, const struct resident *newcomer)
 {
     size_t rank = 0;
-    while (rank < census->checkpoint_count &&
-           census->residents[rank].item.used_ms > newcomer->path_used_ms)
-        rank++;
+    for (size_t end = census->checkpoint_count; rank < end;) {
+        size_t middle = rank + (end - rank) / 2;
+        if (census->residents[middle].item.used_ms > newcomer->user->item.used_ms)
+            rank = middle + 1;
+        else
+            end = middle;
+    }
     struct standing standing = newcomer->standing;
     standing.age = age_at_rank(rank);
     return policy_worth(&standing);
@@ -225,7 +287,7 @@ bool census_is_junk(const struct resident *resident, uint64_t max_age_ms)
         return true;
     if (resident->kind == ENTRY_CHECKPOINT)
         return !resident->needed && max_age_ms > 0 &&
-               resident->path_used_ms + max_age_ms < clock_wall_ms();
+               resident->user->item.used_ms + max_age_ms < clock_wall_ms();
     return resident->kind == ENTRY_PAGES && !resident->needed;
 }
 

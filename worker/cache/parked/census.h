@@ -18,7 +18,9 @@ struct resident {
     /* A checkpoint's. */
     struct standing standing;
     double worth;
-    uint64_t path_used_ms;         /* of the latest checkpoint that needs all its pages */
+    const struct resident *user; /* the latest checkpoint that needs all its pages: maybe itself */
+    const struct resident *before; /* the one that it saves tokens over, or NULL */
+    struct resident *next_cheapest;
     uint64_t conversation_used_ms; /* of its conversation's latest */
     uint32_t newer_in_conversation;
     uint64_t own_bytes; /* with the pages that no later one needs */
@@ -33,6 +35,12 @@ struct census {
     size_t count;
     size_t checkpoint_count;
     uint64_t bookmarked_bytes;
+    uint64_t churn_bytes; /* the catalog's, then */
+
+    /* After census_rank. */
+    struct resident *cheapest;
+    size_t ranked_count;
+    size_t spent_count; /* of those, that have since left the ranking */
 };
 
 /* False when memory ran out. */
@@ -42,6 +50,14 @@ void census_free(struct census *census);
 /* A malloc'ed array of pointers to the checkpoints, and then NULL. NULL when memory ran out. */
 struct resident **census_sort(const struct census *census,
                               int (*compare)(const void *, const void *));
+
+/* Links the checkpoints that have no bookmark, by their worth. False when memory ran out. */
+bool census_rank(struct census *census);
+
+/* Whether too much has changed since for the census to guide eviction. */
+bool census_is_stale(const struct census *census, const struct catalog *catalog);
+/* Whether it is still there, nothing needs it, and nothing that made it cheap has changed since. */
+bool census_is_spare(const struct resident *resident, const struct catalog *catalog);
 
 /* What a checkpoint from another tier would be worth in this one. */
 double census_weigh_newcomer(const struct census *census, const struct resident *newcomer);

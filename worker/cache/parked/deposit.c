@@ -1,7 +1,5 @@
 #include "worker/cache/parked/deposit.h"
 
-#include <math.h>
-#include <stdlib.h>
 #include <unistd.h>
 
 #include "common/log.h"
@@ -11,52 +9,33 @@ enum { MAX_ENTRY_BYTES = 64 * MIB, MAX_ENTRY_PAGES = 1024 };
 
 /* Making room */
 
-static bool evict(struct writer *writer, const struct resident *victim, uint8_t *scratch,
-                  struct error *error)
+static bool refuse(const struct store *store, struct error *error)
 {
+    return error_input(error, "the %s is full of what must stay", store_name(store));
+}
+
+static bool displace(struct writer *writer, const struct resident *victim,
+                     const struct resident *known, uint8_t *scratch, struct error *error)
+{
+    if (known && victim->worth >= census_weigh_newcomer(&writer->census, known)) {
+        ledger_release(writer->fd, victim->item.id);
+        return refuse(writer->store, error);
+    }
     if (writer->store->below && census_is_worth_writing(victim))
         deposit_pass_down(writer->store, victim, scratch);
-    bool removed = writer_remove(writer, victim, error);
-    ledger_release(writer->fd, victim->item.id);
-    return removed;
-}
-
-static int compare_worths(const void *left, const void *right)
-{
-    const struct resident *a = *(const struct resident *const *)left;
-    const struct resident *b = *(const struct resident *const *)right;
-    return a->worth != b->worth ? COMPARE(a->worth, b->worth) : COMPARE(b, a);
-}
-
-/* Each victim makes its neighbours worth more, but a census for each would take too long when much
- * must go. So one census serves for half of what is lacking. */
-static bool evict_some(struct writer *writer, uint64_t lack, double limit, uint8_t *scratch,
-                       struct error *error)
-{
-    struct resident **ranking = census_sort(&writer->census, compare_worths);
-    if (!ranking)
-        return error_no_memory(error);
-    uint64_t freed = 0;
-    bool removed = true;
-    for (struct resident **at = ranking; removed && freed <= lack / 2 && *at; at++) {
-        if ((*at)->worth < limit && !(*at)->needed && ledger_seize(writer->fd, (*at)->item.id)) {
-            removed = evict(writer, *at, scratch, error);
-            freed += (*at)->own_bytes;
-        }
-    }
-    free(ranking);
-    return removed && (freed > 0 || error_input(error, "the %s is full of what must stay",
-                                                store_name(writer->store)));
+    return writer_evict(writer, victim, error);
 }
 
 static bool make_room(struct writer *writer, uint64_t bytes, const struct resident *known,
                       uint8_t *scratch, struct error *error)
 {
     const struct store *store = writer->store;
-    for (uint64_t wanted; (wanted = store->catalog.used_bytes + bytes) > store->capacity_bytes;) {
-        double limit = known ? census_weigh_newcomer(&writer->census, known) : INFINITY;
-        if (!evict_some(writer, wanted - store->capacity_bytes, limit, scratch, error) ||
-            !writer_sweep(writer, error))
+    while (store->catalog.used_bytes + bytes > store->capacity_bytes) {
+        const struct resident *victim = writer_seize_victim(writer);
+        if (!victim && writer->just_swept)
+            return refuse(store, error);
+        if (victim ? !displace(writer, victim, known, scratch, error)
+                   : !writer_sweep(writer, error))
             return false;
     }
     return true;
@@ -128,7 +107,7 @@ static bool check_fit(const struct writer *writer, const struct progress *progre
     uint64_t present = progress->next_page * page_bytes;
     uint64_t missing =
         (end->pages_before - progress->next_page) * page_bytes + entry_payload_bytes(end);
-    uint64_t needed = missing + MAX(present, writer->census.bookmarked_bytes);
+    uint64_t needed = missing + MAX(present, store->bookmarked_bytes);
     if (needed > store->capacity_bytes)
         return error_input(error,
                            "with the bookmarks it takes %zu KiB, and the %s has room for %zu",
@@ -163,16 +142,30 @@ static bool add_pages(struct writer *writer, struct progress *progress, struct e
 
 /* Bookmarks */
 
-static bool is_namesake(struct store *store, const struct resident *resident,
-                        const struct bookmark *bookmark)
+static bool has_namesake_in_conversation(struct store *store, const struct entry *bookmark)
 {
+    const struct listed *listed = NULL;
     pthread_mutex_lock(&store->mutex);
-    const struct listed *listed = catalog_item(&store->catalog, &resident->item);
-    bool same = listed && listed->entry.kind == ENTRY_BOOKMARK &&
-                text_equals(listed->entry.name, bookmark->name) &&
-                key_equals(listed->entry.origin, bookmark->origin);
+    do
+        listed = catalog_namesake(&store->catalog, bookmark, listed);
+    while (listed && listed->entry.conversation != bookmark->conversation);
     pthread_mutex_unlock(&store->mutex);
-    return same;
+    return listed != NULL;
+}
+
+static bool find_other_namesake(struct shelf_item *item, struct store *store,
+                                const struct entry *bookmark)
+{
+    struct key id = entry_id(bookmark);
+    const struct listed *listed = NULL;
+    pthread_mutex_lock(&store->mutex);
+    do
+        listed = catalog_namesake(&store->catalog, bookmark, listed);
+    while (listed && key_equals(listed->item.id, id));
+    if (listed)
+        *item = listed->item;
+    pthread_mutex_unlock(&store->mutex);
+    return listed != NULL;
 }
 
 /* The new one is on disk before the old ones go. */
@@ -180,7 +173,7 @@ static bool add_bookmark(struct writer *writer, const struct deposit *deposit, s
                          struct error *error)
 {
     const struct bookmark *bookmark = deposit->bookmark;
-    const struct census *census = &writer->census;
+    struct store *store = writer->store;
     struct entry entry = {
         .kind = ENTRY_BOOKMARK,
         .conversation = deposit->parcel->end.conversation,
@@ -189,23 +182,18 @@ static bool add_bookmark(struct writer *writer, const struct deposit *deposit, s
         .origin = bookmark->origin,
         .target = target,
     };
-    struct key id = entry_id(&entry);
-    if (!has_entry(writer->store, target))
+    if (!has_entry(store, target))
         return error_input(error, "some of the conversation was removed while it was written");
-    bool wanted = bookmark->replaces;
-    for (size_t i = census->checkpoint_count; !wanted && i < census->count; i++)
-        wanted = census->residents[i].conversation == entry.conversation &&
-                 is_namesake(writer->store, &census->residents[i], bookmark);
-    if (wanted && !has_entry(writer->store, id) && !add_entry(writer, deposit, &entry, NULL, error))
+    bool wanted = bookmark->replaces || has_namesake_in_conversation(store, &entry);
+    if (wanted && !has_entry(store, entry_id(&entry)) &&
+        !add_entry(writer, deposit, &entry, NULL, error))
         return false;
-
-    for (size_t i = census->checkpoint_count; bookmark->replaces && i < census->count; i++) {
-        const struct resident *old = &census->residents[i];
-        if (!key_equals(old->item.id, id) && is_namesake(writer->store, old, bookmark) &&
-            !writer_remove(writer, old, error))
+    for (struct shelf_item old; bookmark->replaces && find_other_namesake(&old, store, &entry);) {
+        if (!writer_remove(writer, &old, error))
             return false;
     }
-    return writer_sweep(writer, error);
+    /* The next request's bookmark is checked against what the census says that these take. */
+    return writer_sweep_if_stale(writer, error);
 }
 
 /* Parcels */
@@ -291,13 +279,14 @@ void deposit_pass_down(struct store *store, const struct resident *resident, uin
     arena_free(&parcel.arena);
 }
 
-void deposit_tidy(struct store *store, uint8_t *scratch)
+size_t deposit_tidy(struct store *store, uint8_t *scratch)
 {
     struct census census;
     bool untidy = false;
     if (!store_census(store, &census))
-        return;
-    for (size_t i = 0; i < census.count; i++)
+        return 0;
+    size_t count = census.count;
+    for (size_t i = 0; i < count; i++)
         untidy |= census_is_junk(&census.residents[i], store->shelf->max_age_ms);
     untidy |= store->catalog.used_bytes > MAX(store->capacity_bytes, census.bookmarked_bytes) ||
               store->seen_unfinished;
@@ -306,7 +295,9 @@ void deposit_tidy(struct store *store, uint8_t *scratch)
     struct writer writer;
     struct error error;
     if (untidy && writer_begin(&writer, store, &error)) {
-        make_room(&writer, 0, NULL, scratch, &error);
+        if (writer_sweep(&writer, &error))
+            make_room(&writer, 0, NULL, scratch, &error);
         writer_end(&writer);
     }
+    return count;
 }

@@ -1,5 +1,5 @@
 /* Puts parcels into a store: only what it lacks, and within its budget, which it makes room in.
- * Background threads only. */
+ * It may wait. */
 #pragma once
 
 #include "worker/cache/parked/writer.h"
@@ -25,5 +25,6 @@ bool deposit_put(struct store *store, const struct deposit *deposit, struct erro
 /* Copies a checkpoint to the store below, unless it has gone, or would expire there at once. */
 void deposit_pass_down(struct store *store, const struct resident *resident, uint8_t *scratch);
 
-/* Sweeps, and evicts whatever is over a budget that has shrunk. Quick if there is nothing to do. */
-void deposit_tidy(struct store *store, uint8_t *scratch);
+/* Sweeps, and evicts whatever is over a budget that has shrunk. It takes no turn at the lock if
+ * there is nothing to do. Returns how many entries it looked at. */
+size_t deposit_tidy(struct store *store, uint8_t *scratch);

@@ -46,12 +46,12 @@ static bool remove_entries(struct errand *errand, struct store *store, struct er
     struct writer writer;
     if (!store_relist(store, error) || !writer_begin(&writer, store, error))
         return false;
-    bool removed = true;
+    bool removed = writer_sweep(&writer, error);
     for (size_t i = 0; removed && i < writer.census.count; i++) {
         const struct resident *resident = &writer.census.residents[i];
         if (!is_ordered_out(resident, &errand->order))
             continue;
-        removed = writer_remove(&writer, resident, error);
+        removed = writer_remove(&writer, &resident->item, error);
         errand->report.removed_checkpoints += removed && resident->kind == ENTRY_CHECKPOINT;
     }
     removed = removed && writer_sweep(&writer, error);

@@ -8,7 +8,13 @@
 #include "common/thread.h"
 #include "worker/cache/parked/crew.h"
 
-enum { ROUND_MS = 100, TIDY_MS = 1000, QUIET_TIDY_MS = 10000, RELIST_MS = 10000 };
+enum {
+    ROUND_MS = 100,
+    TIDY_MS = 1000,
+    TIDIED_ENTRIES_A_MS = 20, /* on average, which keeps it a small share of the time */
+    QUIET_TIDY_MS = 10000,
+    RELIST_MS = 10000,
+};
 
 enum urgency {
     WHEN_IDLE,
@@ -99,6 +105,7 @@ struct agenda {
     double relist_ms;
     uint64_t written_version;
     uint64_t tidied_version;
+    uint64_t announced_version;
 };
 
 static void write_on_time(struct hand *hand, struct agenda *agenda, double now_ms)
@@ -130,32 +137,43 @@ static void refresh_pool(struct store *pool, struct agenda *agenda, double now_m
     }
 }
 
+static void tidy_on_time(struct hand *hand, struct agenda *agenda, double now_ms)
+{
+    uint64_t version = tiers_version(hand->tiers);
+    if (now_ms - agenda->tidy_ms < (version != agenda->tidied_version ? TIDY_MS : QUIET_TIDY_MS))
+        return;
+    agenda->tidy_ms = now_ms;
+    agenda->tidied_version = version;
+    FOR_STORES (store, hand->tiers)
+        agenda->tidy_ms += (double)deposit_tidy(store, hand->mover.scratch) / TIDIED_ENTRIES_A_MS;
+}
+
+/* The engine does not wait for a store's mutex, so it is woken until it has taken the news. */
+static bool has_news(const struct tiers *tiers)
+{
+    bool any = false;
+    FOR_STORES (store, tiers) {
+        pthread_mutex_lock(&store->mutex);
+        any |= store->catalog.news.count > 0;
+        pthread_mutex_unlock(&store->mutex);
+    }
+    return any;
+}
+
 static void do_round(struct hand *hand, struct agenda *agenda)
 {
     struct tiers *tiers = hand->tiers;
     double now_ms = clock_now_ms();
-    uint64_t version = 0;
     if (tiers->pool)
         refresh_pool(tiers->pool, agenda, now_ms);
-    FOR_STORES (store, tiers)
-        version += store->catalog.version;
-    if (now_ms - agenda->tidy_ms >= (version != agenda->tidied_version ? TIDY_MS : QUIET_TIDY_MS)) {
-        FOR_STORES (store, tiers)
-            deposit_tidy(store, hand->mover.scratch);
-        agenda->tidy_ms = now_ms;
-        agenda->tidied_version = version;
-    }
+    tidy_on_time(hand, agenda, now_ms);
     if (tiers->pool)
         write_on_time(hand, agenda, now_ms);
 
-    FOR_STORES (store, tiers) {
-        pthread_mutex_lock(&store->mutex);
-        bool has_news =
-            store->catalog.version != store->announced_version || store->catalog.news.count > 0;
-        store->announced_version = store->catalog.version;
-        pthread_mutex_unlock(&store->mutex);
-        if (has_news)
-            tiers_wake_engine(tiers);
+    uint64_t version = tiers_version(tiers);
+    if (version != agenda->announced_version || has_news(tiers)) {
+        tiers_wake_engine(tiers);
+        agenda->announced_version = version;
     }
 }
 

@@ -31,6 +31,7 @@ void store_destroy(struct store *store)
 {
     if (!store)
         return;
+    census_free(&store->census);
     catalog_free(&store->catalog);
     store->shelf->table->destroy(store->shelf);
     pthread_mutex_destroy(&store->changing);

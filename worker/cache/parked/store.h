@@ -15,21 +15,21 @@ struct store {
     /* Entries enter and leave the catalog under both locks, so either will do for reading it. What
      * takes long, such as a census, has only the first, and the engine's lookups only the second.
      */
-    pthread_mutex_t changing; /* guards the next three, and the catalog's scratch */
+    pthread_mutex_t changing; /* guards the next four, and the catalog's scratch */
     uint64_t seen_stamp;
     uint64_t seen_changes; /* of the journal */
     bool writing; /* a thread has the writer's lock, and keeps the catalog right by itself */
+    struct census census; /* that the last writer left for the next */
 
-    pthread_mutex_t mutex; /* no I/O under it; guards the next three */
+    pthread_mutex_t mutex; /* no I/O under it; guards the next two */
     struct catalog catalog;
-    uint64_t announced_version;
     struct error trouble; /* of the latest write; the message is empty if that went well */
 
     _Atomic uint64_t doubts;         /* reasons to list the shelf, so far */
     _Atomic uint64_t settled_doubts; /* as the latest listing began */
     atomic_bool seen_unfinished;     /* a writer was at work, or had died at it */
     _Atomic uint64_t capacity_bytes;
-    _Atomic uint64_t bookmarked_bytes;
+    _Atomic uint64_t bookmarked_bytes; /* as of the latest census */
     _Atomic uint64_t written_bytes;
     _Atomic uint64_t damaged_entries;
 };

@@ -20,6 +20,8 @@ static bool start_writing(struct writer *writer, struct error *error)
     bool caught_up = store_catch_up(store, writer->fd, error);
     pthread_mutex_lock(&store->changing);
     store->writing = caught_up;
+    writer->census = store->census;
+    store->census = (struct census){0};
     pthread_mutex_unlock(&store->changing);
 
     ledger->stamp |= 1;
@@ -43,7 +45,7 @@ bool writer_begin(struct writer *writer, struct store *store, struct error *erro
         return false;
     }
     ledger_unlock(writer->fd, LOCK_NEXT_WRITER);
-    if (start_writing(writer, error) && writer_sweep(writer, error))
+    if (start_writing(writer, error) && writer_sweep_if_stale(writer, error))
         return true;
     writer_end(writer);
     return false;
@@ -57,7 +59,11 @@ void writer_end(struct writer *writer)
     if (store->shelf->journalled)
         journal_write(writer->fd, &writer->journal, &ignored);
     ledger_write(writer->fd, &writer->ledger, &ignored);
+    /* Nothing will tell when its holder lets go, so junk that was held counts as a change. */
+    writer->census.churn_bytes -= MIN(writer->held_bytes, writer->census.churn_bytes);
     pthread_mutex_lock(&store->changing);
+    census_free(&store->census);
+    store->census = writer->census;
     if (store->writing) {
         store->seen_stamp = writer->ledger.stamp;
         store->seen_changes = writer->journal.count;
@@ -65,17 +71,17 @@ void writer_end(struct writer *writer)
     store->writing = false;
     pthread_mutex_unlock(&store->changing);
     close(writer->fd);
-    census_free(&writer->census);
 }
 
-bool writer_remove(struct writer *writer, const struct resident *resident, struct error *error)
+bool writer_remove(struct writer *writer, const struct shelf_item *item, struct error *error)
 {
     struct store *store = writer->store;
-    if (!store->shelf->table->remove(store->shelf, &resident->item, error))
+    if (!store->shelf->table->remove(store->shelf, item, error))
         return false;
-    journal_add(&writer->journal, (struct change){.id = resident->item.id});
+    writer->just_swept = false;
+    journal_add(&writer->journal, (struct change){.id = item->id});
     pthread_mutex_lock(&store->changing);
-    store_forget(store, catalog_item(&store->catalog, &resident->item));
+    store_forget(store, catalog_item(&store->catalog, item));
     pthread_mutex_unlock(&store->changing);
     return true;
 }
@@ -91,10 +97,10 @@ static bool sweep_once(struct writer *writer, size_t *removed_count, struct erro
             continue;
         if (resident->kind != 0 && !resident->broken &&
             !(seized = ledger_seize(writer->fd, resident->item.id))) {
-            census_mark_needed(resident->parent);
+            writer->held_bytes += census_mark_needed(resident);
             continue;
         }
-        bool removed = writer_remove(writer, resident, error);
+        bool removed = writer_remove(writer, &resident->item, error);
         if (seized)
             ledger_release(writer->fd, resident->item.id);
         if (!removed)
@@ -107,15 +113,70 @@ static bool sweep_once(struct writer *writer, size_t *removed_count, struct erro
 bool writer_sweep(struct writer *writer, struct error *error)
 {
     size_t removed_count;
+    bool swept;
     do {
-        removed_count = 0;
+        removed_count = writer->held_bytes = 0;
         census_free(&writer->census);
-        if (!store_census(writer->store, &writer->census))
-            return error_no_memory(error);
-        if (!sweep_once(writer, &removed_count, error))
-            return false;
-    } while (removed_count > 0);
-    return true;
+        swept = (store_census(writer->store, &writer->census) || error_no_memory(error)) &&
+                sweep_once(writer, &removed_count, error);
+    } while (swept && removed_count > 0);
+    writer->just_swept = swept && (census_rank(&writer->census) || error_no_memory(error));
+    if (!writer->just_swept)
+        census_free(&writer->census);
+    return writer->just_swept;
+}
+
+static bool has_stale_census(const struct writer *writer)
+{
+    struct store *store = writer->store;
+    pthread_mutex_lock(&store->mutex);
+    bool stale = census_is_stale(&writer->census, &store->catalog);
+    pthread_mutex_unlock(&store->mutex);
+    return stale;
+}
+
+bool writer_sweep_if_stale(struct writer *writer, struct error *error)
+{
+    return !has_stale_census(writer) || writer_sweep(writer, error);
+}
+
+static bool is_spare(const struct writer *writer, const struct resident *resident)
+{
+    struct store *store = writer->store;
+    pthread_mutex_lock(&store->mutex);
+    bool spare = census_is_spare(resident, &store->catalog);
+    pthread_mutex_unlock(&store->mutex);
+    return spare;
+}
+
+/* What is no longer spare leaves the ranking, and waits for the next census. */
+const struct resident *writer_seize_victim(struct writer *writer)
+{
+    struct resident **link = &writer->census.cheapest;
+    while (*link && (writer->just_swept || !has_stale_census(writer))) {
+        struct resident *resident = *link;
+        if (!is_spare(writer, resident)) {
+            *link = resident->next_cheapest;
+            writer->census.spent_count++;
+        } else if (ledger_seize(writer->fd, resident->item.id)) {
+            return resident;
+        } else {
+            link = &resident->next_cheapest;
+        }
+    }
+    return NULL;
+}
+
+bool writer_evict(struct writer *writer, const struct resident *victim, struct error *error)
+{
+    bool removed;
+    do {
+        removed = writer_remove(writer, &victim->item, error);
+        ledger_release(writer->fd, victim->item.id);
+        victim = victim->parent;
+    } while (removed && victim && is_spare(writer, victim) &&
+             ledger_seize(writer->fd, victim->item.id));
+    return removed;
 }
 
 bool writer_may_write(const struct writer *writer, uint64_t bytes, struct error *error)
@@ -146,6 +207,7 @@ static bool append(void *context, UNUSED uint32_t index, UNUSED size_t offset, c
 static bool enter(struct writer *writer, const struct shelf_item *item, struct error *error)
 {
     struct store *store = writer->store;
+    writer->just_swept = false;
     journal_add(&writer->journal, (struct change){item->id, item->bytes, item->used_ms});
     pthread_mutex_lock(&store->changing);
     bool loaded = store_load(store, item, error);
