@@ -9,13 +9,14 @@ import json
 import os
 import random
 import resource
+import signal
 import struct
 import sys
 import tempfile
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -40,6 +41,7 @@ REFUSAL_MS = 2000
 
 SHAPE = replace(TINY, layers=1, key_dim=16, value_dim=16, context=2**21)
 WORKER = ["--chunk=2048", "--device-cache=256M", f"--pool-size={POOL_MIB}M", "--disk-size=1G"]
+WORKER += ["--disk-idle=1h"]  # or a slow run would do other work than a quick one
 SHORT = DEFAULTS | {"max_tokens": 2, "max_output_tokens": 2}
 
 
@@ -53,13 +55,16 @@ class Cost:
     mib: float = 0  # the peak, beyond what was held before
 
 
-@contextmanager
-def cost_to(*pids: int) -> Iterator[Cost]:
-    cost = Cost()
+def start_counting(*pids: int) -> Cost:
+    """To which their totals are to be added."""
     for pid in pids:
         Path(f"/proc/{pid}/clear_refs").write_text("5")  # forgets the peak
-        cost.ms -= processor_ms(pid)
-        cost.mib -= status_mib(pid, "VmRSS")
+    return Cost(-sum(map(processor_ms, pids)), -sum(status_mib(pid, "VmRSS") for pid in pids))
+
+
+@contextmanager
+def cost_to(*pids: int) -> Iterator[Cost]:
+    cost = start_counting(*pids)
     yield cost
     cost.ms += sum(map(processor_ms, pids))
     cost.mib += sum(map(peak_mib, pids))
@@ -151,16 +156,44 @@ def upkeep(host: Host) -> Costs:
     return costs
 
 
-def many_conversations(host: Host, size: int) -> Costs:
-    def converse(numbers: range) -> None:
-        for number in numbers:
-            messages = [user(words(number, 100)), {"role": "assistant", "content": "1"}, user("2")]
-            host.gateway.chat(messages, **SHORT, cache_bookmark=str(number))
-            if number % 20 == 19:
-                host.settle()
+def converse(host: Host, numbers: range, bookmarked: bool = False) -> None:
+    for number in numbers:
+        messages = [user(words(number, 100)), {"role": "assistant", "content": "1"}, user("2")]
+        host.gateway.chat(messages, **SHORT, cache_bookmark=str(number) if bookmarked else None)
+        if number % 20 == 19:
+            host.settle()
 
-    converse(range(size))
-    return {"20 more": measure(host, lambda: converse(range(size, size + 20)))} | upkeep(host)
+
+def many_conversations(host: Host, size: int) -> Costs:
+    costs = {"bookmarking them": measure(host, lambda: converse(host, range(size), True))}
+    return costs | upkeep(host)
+
+
+def stop(host: Host, size: int) -> Costs:
+    """Nothing is on disk until then."""
+    converse(host, range(size))
+    host.settle()
+    pid = host.worker.process.pid
+    cost, peak = start_counting(pid), peak_mib(pid)
+    os.kill(pid, signal.SIGTERM)
+    with suppress(IndexError):  # once it has ended it has no memory, but still its clock
+        while True:
+            peak = peak_mib(pid)
+            time.sleep(0.01)
+    cost = Cost(cost.ms + processor_ms(pid), cost.mib + peak)
+    host.worker.stop()
+    if len(host.entries()) < size:
+        sys.exit(f"the stop did not write every conversation:\n{host.worker.log()}")
+    return {"flushing": cost}
+
+
+def full_tiers(host: Host, size: int) -> Costs:
+    """Each holds fewer than `size`, and what the pool evicts goes to the disk."""
+    host.restart("crash", f"--pool-size={12 * size}K", f"--disk-size={12 * size}K")
+    converse(host, range(size))
+    if host.gateway.metric("disk_used_bytes") < 0.9 * host.gateway.metric("disk_budget_bytes"):
+        sys.exit("the disk is not full")
+    return {"as many again": measure(host, lambda: converse(host, range(size, 2 * size)))}
 
 
 def many_turns(host: Host, size: int) -> Costs:
@@ -181,6 +214,8 @@ JOBS: list[tuple[str, int, Callable[[Host, int], Costs]]] = [
     ],
     ("tools", 100, many_tools),
     ("conversations cached", 50, many_conversations),
+    ("conversations at a stop", 50, stop),
+    ("conversations through full tiers", 50, full_tiers),
     ("turns on disk", 50, many_turns),
 ]
 
@@ -193,7 +228,8 @@ def check_growth(model: Path, name: str, size: int, job: Callable[[Host, int], C
             host = Host(cluster, model, WORKER)
             await_pool(host)
             results.append(job(host, scaled))
-            host.end("kill")
+            if host.worker.process.returncode is None:  # a stop would flush
+                host.end("kill")
     print(f"{size:,} and {FACTOR * size:,} {name}")
     sound = True
     for what, small in results[0].items():
