@@ -1,5 +1,6 @@
 """`dogear chat`, from a pipe and on a terminal, before a real gateway and a scripted worker."""
 
+import os
 import re
 import socket
 from pathlib import Path
@@ -12,7 +13,7 @@ from support.servers import program, wait_for
 from support.stand_in import DISK, LENGTH
 from support.terminal import CONTROL_C, CONTROL_D, LEFT, UP, Terminal, run
 
-cluster, shared_pair = scripted.cluster, scripted.shared_pair
+cluster, later, shared_pair = scripted.cluster, scripted.later, scripted.shared_pair
 gateway, worker = scripted.gateway, scripted.worker
 
 
@@ -172,6 +173,16 @@ def test_any_key_and_any_model_may_be_chosen(cluster):
     config = cluster.directory / "config"
     config.write_text(f"model = m.gguf\napi-key-file = {keys}\nport = {gateway.port}\n")
     assert run("chat", "--config", config, "--model", "other", "Hi")[0] == "Here\n"
+
+
+def test_a_key_from_a_pipe_lasts_the_whole_chat(cluster, later):
+    keys, pipe = cluster.directory / "keys", cluster.directory / "pipe"
+    keys.write_text("a-key-for-users\n")
+    gateway, worker = start(cluster, "--api-key-file", keys)
+    replies(worker, "One", "Two")
+    os.mkfifo(pipe)
+    later(pipe.write_text, keys.read_text())
+    assert chat(gateway, "--api-key-file", pipe, given="a\nb\n")[0] == "One\nTwo\n"
 
 
 # On a terminal

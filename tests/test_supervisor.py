@@ -211,6 +211,16 @@ def test_sighup_restarts_the_gateway_and_survives_a_mistake(serve, tmp_path):
     assert service.living_children() == [worker, service.pid_of("the gateway", start=3)]
 
 
+def test_every_gateway_gets_what_a_pipe_held(serve):
+    script = 'exec "$@" --api-key-file <(echo secret) --chat-template <(echo "{{ messages }}")'
+    service = serve(through=["bash", "-c", script, "bash"])
+    service.connect()
+    service.signal(signal.SIGHUP)
+    service.wait_for_repeat(f"listening on {service.url}\n", 2)
+    for key, status in [("secret", 200), ("other", 401)]:
+        assert service.http.get("/requests", headers={"x-api-key": key}).status_code == status
+
+
 def test_passes_each_child_its_options(serve, tmp_path):
     (tmp_path / "my.conf").write_text("chunk = 64\nno-read-ahead\nmodel-name = a b\n")
     service = serve("--config=my.conf", "--devices=auto")

@@ -14,6 +14,7 @@
 #include "gateway/cli/chat_reply.h"
 #include "gateway/cli/client.h"
 #include "gateway/cli/output.h"
+#include "gateway/cli/piped.h"
 
 #define BLANKS " \t\n"
 
@@ -351,8 +352,8 @@ bool chat_run(struct settings *settings, struct error *error)
 {
     struct session session = {.settings = settings, .messages = json_array()};
     const struct string_list *words = &settings->operands;
-    bool ran = (session.messages || error_no_memory(error)) && make_body(&session, error) &&
-               run_new(&session, NULL, error) &&
+    bool ran = (session.messages || error_no_memory(error)) && piped_keep_files(settings, error) &&
+               make_body(&session, error) && run_new(&session, NULL, error) &&
                (words->count > 0 ? ask_once(&session, words, error) : converse(&session, error));
     chat_input_close(&session.input);
     json_decref(session.body);

@@ -17,6 +17,7 @@
 #include "common/paths.h"
 #include "common/pool_files.h"
 #include "gateway/cli/crew.h"
+#include "gateway/cli/piped.h"
 #include "gateway/cli/process.h"
 #include "gateway/cli/supervisor.h"
 
@@ -179,6 +180,7 @@ bool serve_run(struct settings *settings, struct error *error)
 
     /* The port comes first, so that a busy one is named before a long download. */
     bool served = find_programs(&service, error) && port_open(&service.port, error) &&
+                  piped_keep_files(settings, error) &&
                   crew_plan(&service.crew, settings, service.worker_program, error) &&
                   claim_runtime_dir(&service, error) && run_children(&service, error);
     if (service.runtime_dir)
