@@ -34,5 +34,12 @@ def test_every_link_resolves():
     assert broken == []
 
 
+def test_every_source_that_is_named_exists():
+    """A name with a capital, such as tests/test_NAME.py, is only a pattern."""
+    source = r"`((?:bench|common|deploy|gateway|proto|tests|worker)/[a-z0-9_./-]*)`"
+    named = {name for page in [README, *PAGES] for name in re.findall(source, page.read_text())}
+    assert named and {name for name in named if not (ROOT / name).exists()} == set()
+
+
 def test_the_readme_leads_to_every_page():
     assert PAGES and set(PAGES) - {path for path, _ in links_of(README)} == set()
