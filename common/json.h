@@ -10,3 +10,7 @@ static inline struct text text_from_json(const json_t *value)
 {
     return (struct text){json_string_value(value), json_string_length(value)};
 }
+
+/* A flag for dumping the value. It spells 0.2 as 0.2, unless some real in the value needs all 17
+ * digits to read back the same: jansson has one precision for a whole dump. */
+size_t precision_for_json(const json_t *value);

@@ -18,6 +18,7 @@ common = declare_dependency(
     'hub.c',
     'hub_cache.c',
     'hub_client.c',
+    'json.c',
     'log.c',
     'machine.c',
     'model_card.c',

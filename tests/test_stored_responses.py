@@ -88,6 +88,15 @@ def test_a_response_comes_back_as_it_was_given_until_it_is_deleted(cluster):
     assert not any(text in on_disk(cluster) for text in [b"A secret", b"Rules", b"Yes"])
 
 
+def test_a_number_is_repeated_as_it_was_written(cluster):
+    gateway, worker = start(cluster)
+    worker.says(REPLY)
+    for number in [0.2, 0.1 + 0.2]:
+        created = gateway.http.post(RESPONSES, json={"input": "Hi", "temperature": number})
+        for reply in [created, fetch(gateway, created.json())]:
+            assert reply.json(parse_float=str)["temperature"] == repr(number)
+
+
 def test_any_response_can_be_branched_from_without_its_instructions(cluster):
     gateway, worker = start(cluster)
     root = create(gateway, input="A", instructions="Rules")

@@ -4,8 +4,8 @@
 #include <jansson.h>
 #include <signal.h>
 
+#include "common/json.h"
 #include "common/settings.h"
-#include "common/text.h"
 
 /* Set the fields up to `stop`, which are borrowed, and zero the rest. */
 struct client_call {
@@ -35,6 +35,5 @@ static inline long long member_count(const json_t *object, const char *key)
 
 static inline struct text member_text(const json_t *object, const char *key)
 {
-    const json_t *string = json_object_get(object, key);
-    return (struct text){json_string_value(string), json_string_length(string)};
+    return text_from_json(json_object_get(object, key));
 }

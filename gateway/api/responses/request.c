@@ -3,6 +3,7 @@
 
 #include <math.h>
 
+#include "common/json.h"
 #include "gateway/api/fields.h"
 
 static bool refuse_unsupported(const struct param *body)
@@ -71,7 +72,7 @@ static bool make_echo(struct text *text, const struct param *body)
     }
 
     struct buffer members = {0};
-    document_append(&members, echo, JSON_COMPACT | JSON_EMBED);
+    document_append(&members, echo, JSON_COMPACT | JSON_EMBED | precision_for_json(echo));
     return param_take_text(body->reading, &members, text);
 }
 

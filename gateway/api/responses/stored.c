@@ -2,6 +2,7 @@
 #include <event2/keyvalq_struct.h>
 #include <stdlib.h>
 
+#include "common/json.h"
 #include "gateway/api/responses/responses.h"
 #include "gateway/api/responses/store.h"
 #include "gateway/api/writer.h"
@@ -28,7 +29,7 @@ static bool parse_query(struct evkeyvalq *query, const struct errand_request *re
 /* Takes `json`, which is NULL if memory ran out. */
 static bool write_document(struct buffer *out, json_t *json, struct failure *failure)
 {
-    document_append(out, json, JSON_COMPACT);
+    document_append(out, json, JSON_COMPACT | precision_for_json(json));
     json_decref(json);
     return !out->failed || failure_no_memory(failure);
 }

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <sys/queue.h>
 
+#include "common/json.h"
 #include "gateway/prompt/constraint/shape.h"
 
 enum { MAX_FREE_KEY_BYTES = 64, MAX_REFERENCE_HOPS = 8, MAX_SPELLINGS = 2, LITERAL_WORK = 16 };
@@ -75,19 +76,6 @@ static uint32_t comma(struct job *job, uint32_t next)
     return build_string(job->builder, ",", space(job, next));
 }
 
-/* With no more digits than it takes to read the value back. The caller frees it. */
-static char *dump(json_t *value)
-{
-    char *text = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
-    json_t *again = text ? json_loads(text, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL) : NULL;
-    bool same = json_equal(value, again);
-    json_decref(again);
-    if (same)
-        return text;
-    free(text);
-    return json_dumps(value, JSON_ENCODE_ANY);
-}
-
 /* Returns the number of spellings, which live as long as the job. */
 static size_t spell_literal(struct job *job, json_t *value, enum style style,
                             struct text spellings[MAX_SPELLINGS])
@@ -95,7 +83,7 @@ static size_t spell_literal(struct job *job, json_t *value, enum style style,
     bool bare = style == STYLE_BARE;
     struct text text = text_from_json(value);
     if (!bare || !json_is_string(value)) {
-        char *dumped = dump(value);
+        char *dumped = json_dumps(value, JSON_ENCODE_ANY | precision_for_json(value));
         text.length = dumped ? strlen(dumped) : 0;
         text.bytes = dumped ? arena_copy(&job->reader.arena, dumped, text.length) : NULL;
         free(dumped);
