@@ -65,11 +65,10 @@ void file_unmap(struct mapping *mapping)
 /* Tidies the bytes from `start` on, in place. */
 static void drop_editor_marks(struct buffer *text, size_t start)
 {
-    static const char byte_order_mark[] = "\xEF\xBB\xBF";
     size_t from = start;
     size_t to = start;
-    if (strncmp(text->bytes + start, byte_order_mark, strlen(byte_order_mark)) == 0)
-        from += strlen(byte_order_mark);
+    if (strncmp(text->bytes + start, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) == 0)
+        from += strlen(BYTE_ORDER_MARK);
     for (; from < text->length; from++) {
         if (text->bytes[from] != '\r' || text->bytes[from + 1] != '\n')
             text->bytes[to++] = text->bytes[from];

@@ -86,8 +86,7 @@ static void show_tokens(struct vocabulary_draft *draft, struct text start)
 {
     for (size_t id = 0; id < draft->token_count; id++) {
         struct draft_token *token = &draft->tokens[id];
-        if (token->kind == TOKEN_CONTROL && token->spelling.length >= start.length &&
-            memcmp(token->spelling.bytes, start.bytes, start.length) == 0)
+        if (token->kind == TOKEN_CONTROL && text_starts_with(token->spelling, start))
             token->kind = TOKEN_ADDED;
     }
 }

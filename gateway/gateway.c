@@ -162,7 +162,7 @@ static bool start_loop(struct gateway *gateway, struct error *error)
 static void trim_template(struct buffer *source)
 {
     size_t end = unicode_skip_space_back(buffer_text(source), source->length);
-    if (end >= 2 && memcmp(source->bytes + end - 2, "%}", 2) == 0)
+    if (text_ends_with((struct text){source->bytes, end}, text_of("%}")))
         buffer_truncate(source, end);
 }
 

@@ -184,8 +184,7 @@ static json_t *load(struct text source, struct failure *failure)
 json_t *document_parse(struct text source, size_t *held_bytes, struct failure *failure)
 {
     /* PowerShell and Notepad put a byte-order mark before what they save. */
-    if (source.length >= 3 && memcmp(source.bytes, "\xEF\xBB\xBF", 3) == 0)
-        source = (struct text){source.bytes + 3, source.length - 3};
+    source = text_after(source, BYTE_ORDER_MARK);
 
     struct scan scan = {.source = source, .weight_bytes = *held_bytes + source.length};
     bool fits = scan_document(&scan, failure) &&

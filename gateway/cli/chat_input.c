@@ -5,8 +5,6 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#define BYTE_ORDER_MARK "\xEF\xBB\xBF"
-
 enum { HISTORY_LINES = 1000 };
 
 volatile sig_atomic_t chat_interrupted;
@@ -74,9 +72,7 @@ static struct text read_line(struct chat_input *input)
     if (!line.bytes)
         return line;
 
-    size_t mark_length = strlen(BYTE_ORDER_MARK);
-    if (strncmp(line.bytes, BYTE_ORDER_MARK, mark_length) == 0)
-        line = (struct text){line.bytes + mark_length, line.length - mark_length};
+    line = text_after(line, BYTE_ORDER_MARK);
     line.length -= line.length > 0 && line.bytes[line.length - 1] == '\n';
     line.length -= line.length > 0 && line.bytes[line.length - 1] == '\r';
     return line;

@@ -36,10 +36,9 @@ static const char *find_complaint(const json_t *answer)
 
 static bool take_line(struct client *client, struct text line)
 {
-    const size_t opening = strlen("data: ");
-    if (line.length <= opening || memcmp(line.bytes, "data: ", opening) != 0)
+    struct text data = text_after(line, "data: ");
+    if (data.length == line.length || data.length == 0)
         return true;
-    struct text data = {line.bytes + opening, line.length - opening};
     client->ended = text_is(data, "[DONE]");
     if (client->ended)
         return true;
@@ -114,7 +113,7 @@ static bool use_url(struct client *client, const char *base, const char *path, s
     size_t length = strlen(base);
     while (length > 0 && base[length - 1] == '/')
         length--;
-    if (length > strlen("/v1") && memcmp(base + length - strlen("/v1"), "/v1", strlen("/v1")) == 0)
+    if (text_ends_with((struct text){base, length}, text_of("/v1")))
         length -= strlen("/v1");
     buffer_format(&client->url, "%.*s%s", (int)length, base, path);
     return (!client->url.failed &&

@@ -1,7 +1,6 @@
 /* One request to a running gateway, for the commands that use or manage it. Blocks. */
 #pragma once
 
-#include <jansson.h>
 #include <signal.h>
 
 #include "common/json.h"

@@ -209,9 +209,8 @@ static enum match match_word(const struct call_parser *parser, size_t *at, const
 /* A model may leave out either part around the name. */
 static struct text name_in_id(struct text id)
 {
-    size_t skipped = strlen(CALL_NAMESPACE);
-    if (id.length > skipped && memcmp(id.bytes, CALL_NAMESPACE, skipped) == 0)
-        id = (struct text){id.bytes + skipped, id.length - skipped};
+    if (!text_is(id, CALL_NAMESPACE))
+        id = text_after(id, CALL_NAMESPACE);
     size_t end = id.length;
     while (end > 0 && isdigit((unsigned char)id.bytes[end - 1]))
         end--;

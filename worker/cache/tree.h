@@ -25,9 +25,7 @@ struct note {
 
 static inline bool note_matches(const struct note *note, uint64_t key, struct text ending)
 {
-    struct text content = note->content;
-    return note->key == key && content.length >= ending.length &&
-           memcmp(content.bytes + content.length - ending.length, ending.bytes, ending.length) == 0;
+    return note->key == key && text_ends_with(note->content, ending);
 }
 
 enum { ARITHMETIC_MIXED = 0 };

@@ -18,7 +18,7 @@ static bool is_blank(char byte)
 static struct text without_billing_header(struct text text)
 {
     size_t at = strlen(BILLING_HEADER);
-    if (text.length < at || memcmp(text.bytes, BILLING_HEADER, at) != 0)
+    if (!text_starts_with(text, text_of(BILLING_HEADER)))
         return text;
     for (bool in_header = true; in_header;) {
         while (at < text.length && text.bytes[at] == ' ')

@@ -39,7 +39,7 @@ static bool qualify(struct text *name, struct text space, struct param blamed)
 {
     if (space.length == 0)
         return true;
-    bool separated = space.length > 2 && memcmp(space.bytes + space.length - 2, "__", 2) == 0;
+    bool separated = space.length > 2 && text_ends_with(space, text_of("__"));
     return join(name, space, separated ? "" : "__", *name, blamed);
 }
 
