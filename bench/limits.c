@@ -8,8 +8,8 @@
 #include <sys/mman.h>
 
 #include "common/clock.h"
+#include "common/thread_pool.h"
 #include "worker/backend/cpu/simd_dot.h"
-#include "worker/backend/cpu/threads.h"
 
 enum {
     TRIES = 8,
@@ -57,13 +57,13 @@ static void multiply(const void *context, UNUSED uint32_t task, UNUSED uint32_t 
     }
 }
 
-static double tasks_a_second(struct threads *threads, size_t task_count, task_function *function,
-                             const void *memory)
+static double tasks_a_second(struct thread_pool *threads, size_t task_count,
+                             task_function *function, const void *memory)
 {
     double least_ms = INFINITY;
     for (int i = 0; i < TRIES; i++) {
         double start_ms = clock_now_ms();
-        threads_run(threads, task_count, function, memory);
+        thread_pool_run(threads, task_count, function, memory);
         least_ms = fmin(least_ms, clock_now_ms() - start_ms);
     }
     return (double)task_count * 1000 / least_ms;
@@ -76,8 +76,8 @@ int main(int argc, char **argv)
     size_t task_count = thread_count * TASKS_A_THREAD;
     size_t bytes = task_count * TASK_BYTES;
     void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    struct threads *threads =
-        memory == MAP_FAILED ? NULL : threads_start((uint32_t)thread_count, &error);
+    struct thread_pool *threads =
+        memory == MAP_FAILED ? NULL : thread_pool_start((uint32_t)thread_count, &error);
     if (!threads) {
         fprintf(stderr, "usage: limits THREADS, with %zu MiB of memory free for each\n",
                 TASKS_A_THREAD * (TASK_BYTES / MIB));
@@ -90,6 +90,6 @@ int main(int argc, char **argv)
     printf("{\"bytes\": %.0f, \"products\": %.0f}\n", reads * TASK_BYTES,
            tasks_a_second(threads, task_count, multiply, memory) * TASK_STEPS * CHAINS *
                VECTOR_BYTES);
-    threads_stop(threads);
+    thread_pool_stop(threads);
     return EXIT_SUCCESS;
 }

@@ -39,6 +39,7 @@ common = declare_dependency(
     'suggestion.c',
     'tensor.c',
     'thread.c',
+    'thread_pool.c',
     'token_index.c',
     'unicode.c',
     'vocabulary.c',

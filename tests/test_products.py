@@ -26,6 +26,7 @@ COMMON = [
     "heartbeat",
     "machine",
     "tensor",
+    "thread_pool",
 ]
 
 

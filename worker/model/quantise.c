@@ -5,7 +5,7 @@
 
 #include "common/half.h"
 #include "common/machine.h"
-#include "worker/backend/cpu/threads.h"
+#include "common/thread_pool.h"
 
 enum { BLOCK_VALUES = 32, TASK_BLOCKS = 8192 };
 
@@ -62,18 +62,19 @@ void *quantise_tensor(struct tensor *tensor, struct error *error)
 {
     size_t block_count = tensor->bytes / tensor_bytes(tensor->type, BLOCK_VALUES);
     size_t task_count = divide_up(block_count, TASK_BLOCKS);
-    struct threads *threads = threads_start((uint32_t)MIN(task_count, machine_cores()), error);
+    struct thread_pool *threads =
+        thread_pool_start((uint32_t)MIN(task_count, machine_cores()), error);
     if (!threads)
         return NULL;
     struct job job = {malloc(block_count * sizeof(struct block)), block_count, tensor};
     if (job.blocks) {
-        threads_run(threads, task_count, quantise_task, &job);
+        thread_pool_run(threads, task_count, quantise_task, &job);
         tensor->type = TENSOR_Q8_0;
         tensor->data = (const uint8_t *)job.blocks;
         tensor->bytes = block_count * sizeof(struct block);
     } else {
         error_no_memory(error);
     }
-    threads_stop(threads);
+    thread_pool_stop(threads);
     return job.blocks;
 }

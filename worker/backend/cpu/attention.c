@@ -154,8 +154,8 @@ static void fold(const void *context, uint32_t number, UNUSED uint32_t thread)
 
 static void run_round(struct cpu *cpu, struct round *round)
 {
-    threads_run(cpu->threads, round->stint_count, attend, round);
-    threads_run(cpu->threads, round->stint_count, fold, round);
+    thread_pool_run(cpu->threads, round->stint_count, attend, round);
+    thread_pool_run(cpu->threads, round->stint_count, fold, round);
     round->stint_count = 0;
     heartbeat(); /* one layer can take minutes at a million tokens */
 }

@@ -84,5 +84,6 @@ void cpu_convolution(struct backend *backend, const struct batch *batch,
                      const struct convolution_op *op)
 {
     struct job job = {op, batch, divide_up(op->channels, BAND_CHANNELS)};
-    threads_run(cpu_of(backend)->threads, batch->span_count * job.band_count, convolve_band, &job);
+    thread_pool_run(cpu_of(backend)->threads, batch->span_count * job.band_count, convolve_band,
+                    &job);
 }

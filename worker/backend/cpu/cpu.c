@@ -39,7 +39,7 @@ void cpu_for_rows(struct backend *backend, row_function *function, const void *o
                   const struct batch *batch, size_t row_count, size_t row_values)
 {
     struct rows_job job = {function, op, batch, row_count, divide_up(MIN_TASK_VALUES, row_values)};
-    threads_run(cpu_of(backend)->threads, divide_up(row_count, job.task_rows), run_rows, &job);
+    thread_pool_run(cpu_of(backend)->threads, divide_up(row_count, job.task_rows), run_rows, &job);
 }
 
 /* A checkpoint is not read soon, and ordinary stores would first fetch each line that they fill.
@@ -73,7 +73,7 @@ void cpu_write_snapshot(const struct batch *batch, const struct snapshot *snapsh
 static void cpu_close(struct backend *backend)
 {
     struct cpu *cpu = cpu_of(backend);
-    threads_stop(cpu->threads);
+    thread_pool_stop(cpu->threads);
     for (size_t i = 0; i < cpu->allocation_count; i++)
         free(cpu->allocations[i]);
     free(cpu->allocations);
@@ -217,7 +217,7 @@ struct backend *cpu_open(const struct backend_options *options, const char *inst
         return NULL;
     }
     cpu->thread_count = options->threads > 0 ? options->threads : machine_cores();
-    cpu->threads = threads_start(cpu->thread_count, error);
+    cpu->threads = thread_pool_start(cpu->thread_count, error);
     if (!cpu->threads) {
         free(cpu);
         return NULL;

@@ -264,6 +264,6 @@ void cpu_delta(struct backend *backend, const struct batch *batch, const struct 
     struct job job = {op, batch};
     if (!op->skip)
         cpu_for_rows(backend, prepare_row, op, batch, batch->row_count, op->pitch);
-    threads_run(cpu_of(backend)->threads, (size_t)batch->span_count * op->value_heads, run_head,
-                &job);
+    thread_pool_run(cpu_of(backend)->threads, (size_t)batch->span_count * op->value_heads, run_head,
+                    &job);
 }

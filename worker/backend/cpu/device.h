@@ -1,13 +1,13 @@
 /* What the CPU backend's kernels share, whatever instruction set they are compiled for. */
 #pragma once
 
+#include "common/thread_pool.h"
 #include "worker/backend/backend.h"
-#include "worker/backend/cpu/threads.h"
 
 struct cpu {
     struct backend backend;
     struct backend_table table;
-    struct threads *threads;
+    struct thread_pool *threads;
     uint32_t thread_count;
 
     void **allocations;

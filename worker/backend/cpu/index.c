@@ -259,8 +259,8 @@ static void select_for_span(struct cpu *cpu, struct round round)
         round.row_count = MIN(span->row_count - round.first_row, ROUND_ROWS);
         size_t group_count = count_groups(&round, round.row_count - 1);
         CHECK(group_count <= round.pitch);
-        threads_run(cpu->threads, divide_up(group_count, TASK_GROUPS), score_groups, &round);
-        threads_run(cpu->threads, round.row_count, keep_best, &round);
+        thread_pool_run(cpu->threads, divide_up(group_count, TASK_GROUPS), score_groups, &round);
+        thread_pool_run(cpu->threads, round.row_count, keep_best, &round);
         heartbeat();
     }
 }

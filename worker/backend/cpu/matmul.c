@@ -143,7 +143,7 @@ void cpu_matmul_several(struct backend *backend, const struct matmul_op *ops, si
         cpu_for_rows(backend, round_row, &job, NULL, row_count, job.columns);
 
     job.task_count = MIN(job.strip_count, (size_t)cpu->thread_count * TASKS_A_THREAD);
-    threads_run(cpu->threads, job.task_count, multiply_task, &job);
+    thread_pool_run(cpu->threads, job.task_count, multiply_task, &job);
 }
 
 void cpu_matmul(struct backend *backend, const struct matmul_op *op)

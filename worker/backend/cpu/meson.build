@@ -22,4 +22,4 @@ foreach name, arguments : instruction_sets
     c_args: [arguments, unwatched, '-fno-math-errno'], dependencies: common)
 endforeach
 
-cpu_sources = files('cpu.c', 'threads.c')
+cpu_sources = files('cpu.c')

@@ -222,5 +222,5 @@ static void sample_row(const void *context, uint32_t row, uint32_t thread)
 void cpu_sample(struct backend *backend, const struct sample_op *op)
 {
     struct job job = {cpu_of(backend), op};
-    threads_run(job.cpu->threads, op->row_count, sample_row, &job);
+    thread_pool_run(job.cpu->threads, op->row_count, sample_row, &job);
 }

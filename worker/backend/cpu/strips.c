@@ -138,7 +138,8 @@ bool cpu_load_matrix(struct backend *backend, struct matrix *matrix, const struc
     if (!matrix->data)
         return false;
     struct pack_job job = {matrix, tensor->data};
-    threads_run(cpu_of(backend)->threads, divide_up(matrix->rows, STRIP_ROWS), pack_strip, &job);
+    thread_pool_run(cpu_of(backend)->threads, divide_up(matrix->rows, STRIP_ROWS), pack_strip,
+                    &job);
     return true;
 }
 

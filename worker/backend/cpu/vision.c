@@ -170,6 +170,6 @@ static void attend_task(const void *context, uint32_t task, UNUSED uint32_t thre
 
 void cpu_patch_attention(struct backend *backend, const struct patch_attention_op *op)
 {
-    threads_run(cpu_of(backend)->threads, divide_up(op->row_count, QUERIES) * op->heads,
-                attend_task, op);
+    thread_pool_run(cpu_of(backend)->threads, divide_up(op->row_count, QUERIES) * op->heads,
+                    attend_task, op);
 }

@@ -7,7 +7,7 @@
 
 #include "common/log.h"
 #include "common/machine.h"
-#include "worker/backend/cpu/threads.h"
+#include "common/thread_pool.h"
 #include "worker/backend/cuda/blas.h"
 #include "worker/backend/cuda/device.h"
 
@@ -59,7 +59,7 @@ bool cuda_find_device(uint32_t *index, const char *uuid, struct error *error)
 static void stop_loaders(struct cuda *cuda)
 {
     if (cuda->loaders)
-        threads_stop(cuda->loaders);
+        thread_pool_stop(cuda->loaders);
     cuda->loaders = NULL;
 }
 
@@ -293,7 +293,8 @@ struct backend *cuda_open(const struct backend_options *options, uint32_t index,
 
     uint32_t capability = 0;
     if (start_device(cuda, &capability, error) && start_blas(cuda, options->numerics, error))
-        cuda->loaders = threads_start(options->threads ? options->threads : machine_cores(), error);
+        cuda->loaders =
+            thread_pool_start(options->threads ? options->threads : machine_cores(), error);
     if (!cuda->loaders) {
         cuda_close(&cuda->backend);
         return NULL;

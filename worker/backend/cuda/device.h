@@ -43,7 +43,7 @@ struct cuda {
     uint16_t *codebooks; /* NULL until a matrix needs them */
 
     /* While loading. */
-    struct threads *loaders;
+    struct thread_pool *loaders;
     size_t unplaced_bytes; /* of matrices that did not fit, which makes `prepare` fail */
 
     /* From `prepare` on. */

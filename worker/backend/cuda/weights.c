@@ -6,7 +6,7 @@
 #include "common/coded.h"
 #include "common/fp8.h"
 #include "common/half.h"
-#include "worker/backend/cpu/threads.h"
+#include "common/thread_pool.h"
 #include "worker/backend/cuda/device.h"
 
 enum {
@@ -74,7 +74,7 @@ static bool choose_scale(struct cuda *cuda, struct job *job, float *scale, struc
     job->largest = calloc(strip_count, sizeof *job->largest);
     if (!job->largest)
         return error_no_memory(error);
-    threads_run(cuda->loaders, strip_count, measure_strip, job);
+    thread_pool_run(cuda->loaders, strip_count, measure_strip, job);
     float largest = 0;
     for (size_t i = 0; i < strip_count; i++)
         largest = isfinite(job->largest[i]) ? MAX(largest, job->largest[i]) : largest;
@@ -288,7 +288,7 @@ static bool send_tiles(struct cuda *cuda, struct tiles *tiles, const struct tens
     while (job.first_strip < strip_count) {
         size_t count = MIN(strip_count - job.first_strip, STAGING_BYTES / strip_bytes(tiles));
         job.piece = cuda_stage(cuda, count * strip_bytes(tiles));
-        threads_run(cuda->loaders, count, pack_strip, &job);
+        thread_pool_run(cuda->loaders, count, pack_strip, &job);
         cuda_send(cuda, tiles->data + job.first_strip * strip_bytes(tiles), job.piece,
                   count * strip_bytes(tiles));
         job.first_strip += count;

@@ -6,15 +6,15 @@
 
 enum { CACHE_LINE_BYTES = 64 };
 
-struct threads;
+struct thread_pool;
 
 /* `thread` is below the pool's size, and no two running tasks share it. */
 typedef void task_function(const void *context, uint32_t task, uint32_t thread);
 
 /* `count` includes the caller. */
-struct threads *threads_start(uint32_t count, struct error *error);
-void threads_stop(struct threads *threads);
+struct thread_pool *thread_pool_start(uint32_t count, struct error *error);
+void thread_pool_stop(struct thread_pool *pool);
 
 /* Returns when every task has. Which thread runs which must not show in the results. */
-void threads_run(struct threads *threads, size_t task_count, task_function *function,
-                 const void *context);
+void thread_pool_run(struct thread_pool *pool, size_t task_count, task_function *function,
+                     const void *context);

@@ -3,7 +3,7 @@
  *
  * Each thread starts on its own share of consecutive tasks, so that what it prefetches at the end
  * of one is what it reads in the next. Then it helps with the others' shares. */
-#include "worker/backend/cpu/threads.h"
+#include "common/thread_pool.h"
 
 #include <limits.h>
 #include <linux/futex.h>
@@ -28,7 +28,7 @@ struct member {
     pthread_t thread; /* but for the first member, which is the caller */
 };
 
-struct threads {
+struct thread_pool {
     /* The job. Only a thread that has claimed one of its tasks reads these, or a share's end. */
     task_function *function;
     const void *context;
@@ -59,103 +59,103 @@ static bool spin(unsigned round)
     return false;
 }
 
-static void work(struct threads *threads, uint32_t thread)
+static void work(struct thread_pool *pool, uint32_t thread)
 {
-    for (uint32_t i = 0; i < threads->count; i++) {
-        struct member *owner = &threads->members[(thread + i) % threads->count];
+    for (uint32_t i = 0; i < pool->count; i++) {
+        struct member *owner = &pool->members[(thread + i) % pool->count];
         int64_t done = 0;
         for (int64_t left; owner->unclaimed > 0 && (left = owner->unclaimed--) > 0; done++)
-            threads->function(threads->context, (uint32_t)(owner->share_end - left), thread);
+            pool->function(pool->context, (uint32_t)(owner->share_end - left), thread);
         if (done > 0)
-            threads->unfinished -= done;
+            pool->unfinished -= done;
     }
 }
 
-static void await_job_after(struct threads *threads, uint32_t seen)
+static void await_job_after(struct thread_pool *pool, uint32_t seen)
 {
     double sleep_at_ms = clock_now_ms() + SPIN_MS;
-    for (unsigned round = 1; threads->job_number == seen; round++) {
+    for (unsigned round = 1; pool->job_number == seen; round++) {
         if (spin(round) && clock_now_ms() > sleep_at_ms) {
-            threads->sleepers++;
-            syscall(SYS_futex, &threads->job_number, FUTEX_WAIT_PRIVATE, seen, NULL);
-            threads->sleepers--;
+            pool->sleepers++;
+            syscall(SYS_futex, &pool->job_number, FUTEX_WAIT_PRIVATE, seen, NULL);
+            pool->sleepers--;
         }
     }
 }
 
-static void announce_job(struct threads *threads)
+static void announce_job(struct thread_pool *pool)
 {
-    threads->job_number++;
-    if (threads->sleepers > 0)
-        syscall(SYS_futex, &threads->job_number, FUTEX_WAKE_PRIVATE, INT_MAX);
+    pool->job_number++;
+    if (pool->sleepers > 0)
+        syscall(SYS_futex, &pool->job_number, FUTEX_WAKE_PRIVATE, INT_MAX);
 }
 
 static void *help(void *context)
 {
-    struct threads *threads = context;
-    uint32_t thread = ++threads->last_number;
+    struct thread_pool *pool = context;
+    uint32_t thread = ++pool->last_number;
     for (;;) {
-        uint32_t seen = threads->job_number;
-        if (threads->stopping)
+        uint32_t seen = pool->job_number;
+        if (pool->stopping)
             return NULL;
-        work(threads, thread);
-        await_job_after(threads, seen);
+        work(pool, thread);
+        await_job_after(pool, seen);
     }
 }
 
-struct threads *threads_start(uint32_t count, struct error *error)
+struct thread_pool *thread_pool_start(uint32_t count, struct error *error)
 {
-    size_t bytes = sizeof(struct threads) + count * sizeof(struct member);
-    struct threads *threads = aligned_alloc(CACHE_LINE_BYTES, bytes);
-    if (!threads) {
+    size_t bytes = sizeof(struct thread_pool) + count * sizeof(struct member);
+    struct thread_pool *pool = aligned_alloc(CACHE_LINE_BYTES, bytes);
+    if (!pool) {
         error_no_memory(error);
         return NULL;
     }
-    memset(threads, 0, bytes);
-    threads->count = count;
+    memset(pool, 0, bytes);
+    pool->count = count;
 
-    for (threads->started_count = 1; threads->started_count < count; threads->started_count++) {
-        pthread_t *thread = &threads->members[threads->started_count].thread;
-        int status = pthread_create(thread, NULL, help, threads);
+    for (pool->started_count = 1; pool->started_count < count; pool->started_count++) {
+        pthread_t *thread = &pool->members[pool->started_count].thread;
+        int status = pthread_create(thread, NULL, help, pool);
         if (status != 0) {
             error_system(error, "cannot start %u threads: %s", count, strerror(status));
-            threads_stop(threads);
+            thread_pool_stop(pool);
             return NULL;
         }
     }
-    return threads;
+    return pool;
 }
 
-void threads_stop(struct threads *threads)
+void thread_pool_stop(struct thread_pool *pool)
 {
-    threads->stopping = true;
-    announce_job(threads);
-    for (uint32_t i = 1; i < threads->started_count; i++)
-        pthread_join(threads->members[i].thread, NULL);
-    free(threads);
+    pool->stopping = true;
+    announce_job(pool);
+    for (uint32_t i = 1; i < pool->started_count; i++)
+        pthread_join(pool->members[i].thread, NULL);
+    free(pool);
 }
 
-void threads_run(struct threads *threads, size_t task_count, task_function *function,
-                 const void *context)
+void thread_pool_run(struct thread_pool *pool, size_t task_count, task_function *function,
+                     const void *context)
 {
     if (task_count == 1) {
         function(context, 0, 0);
         return;
     }
-    threads->function = function;
-    threads->context = context;
-    threads->unfinished = (int64_t)task_count;
+    pool->function = function;
+    pool->context = context;
+    pool->unfinished = (int64_t)task_count;
     int64_t start = 0;
-    for (uint32_t i = 0; i < threads->count; i++) {
-        struct member *member = &threads->members[i];
-        int64_t end = (int64_t)divide_up(task_count * (i + 1), threads->count);
+    for (uint32_t i = 0; i < pool->count; i++) {
+        struct member *member = &pool->members[i];
+        int64_t end = (int64_t)divide_up(task_count * (i + 1), pool->count);
         member->share_end = end;
         atomic_store_explicit(&member->unclaimed, end - start, memory_order_release);
         start = end;
     }
-    announce_job(threads);
+    announce_job(pool);
 
-    work(threads, 0);
-    for (unsigned round = 1; threads->unfinished > 0; round++)
+    work(pool, 0);
+    for (unsigned round = 1; pool->unfinished > 0; round++)
         spin(round);
 }
