@@ -192,12 +192,17 @@ def test_a_long_string_under_any_cap_on_memory(model):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("text", "code", "cause"),
-    [("ab cd ", "context_length_exceeded", "more than 8388608"), ("QZQZQZ", None, "a word of")],
+    ("path", "text", "cause"),
+    [
+        (CHAT, "ab cd ", "context length is .* the prompt has more than 8388608"),
+        (CHAT, "QZQZQZ", "a word of"),
+        ("/v1/messages/count_tokens", "ab cd ", "the text has more than 8388608 tokens"),
+    ],
 )
-def test_the_longest_prompt_is_refused_in_little_memory(model, text, code, cause):
+def test_the_longest_prompt_is_refused_in_little_memory(model, path, text, cause):
     with serve(model, *OPTIONS) as gateway:
         cap_data(gateway.process, 400)
-        response = gateway.http.post(CHAT, json={"messages": [user(text * (5 << 20))]})
+        response = gateway.http.post(path, json={"messages": [user(text * (5 << 20))]})
     error = response.json()["error"]
-    assert response.status_code == 400 and error["code"] == code and cause in error["message"]
+    assert response.status_code == 400 and re.search(cause, error["message"])
+    assert (error.get("code") == "context_length_exceeded") == ("context" in cause)

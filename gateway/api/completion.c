@@ -202,7 +202,8 @@ bool completion_prepare(struct completion *completion, const struct served_model
 
     for (uint32_t i = 0; i < completion->prompt_count; i++) {
         struct error error;
-        if (!make_prompt(&prompts[i], completion, i, model, arena, &error) && !prompts[i].too_long)
+        if (!make_prompt(&prompts[i], completion, i, model, arena, &error) &&
+            !(prompts[i].too_long && context_tokens <= TOKENIZER_MAX_TOKENS))
             return failure_from_error(failure, field, &error);
         if (!check_length(&prompts[i], context_tokens, field, failure))
             return false;
