@@ -51,6 +51,23 @@ static bool start_alike(const struct tokenized *a, const struct tokenized *b, ui
            memcmp(a->tokens, b->tokens, count * sizeof *a->tokens) == 0;
 }
 
+/* Some releases of utf8proc swallow U+11A7 after a syllable, so each stretch starts at one. */
+static void append_normal(struct buffer *out, struct text text)
+{
+    static const char vowel[] = "\xE1\x86\xA7";
+    for (const char *end; text.length > 0;
+         text = (struct text){end, text.bytes + text.length - end}) {
+        end = memmem(text.bytes + 1, text.length - 1, vowel, strlen(vowel))
+                  ?: text.bytes + text.length;
+        uint8_t *normal;
+        ssize_t length = utf8proc_map((const uint8_t *)text.bytes, end - text.bytes, &normal,
+                                      UTF8PROC_STABLE | UTF8PROC_COMPOSE);
+        CHECK(length >= 0);
+        buffer_append(out, normal, (size_t)length);
+        free(normal);
+    }
+}
+
 static void check_spelling(const struct tokenized *result, struct text text)
 {
     struct buffer spelling = {0};
@@ -60,14 +77,11 @@ static void check_spelling(const struct tokenized *result, struct text text)
         buffer_append(&spelling, token.bytes, token.length);
         has_added |= vocabulary_is_added(&vocabulary, result->tokens[i]);
     }
-    uint8_t *normal;
-    ssize_t length = utf8proc_map((const uint8_t *)text.bytes, (ssize_t)text.length, &normal,
-                                  UTF8PROC_STABLE | UTF8PROC_COMPOSE);
-    CHECK(length >= 0);
+    struct buffer normal = {0};
+    append_normal(&normal, text);
     /* An added token keeps a mark from composing with its last character. */
-    CHECK(has_added ||
-          text_equals(buffer_text(&spelling), (struct text){(const char *)normal, (size_t)length}));
-    free(normal);
+    CHECK(has_added || text_equals(buffer_text(&spelling), buffer_text(&normal)));
+    buffer_free(&normal);
     buffer_free(&spelling);
 }
 
