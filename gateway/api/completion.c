@@ -183,7 +183,7 @@ static struct toolbox open_toolbox(const struct completion *completion,
 {
     const struct chat *chat = &completion->chat;
     if (chat->tool_count == 0 || completion->demands.tool_choice == TOOL_CHOICE_NONE)
-        return (struct toolbox){CALL_FORM_NONE};
+        return (struct toolbox){.form = CALL_FORM_NONE};
     return (struct toolbox){prompter_call_form(model->prompter), chat->tools, chat->tool_count};
 }
 

@@ -50,7 +50,7 @@ static void integer_ranges_are_exact(UNUSED void **state)
                 &rig.arena, "{'type': 'integer', 'minimum': %d, 'exclusiveMaximum': %d}", ends[low],
                 ends[high] + 1)));
             for (int value = -1100; value <= 1100; value++) {
-                char text[8];
+                char text[16];
                 snprintf(text, sizeof text, "%d", value);
                 assert_int_equal(completes(matcher, text),
                                  value >= ends[low] && value <= ends[high]);
