@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -145,14 +146,26 @@ def test_installed_programs_run_from_anywhere(serve, zoo, tmp_path, monkeypatch)
     assert service.complete(**REQUEST)["usage"]["completion_tokens"] == 4
 
 
+@pytest.fixture
+def quickstart(tmp_path, monkeypatch):
+    """In a copy of the sources. Meson is real, but ninja hands over the build under test."""
+    shutil.copytree(ROOT, tmp_path / "clone", ignore=shutil.ignore_patterns("build-*", ".*"))
+    ninja = tmp_path / "ninja"
+    ninja.write_text('#!/bin/sh\nln -sf "$DOGEAR_BUILD/gateway/dogear" "$2/gateway"\n')
+    ninja.chmod(0o755)
+    monkeypatch.setenv("NINJA", shutil.which("ninja"))
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    return [tmp_path / "clone/deploy/quickstart"]
+
+
 @pytest.mark.slow
-def test_quickstart_prints_lines_that_work(services):
-    service = services.start([ROOT / "deploy/quickstart"], "--port", "0")
+def test_quickstart_prints_lines_that_work(services, quickstart):
+    service = services.start(quickstart, "--port", "0")
 
     def has_started():
         return "listening on" in service.log() or service.process.poll() is not None
 
-    wait_for(has_started, "the build and the download", timeout_s=900)
+    wait_for(has_started, "the download", timeout_s=900)
     line = service.wait_for_log(r"(?m)^curl .*\n")[0]
     output = subprocess.run(["sh", "-c", line], check=True, capture_output=True).stdout
     assert json.loads(output)["choices"][0]["message"]["content"].strip()
@@ -161,6 +174,6 @@ def test_quickstart_prints_lines_that_work(services):
 
     service.connect()
     assert options_of(service.pid_of("worker cpu"))["temperature"] == "0.2"
-    busy = services.start([ROOT / "deploy/quickstart"], "--port", service.port)
+    busy = services.start(quickstart, "--port", service.port)
     assert busy.wait() == 78
     assert f"port {service.port} on 127.0.0.1 is already in use" in busy.log()
