@@ -1,6 +1,7 @@
 """Fixtures for tests of the worker: devices to run on, and random-weight models."""
 
 import functools
+import gc
 import itertools
 
 import pytest
@@ -10,6 +11,9 @@ from support import blocks, models
 from support.devices import DEVICES, EMULATED
 from support.families import FAMILIES, MTP_SHAPES
 from support.shapes import QUANTISABLE, SHAPES, TINY_SHAPES
+
+# torch and the SDKs make millions of objects, which the collector would go over again and again.
+gc.set_threshold(100_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -37,8 +41,10 @@ def main_device(request):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The emulator is slow. Of the engine's tests it takes the short ones on the hybrid model,
-    except those that count reuse in long prompts. Under the sanitizers it takes none of them, and
-    sm_75 has only its operations tested."""
+    except those that count reuse in long prompts.
+
+    Kernels are slow under the sanitizers. There the first device runs whole models, and the others
+    have their operations tested, except for sm_75."""
     for item in list(items):
         given = item.callspec.params if hasattr(item, "callspec") else {}
         if given.get("main_device") in EMULATED:
@@ -46,7 +52,7 @@ def pytest_collection_modifyitems(items):
             if spared or item.get_closest_marker("slow"):
                 items.remove(item)
             item.add_marker(pytest.mark.slow)
-        elif given.get("device") in EMULATED[1:] and "group" not in given:
+        elif given.get("device") in (EMULATED[1:] if "group" in given else DEVICES[1:]):
             item.add_marker(pytest.mark.slow)
 
 

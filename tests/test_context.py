@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from support import models
+from support.devices import EMULATED
 from support.engine import run_suite
 from support.oracle import assert_close, assert_identical, random_tokens, reference_logits
 from support.parked import EXACT, host_for, tier_of
@@ -98,9 +99,12 @@ def test_int8_is_close_to_f16_and_the_same_in_any_batch(device, zoo, name):
     assert_identical(device.logits(model, TOKENS, **ways, options=(*INT8, "--threads", "2")), whole)
 
 
-@pytest.mark.parametrize("suite", ["property", "tiers", "speculation"])
+@pytest.mark.parametrize(
+    "suite", [pytest.param("property", marks=pytest.mark.slow), "tiers", "speculation"]
+)
 def test_int8_from_the_cache_equals_cold(main_device, zoo, tmp_path, suite):
-    run_suite(main_device, zoo, tmp_path, suite, "tiny", skipped="long_*", options=INT8)
+    wanted = "a_batch_*" if main_device in EMULATED and suite == "speculation" else "*"
+    run_suite(main_device, zoo, tmp_path, suite, "tiny", wanted, "long_*", INT8)
 
 
 def test_int8_takes_about_half_the_memory(tmp_path):

@@ -219,6 +219,7 @@ def test_a_burst_of_side_requests_does_not_push_a_chat_out(zoo, template):
         assert read(pair.chat([*messages, question(50)])) <= 50 + FRAME_TOKENS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_retry_resumes_where_a_hang_up_stopped_the_read(zoo, stream):
     """One token a step makes the read last long enough to be cut short."""

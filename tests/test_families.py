@@ -48,7 +48,9 @@ def test_bits_do_not_depend_on_the_reading(device, zoo, name):
 
 
 @pytest.mark.parametrize(
-    "suite", [pytest.param("reuse", marks=pytest.mark.slow), "property", "tiers", "speculation"]
+    "suite",
+    ["property"]
+    + [pytest.param(name, marks=pytest.mark.slow) for name in ("reuse", "tiers", "speculation")],
 )
 @every_family
 @pytest.mark.parametrize(

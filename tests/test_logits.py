@@ -18,6 +18,7 @@ from support.oracle import (
     assert_identical,
     random_tokens,
     reference_logits,
+    reference_model,
     typical_error,
 )
 from support.shapes import QUANTISABLE, SHAPES
@@ -113,6 +114,7 @@ def test_real_model_picks_the_tokens_that_transformers_does():
 
     logits = cpu_devices()[0].logits(folder, tokens, chunks="128")
     assert np.isfinite(logits).all()
+    reference_model(folder).set_attn_implementation("sdpa")  # in half the time
     agreement = np.mean(logits.argmax(axis=1) == reference_logits(folder, tokens).argmax(axis=1))
     print(f"the top token agrees at {agreement:.2%} of positions")
     assert agreement >= 0.99

@@ -398,6 +398,7 @@ def test_variables_cannot_replace_the_chat(prompter_of):
     assert prompter.ask(messages=TALK, variables=variables) == prompter.ask(messages=TALK)
 
 
+@pytest.mark.slow
 def test_twenty_thousand_messages(prompter):
     """Quadratic work would pass the limit on steps."""
     prompt = prompter.ask(messages=[user("a"), assistant("b")] * 10_000)

@@ -124,6 +124,7 @@ def test_the_engine_with_all_state_on_one_device_and_all_pages_on_the_other(zoo,
     run_suite(CPUS, zoo, tmp_path, suite, "tiny-mtp", skipped="long_*")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "host_layers"), [("glm5_next", "0"), ("qwen4-mtp", "1")])
 def test_rejected_drafts_leave_no_trace_on_either_card(twins, zoo, tmp_path, name, host_layers):
     options = ("--cpu-experts", host_layers)

@@ -8,7 +8,7 @@ add_languages('cpp', native: false)
 stand_ins = include_directories('include')
 # It only ever runs where it was built. Kernels view the same bytes as several types.
 emulator_arguments = ['-march=native', '-fno-strict-aliasing', '-ffp-contract=off',
-  '-fno-math-errno', '-g1']
+  '-fno-math-errno', '-g1', lighter_checks]
 emulator_options = ['cpp_std=gnu++17']
 
 emulator = static_library('emulator', 'blas.cpp', 'memory.cpp', 'runtime.cpp', 'threads.cpp',

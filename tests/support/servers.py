@@ -25,6 +25,8 @@ SANITIZER_REPORT = re.compile(r"Sanitizer|runtime error:")
 NO_TIERS = ("--pool-size", "0", "--disk-size", "0")
 # When every core runs a test of its own, a worker's threads would mostly wait for each other.
 THREADS = ("--threads", "1") if "PYTEST_XDIST_WORKER" in os.environ else ()
+# The default is gigabytes, for each of which ASan writes 128 MiB. Benchmarks keep it.
+CPU_CACHE = ("--device-cache", "256M") if "PYTEST_VERSION" in os.environ else ()
 
 
 def program(name):
@@ -200,7 +202,7 @@ class Cluster(Directories):
     ):
         """Returns once it listens, if it is to `wait`. A tier is off unless the options give its
         size, or `tiers` is empty, which leaves both sizes to the worker."""
-        device = [] if "--device" in options else ["--device", "cpu"]
+        device = [] if "--device" in options else ["--device", "cpu", *CPU_CACHE]
         command = [program(worker), "--model", model, "--name", name, *self.worker_places()]
         process = self.start(Process, name, [*command, *device, *THREADS, *tiers, *options])
         self.workers.append(process)

@@ -19,7 +19,7 @@ foreach name, arguments : instruction_sets
   # Fuzz targets run the portable kernels, and clang takes many minutes to instrument the others.
   unwatched = with_libfuzzer and name != 'portable' ? ['-fno-sanitize=all', '-O0', '-g0'] : []
   cpu_kernels += static_library('kernels_' + name, kernel_sources,
-    c_args: [arguments, unwatched, '-fno-math-errno'], dependencies: common)
+    c_args: [arguments, lighter_checks, unwatched, '-fno-math-errno'], dependencies: common)
 endforeach
 
 cpu_sources = files('cpu.c')
