@@ -22,10 +22,8 @@ def host_commands(build: Path) -> dict[Path, dict[str, str]]:
     return commands
 
 
-def is_clean(program: str, database: str, source: Path) -> bool:
-    # The compiler's own warnings are the build's job.
-    command = [program, "-p", database, "--quiet", "--extra-arg=-w", str(source)]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+def is_clean(command: list[str], source: Path) -> bool:
+    result = subprocess.run([*command, source], capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)
     return result.returncode == 0
@@ -35,13 +33,18 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", help="the clang-tidy to run")
     parser.add_argument("build", type=Path)
+    parser.add_argument("--steps", type=int, required=True, help="the analyser's, for a function")
     arguments = parser.parse_args()
 
     commands = host_commands(arguments.build.resolve())
     cores = len(os.sched_getaffinity(0))
+    # The compiler's own warnings are the build's job.
+    for_clang = ["-w", "-Xclang", "-analyzer-config", "-Xclang", f"max-nodes={arguments.steps}"]
     with tempfile.TemporaryDirectory() as database, ThreadPoolExecutor(cores) as pool:
         Path(database, "compile_commands.json").write_text(json.dumps(list(commands.values())))
-        clean = sum(pool.map(lambda path: is_clean(arguments.program, database, path), commands))
+        command = [arguments.program, "-p", database, "--quiet"]
+        command += [f"--extra-arg={word}" for word in for_clang]
+        clean = sum(pool.map(lambda path: is_clean(command, path), commands))
     print(f"clang-tidy: {clean} of {len(commands)} files are clean")
     return 0 if 0 < clean == len(commands) else 1
 
