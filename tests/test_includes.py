@@ -1,0 +1,42 @@
+"""Includes run one way, as docs/architecture.md says."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+BASE = {"common", "proto"}
+WORKING = BASE | {"worker/backend", "worker/cache", "worker/model", "worker/engine"}
+# What each part may include besides itself. A file is in the first part whose folder holds it.
+MAY_INCLUDE = {
+    "common": set(),
+    "proto": {"common"},
+    "gateway": BASE,
+    "worker/backend/cpu": BASE | {"worker/backend"},
+    "worker/backend/cuda": BASE | {"worker/backend"},
+    "worker/backend": BASE | {"worker/backend/cpu", "worker/backend/cuda"},
+    "worker/cache": BASE | {"worker/backend"},
+    "worker/model": BASE | {"worker/backend"},
+    "worker/engine": WORKING,
+    "worker/plan": WORKING,
+    "worker": WORKING | {"worker/plan"},
+}
+
+
+def part_of(path):
+    return next((part for part in MAY_INCLUDE if Path(path).is_relative_to(part)), None)
+
+
+def test_no_include_runs_the_wrong_way():
+    includes = {
+        (str(source.relative_to(ROOT)), header)
+        for part in MAY_INCLUDE
+        for source in (ROOT / part).rglob("*")
+        if source.suffix in (".c", ".h", ".cu", ".cuh")
+        for header in re.findall(r'(?m)^#include "(.*)"', source.read_text())
+    }
+    wrong = [
+        (source, header)
+        for source, header in includes
+        if part_of(header) not in {part_of(source), *MAY_INCLUDE[part_of(source)]}
+    ]
+    assert includes and wrong == []
