@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from PIL import ExifTags, Image
 
 from support import vision
 from support.chats import DEFAULTS, wait_until_idle
@@ -30,7 +31,9 @@ TOOL = {"name": "water", "description": "Waters a bed", "parameters": SCHEMA}
 CALL = {"name": "water", "arguments": '{"bed": 7}'}
 SHORT = DEFAULTS | {"max_tokens": 3}
 SCORED = SHORT | {"logprobs": True, "top_logprobs": 2}
-IMAGE = vision.image_part(vision.saved(vision.picture("cat", 32, 32)))
+SIDEWAYS = Image.Exif()
+SIDEWAYS[ExifTags.Base.Orientation] = 6
+IMAGE = vision.image_part(vision.saved(vision.picture("cat", 32, 32), exif=SIDEWAYS))
 FORMAT = {"type": "json_schema", "json_schema": {"name": "bed", "schema": SCHEMA}}
 
 CHATS = [

@@ -14,4 +14,4 @@ bool picture_allocate(struct picture *picture, uint32_t width, uint32_t height,
 
 #define EXIF_HEADER "Exif\0"
 /* Turns the picture as the block says, if it does. The block opens with EXIF_HEADER and its NUL. */
-void picture_orient(struct picture *picture, struct text exif);
+bool picture_orient(struct picture *picture, struct text exif, struct error *error);

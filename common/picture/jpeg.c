@@ -89,8 +89,7 @@ static bool read_picture(struct picture *picture, struct reader *reader, struct 
         if (inked)
             convert_inks(row, picture->width);
     }
-    picture_orient(picture, find_exif(jpeg));
-    return true;
+    return picture_orient(picture, find_exif(jpeg), reader->error);
 }
 
 static bool try_to_read(struct picture *picture, struct reader *reader, struct text file)

@@ -17,19 +17,19 @@ bool picture_allocate(struct picture *picture, uint32_t width, uint32_t height,
     return memory || error_no_memory(error);
 }
 
-static unsigned read_orientation(struct text block)
+static bool read_orientation(unsigned *orientation, struct text block)
 {
     ExifData *exif = exif_data_new_from_data((const uint8_t *)block.bytes, block.length);
     if (!exif)
-        return 0;
+        return false;
     const ExifEntry *entry = exif_content_get_entry(exif->ifd[EXIF_IFD_0], EXIF_TAG_ORIENTATION);
     bool sound = entry && entry->format == EXIF_FORMAT_SHORT && entry->size >= sizeof(ExifShort);
-    unsigned orientation = sound ? exif_get_short(entry->data, exif_data_get_byte_order(exif)) : 0;
+    *orientation = sound ? exif_get_short(entry->data, exif_data_get_byte_order(exif)) : 0;
     exif_data_unref(exif);
-    return orientation;
+    return true;
 }
 
-void picture_orient(struct picture *picture, struct text exif)
+bool picture_orient(struct picture *picture, struct text exif, struct error *error)
 {
     enum { MIRROR = 1, FLIP = 2, TRANSPOSE = 4 }; /* in this order */
     static const uint8_t moves_of[] = {
@@ -41,7 +41,9 @@ void picture_orient(struct picture *picture, struct text exif)
         [7] = MIRROR | FLIP | TRANSPOSE,
         [8] = MIRROR | TRANSPOSE,
     };
-    unsigned orientation = read_orientation(exif);
+    unsigned orientation;
+    if (!read_orientation(&orientation, exif))
+        return error_no_memory(error);
     unsigned moves = orientation < COUNT_OF(moves_of) ? moves_of[orientation] : 0;
     if (moves & MIRROR) {
         picture->first += (picture->width - 1) * picture->across_bytes;
@@ -54,20 +56,16 @@ void picture_orient(struct picture *picture, struct text exif)
     if (moves & TRANSPOSE)
         *picture = (struct picture){picture->height,     picture->width,        picture->first,
                                     picture->down_bytes, picture->across_bytes, picture->memory};
-}
-
-static bool opens_with(struct text file, const char *signature)
-{
-    return text_is((struct text){file.bytes, MIN(file.length, strlen(signature))}, signature);
+    return true;
 }
 
 bool picture_decode(struct picture *picture, struct text file, struct error *error)
 {
     *picture = (struct picture){0};
     bool decoded;
-    if (opens_with(file, "\x89PNG"))
+    if (text_starts_with(file, text_of("\x89PNG")))
         decoded = picture_decode_png(picture, file, error);
-    else if (opens_with(file, "\xff\xd8"))
+    else if (text_starts_with(file, text_of("\xff\xd8")))
         decoded = picture_decode_jpeg(picture, file, error);
     else
         decoded = error_input(error, "the image is neither PNG nor JPEG");

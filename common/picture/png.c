@@ -1,5 +1,6 @@
 /* libpng's simplified reader would apply gamma, which the models' training did not. */
 #include <png.h>
+#include <stdlib.h>
 
 #include "common/buffer.h"
 #include "common/picture/decoders.h"
@@ -14,6 +15,15 @@ static void fail(png_structp png, const char *message)
 
 static void ignore_warning(UNUSED png_structp png, UNUSED const char *message)
 {
+}
+
+/* Short of memory, libpng fails as it does for damage, or goes on without the orientation. */
+static png_voidp allocate(png_structp png, png_alloc_size_t bytes)
+{
+    bool *starved = png_get_mem_ptr(png);
+    void *memory = malloc(bytes);
+    *starved |= !memory;
+    return memory;
 }
 
 static void read_bytes(png_structp png, png_bytep to, size_t length)
@@ -44,10 +54,10 @@ static bool orient(struct picture *picture, png_structp png, png_infop info, str
     struct buffer exif = {0};
     buffer_append(&exif, EXIF_HEADER, sizeof EXIF_HEADER);
     buffer_append(&exif, bytes, length);
-    bool whole = !exif.failed;
-    picture_orient(picture, buffer_text(&exif));
+    bool oriented =
+        exif.failed ? error_no_memory(error) : picture_orient(picture, buffer_text(&exif), error);
     buffer_free(&exif);
-    return whole || error_no_memory(error);
+    return oriented;
 }
 
 static bool read_picture(struct picture *picture, png_structp png, png_infop info,
@@ -85,10 +95,12 @@ static bool try_to_read(struct picture *picture, png_structp png, png_infop info
 
 bool picture_decode_png(struct picture *picture, struct text file, struct error *error)
 {
-    png_structp png = png_create_read_struct(PNG_LIBPNG_VER_STRING, error, fail, ignore_warning);
+    bool starved = false;
+    png_structp png = png_create_read_struct_2(PNG_LIBPNG_VER_STRING, error, fail, ignore_warning,
+                                               &starved, allocate, NULL);
     png_infop info = png_create_info_struct(png);
     png_set_read_fn(png, &file, read_bytes);
     bool read = info ? try_to_read(picture, png, info, error) : error_no_memory(error);
     png_destroy_read_struct(&png, &info, NULL);
-    return read;
+    return starved ? error_no_memory(error) : read;
 }

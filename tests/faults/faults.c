@@ -13,6 +13,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
 #include "common/log.h"
 
 _Thread_local bool faults_spared;
@@ -72,8 +75,11 @@ MEMORY(-1, int, evbuffer_add, (void *a, const void *b, size_t c), (a, b, c))
 MEMORY(NULL, void *, evbuffer_add_cb, (void *a, void *b, void *c), (a, b, c))
 MEMORY(NULL, void *, evbuffer_pullup, (void *a, ssize_t b), (a, b))
 MEMORY(NULL, void *, event_new, (void *a, int b, short c, void *d, void *e), (a, b, c, d, e))
+MEMORY(NULL, void *, exif_data_new_from_data, (const void *a, unsigned b), (a, b))
 MEMORY(NULL, void *, pcre2_match_data_create_8, (uint32_t a, void *b), (a, b))
 MEMORY(NULL, void *, pcre2_match_context_create_8, (void *a), (a))
+MEMORY(PCRE2_ERROR_NOMEMORY, int, pcre2_match_8,
+       (void *a, void *b, size_t c, size_t d, uint32_t e, void *f, void *g), (a, b, c, d, e, f, g))
 
 IO(-1, ssize_t, pread64, (int a, void *b, size_t c, off_t d), (a, b, c, d))
 IO(-1, ssize_t, pwrite64, (int a, const void *b, size_t c, off_t d), (a, b, c, d))
