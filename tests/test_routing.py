@@ -188,6 +188,17 @@ def test_a_bookmark_that_died_with_its_worker_is_not_reported_as_kept(cluster, l
     assert "lost before the bookmark was on disk" in future.result().text
 
 
+def test_a_token_that_comes_instead_of_a_bookmark_is_left_out(cluster, later):
+    gateway, worker = start(cluster)
+    future = later(gateway.chat, HI, cache_bookmark="plan", stop="!")
+    worker.take().start().say("ok!")
+    worker.take().start().say("x")
+    worker.take().start().finish(LENGTH)
+    reply = future.result()
+    assert reply["choices"][0]["message"]["content"] == "ok"
+    assert reply["cache"]["bookmark"] == {"name": "plan", "kept": True}
+
+
 def test_the_wait_for_a_worker_is_bounded(cluster, later):
     gateway, worker = start(cluster, "--failover-wait", "500ms")
     whole = later(gateway.http.post, CHAT, json={"messages": HI})
