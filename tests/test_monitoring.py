@@ -1,5 +1,6 @@
 """/metrics, the dashboard that is built on it, and the logs."""
 
+import itertools
 import json
 import os
 import re
@@ -160,12 +161,13 @@ def test_a_real_worker_counts_what_its_replies_say(cluster, zoo):
 
     endless = {"prompt": prompts[0], "max_tokens": 8000, "ignore_eos": True, "n": 16}
     with gateway.stream("/v1/completions", **endless) as events:
-        next(events)
-        values = scrape(gateway)
+        # The gateway pauses a stream whose reader has fallen behind, until it catches up.
+        scrapes = (scrape(gateway) for _ in itertools.islice(events, 0, None, 1000))
+        values = next(each for each in scrapes if each["host_running_requests"] > 0)
     pinned, used, budget = (
         values[f'cache_{part}_bytes{{worker="cpu"}}'] for part in ("pinned", "used", "budget")
     )
-    assert 0 < pinned < used and values["host_running_requests"] > 0
+    assert 0 < pinned < used
     assert values["host_cache_usage_ratio"] == pytest.approx(pinned / budget, rel=1e-5)
     wait_for(lambda: scrape(gateway)["host_cache_usage_ratio"] == 0, "the pages to be let go")
 
