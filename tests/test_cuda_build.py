@@ -15,7 +15,7 @@ from support.devices import EMULATED
 from support.servers import program
 
 ROOT = Path(__file__).resolve().parent.parent
-KERNELS = sorted((ROOT / "worker/backend/cuda").glob("*.cu"))
+KERNELS = sorted(path.stem for path in ROOT.glob("worker/backend/cuda/*.cu"))
 # Its sine and cosine keep a small table for huge angles in local memory.
 MAY_USE_A_STACK = "append_rows"
 
@@ -39,8 +39,10 @@ def nvcc():
     pytest.skip("this build has no CUDA backend")
 
 
-def local_memory(nvcc, source, directory, *options):
+def local_memory(nvcc, stem, directory, *options):
     """By kernel: the bytes of stack, and of spills."""
+    source = program(f"worker/backend/cuda/libcuda_backend.a.p/{stem}.compute_90.ptx")
+    assert source.exists(), "this needs the default gpu_architectures"
     command = [*nvcc, "-arch=sm_90", "-cubin", "--resource-usage", *options, source]
     report = output_of(*command, "-o", directory / "kernel.cubin")
     found = re.findall(r"properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill", report)
@@ -49,17 +51,16 @@ def local_memory(nvcc, source, directory, *options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", KERNELS, ids=lambda path: path.stem)
-def test_no_kernel_spills_registers_on_sm_90(nvcc, source, tmp_path):
-    for name, (stack, spilled) in local_memory(nvcc, source, tmp_path).items():
+@pytest.mark.parametrize("stem", KERNELS)
+def test_no_kernel_spills_registers_on_sm_90(nvcc, stem, tmp_path):
+    for name, (stack, spilled) in local_memory(nvcc, stem, tmp_path).items():
         assert spilled == 0, name
         assert stack == 0 or MAY_USE_A_STACK in name, name
 
 
 @pytest.mark.slow
 def test_a_spill_would_be_seen(nvcc, tmp_path):
-    source = ROOT / "worker/backend/cuda/convolution.cu"
-    cramped = local_memory(nvcc, source, tmp_path, "--maxrregcount=24")
+    cramped = local_memory(nvcc, "convolution", tmp_path, "--maxrregcount=24")
     assert any(spilled > 0 for _, spilled in cramped.values())
 
 

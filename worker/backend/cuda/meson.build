@@ -33,8 +33,10 @@ foreach architecture : get_option('gpu_architectures')
 endforeach
 nvcc_arguments += '-gencode=arch=compute_@0@,code=compute_@0@'.format(
   get_option('gpu_architectures')[-1])
+# test_cuda_build.py looks for spills in the PTX.
+kept = get_option('tests') ? ['--keep', '--keep-dir', '@BUILD_DIR@'] : []
 compile_cuda = generator(nvcc, output: '@BASENAME@.cu.o', depfile: '@BASENAME@.cu.d',
-  arguments: [nvcc_arguments, '-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@'])
+  arguments: [nvcc_arguments, kept, '-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@'])
 
 kernel_objects = []
 foreach name : cuda_kernels
