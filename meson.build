@@ -14,9 +14,10 @@ add_project_arguments(
 root = include_directories('.')
 # tests/fuzz/run gives the compiler this flag.
 with_libfuzzer = '-fsanitize=fuzzer-no-link' in get_option('c_args')
+with_asan = get_option('b_sanitize').contains('address')
 # For kernels. ASan reports what these checks of UBSan's would, and their locals never escape.
 lighter_checks = []
-if get_option('b_sanitize').contains('address')
+if with_asan
   lighter_checks = ['-fno-sanitize=null,object-size,pointer-overflow',
     '-fno-sanitize-address-use-after-scope']
 endif

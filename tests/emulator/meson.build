@@ -32,7 +32,7 @@ endforeach
 emulated_worker = declare_dependency(
   link_with: static_library('emulated_backends', '../../worker/backend/open.c', cuda_sources,
     emulated_kernels, c_args: ['-DDOGEAR_CUDA', '-DCUBLAS_LIBRARY=NULL', '-fno-trapping-math'],
-    cpp_args: emulator_arguments, include_directories: [stand_ins, root],
+    cpp_args: emulator_arguments, cpp_pch: 'pch/system.h', include_directories: [stand_ins, root],
     override_options: emulator_options, dependencies: worker_core),
   link_whole: emulator,
   link_args: '-Wl,--export-dynamic-symbol=cublas*',

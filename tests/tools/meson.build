@@ -1,11 +1,11 @@
 # Each NAME.c is a small driver for the Python tests, listed with what it links.
 tools = {
   'dequantise': common,
-  'drafts': worker,
+  'drafts': [watched_kernels, worker],
   'hasty_gateway': serving,
-  'logits': worker,
+  'logits': [watched_kernels, worker],
   'make_prompts': prompt,
-  'products': worker,
+  'products': [watched_kernels, worker],
   'resolve_model': common,
   'scale_picture': worker_core,
 }
@@ -15,7 +15,9 @@ foreach name, deps : tools
 endforeach
 
 foreach name, sources : engine_suites
-  executable(name, sources, dependencies: [cmocka, worker])
+  # No test of an operation runs the vision tower's kernels.
+  kernels = name == 'engine_images' ? watched_kernels : []
+  executable(name, sources, dependencies: [cmocka, kernels, worker])
 endforeach
 
 operations_sources = []
@@ -24,7 +26,7 @@ foreach name : ['attention', 'experts',
     'sample', 'streams']
   operations_sources += files('../operations' / name + '.c')
 endforeach
-executable('operations', operations_sources, dependencies: [cmocka, worker])
+executable('operations', operations_sources, dependencies: [cmocka, watched_kernels, worker])
 if cuda_found
   executable('fragments', compile_cuda.process('../gpu/fragments.cu'), dependencies: worker)
 endif

@@ -14,12 +14,25 @@ elif host_machine.cpu_family() == 'aarch64'
   instruction_sets += {'neon': ['-DSIMD_NEON', '-march=armv8.2-a+dotprod']}
 endif
 
+# ASan makes kernels fifteen times slower. So it watches the portable ones in every program, and
+# the others in the programs that test kernels, which link `watched_kernels`.
+unwatched = with_asan ? ['-fno-sanitize=address,alignment,bounds', '-O2'] : []
+# Fuzz targets run the portable kernels, and clang takes many minutes to instrument the others.
+if with_libfuzzer
+  unwatched = ['-fno-sanitize=all', '-O0', '-g0']
+endif
+
 cpu_kernels = []
+watched_kernels = []
 foreach name, arguments : instruction_sets
-  # Fuzz targets run the portable kernels, and clang takes many minutes to instrument the others.
-  unwatched = with_libfuzzer and name != 'portable' ? ['-fno-sanitize=all', '-O0', '-g0'] : []
-  cpu_kernels += static_library('kernels_' + name, kernel_sources,
-    c_args: [arguments, lighter_checks, unwatched, '-fno-math-errno'], dependencies: common)
+  arguments += [lighter_checks, '-fno-math-errno']
+  precompiled = name.startswith('avx') ? 'pch/x86.h' : []
+  cpu_kernels += static_library('kernels_' + name, kernel_sources, c_pch: precompiled,
+    c_args: [arguments, name == 'portable' ? [] : unwatched], dependencies: common)
+  if with_asan and name != 'portable'
+    watched_kernels += declare_dependency(link_whole: static_library('watched_kernels_' + name,
+      kernel_sources, c_pch: precompiled, c_args: arguments, dependencies: common))
+  endif
 endforeach
 
 cpu_sources = files('cpu.c')
