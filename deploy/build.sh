@@ -52,7 +52,7 @@ install_packages() {
     # One broken source fails the update, though the others may have all that is needed.
     apt_get update || true
     for package in "${missing[@]}"; do
-        [[ $(apt-cache policy "${package%|*}") ]] || package=${package#*|}
+        [[ $package != *'|'* || $(apt-cache policy "${package%|*}") ]] || package=${package#*|}
         chosen+=("${package%|*}")
     done
     apt_get install --yes --no-install-recommends "${chosen[@]}" ||

@@ -56,7 +56,8 @@ class Hub:
 
     @property
     def commit(self):
-        return hashlib.sha1(repr(sorted(self.files.items())).encode()).hexdigest()
+        listing = sorted((path, digest(path, content)) for path, content in self.files.items())
+        return hashlib.sha1(repr(listing).encode()).hexdigest()
 
     def entries(self):
         yield {"type": "directory", "oid": "0" * 40, "size": 0, "path": "folder"}
