@@ -26,7 +26,7 @@ NO_TIERS = ("--pool-size", "0", "--disk-size", "0")
 # When every core runs a test of its own, a worker's threads would mostly wait for each other.
 THREADS = ("--threads", "1") if "PYTEST_XDIST_WORKER" in os.environ else ()
 # The default is gigabytes, for each of which ASan writes 128 MiB. Benchmarks keep it.
-CPU_CACHE = ("--device-cache", "256M") if "PYTEST_VERSION" in os.environ else ()
+CPU_CACHE = ("--device-cache", "64M") if "PYTEST_VERSION" in os.environ else ()
 
 
 def program(name):
